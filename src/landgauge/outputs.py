@@ -1,0 +1,55 @@
+"""Outputs appear whole or not at all, and never replace an input."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from landgauge.errors import LandgaugeError
+
+
+def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any work is done, an output that could not or must not be written."""
+    with _explained(path):
+        if path.is_dir():
+            raise LandgaugeError(f"{path} is a folder. Give -o a file name.")
+        if path.exists():
+            if any(source.exists() and path.samefile(source) for source in inputs):
+                raise LandgaugeError(f"{path} is one of the inputs. Give -o another name.")
+            if not path.is_file():
+                raise LandgaugeError(f"{path} is not a regular file. Give -o a file name.")
+            if not overwrite:
+                raise LandgaugeError(f"{path} already exists. Pass --overwrite to replace it, or choose another name.")
+    with scratch_beside(path) as probe:
+        probe.touch()
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A hidden temporary name on the same disk as `path`, removed afterwards."""
+    scratch = path.with_name(f".{path.name[:80]}.{os.urandom(4).hex()}.partial")
+    with _explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+        finally:
+            with suppress(OSError):
+                scratch.unlink()
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a name to write to; it becomes `path` only if the block succeeds."""
+    with scratch_beside(path) as scratch:
+        yield scratch
+        scratch.replace(path)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LandgaugeError(
+            f"Cannot write {path}: {error.strerror or error}. Free some disk space, or write to another folder."
+        ) from error

@@ -1,0 +1,47 @@
+"""Biomass and carbon from canopy height."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+
+CARBON_FRACTION = 0.47  # IPCC 2006, volume 4, table 4.3
+
+QUANTILES = (0.05, 0.5, 0.95)
+_QUANTILE_WEIGHTS = (0.185, 0.63, 0.185)
+"""The extended Pearson-Tukey rule: a mean over a distribution from three of its quantiles."""
+
+
+@dataclass(frozen=True)
+class Allometry:
+    """Above-ground biomass in t/ha is `a` times the height in metres to the power `b`."""
+
+    a: float
+    b: float
+
+    def __post_init__(self) -> None:
+        if not (0 < self.a < math.inf and 0 < self.b <= 10):
+            raise LandgaugeError(f"The allometry has a = {self.a}, b = {self.b}. Give a above 0 and b from 0 to 10.")
+
+    def agb(self, height_m: np.ndarray) -> np.ndarray:
+        return self.a * np.maximum(height_m, 0) ** self.b
+
+
+def expectation(at_quantiles: np.ndarray) -> np.ndarray:
+    """The mean of a quantity, given its values at `QUANTILES` of height along the first axis.
+
+    Biomass is convex in height, so the biomass of the median height would be too low.
+    """
+    low, median, high = (weight * values for weight, values in zip(_QUANTILE_WEIGHTS, at_quantiles, strict=True))
+    return low + median + high
+
+
+FOREST_TYPES = {
+    "general": Allometry(0.067, 2.58),
+    "conifer": Allometry(0.118, 2.53),
+    "broadleaf": Allometry(0.052, 2.69),
+    "mixed": Allometry(0.067, 2.58),
+}
+"""SatelliteCalculator, appendix A-C. None was fitted to field plots."""

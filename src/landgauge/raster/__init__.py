@@ -1,0 +1,1 @@
+"""Grids, windows, resampling, the threaded block loop and the map writer."""

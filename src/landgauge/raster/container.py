@@ -1,0 +1,103 @@
+"""The GeoTIFF around a map's tiles. GDAL words the geographic tags and tifffile lays out the directories."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+from rasterio.io import MemoryFile
+
+from landgauge.raster.grid import Grid
+from landgauge.raster.tiles import TILE
+
+_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, _GDAL_METADATA, _GDAL_NODATA)
+_CLASSIC_TIFF_BYTES = 4_000_000_000
+
+
+@dataclass(frozen=True)
+class MapBand:
+    name: str
+    unit: str = ""
+    tags: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Container:
+    """A tiled float32 GeoTIFF with overviews, whose tiles are appended in any order and indexed at the end."""
+
+    grid: Grid
+    bands: Sequence[MapBand]
+    tags: Mapping[str, object]
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Rows and columns at full resolution, then of each overview down to one tile."""
+        shapes = [self.grid.shape]
+        while max(shapes[-1]) > TILE:
+            shapes.append((math.ceil(shapes[-1][0] / 2), math.ceil(shapes[-1][1] / 2)))
+        return shapes
+
+    def empty_index(self) -> list[np.ndarray]:
+        """For each level, (band, tile row, tile column) of (offset, byte count)."""
+        return [
+            np.zeros((len(self.bands), math.ceil(height / TILE), math.ceil(width / TILE), 2), np.int64)
+            for height, width in self.shapes
+        ]
+
+    def create(self, path: Path) -> None:
+        """Write every directory, with no tiles yet."""
+        counts = [level[..., 0].size for level in self.empty_index()]
+        geo_tags = self._geo_tags()
+        with tifffile.TiffWriter(path, bigtiff=sum(counts) * TILE * TILE * 4 > _CLASSIC_TIFF_BYTES) as tiff:
+            for level, (shape, count) in enumerate(zip(self.shapes, counts, strict=True)):
+                tiff.write(
+                    repeat(b"", count),
+                    shape=(len(self.bands), *shape) if len(self.bands) > 1 else shape,
+                    dtype=np.float32,
+                    tile=(TILE, TILE),
+                    photometric="minisblack",
+                    planarconfig="separate" if len(self.bands) > 1 else None,
+                    compression="zstd",
+                    predictor=3,
+                    subfiletype=1 if level else 0,
+                    extratags=[tag for code, tag in geo_tags.items() if not level or code == _GDAL_NODATA],
+                    metadata=None,
+                    software="landgauge",
+                )
+
+    def write_index(self, path: Path, index: Sequence[np.ndarray]) -> None:
+        with tifffile.TiffFile(path, mode="r+b") as tiff:
+            for page, level in zip(tiff.pages, index, strict=True):
+                tags = page.aspage().tags
+                tags["TileOffsets"].overwrite(level[..., 0].ravel().tolist())
+                tags["TileByteCounts"].overwrite(level[..., 1].ravel().tolist())
+
+    def write_metadata(self, path: Path) -> None:
+        with tifffile.TiffFile(path, mode="r+b") as tiff:
+            tiff.pages.first.tags[_GDAL_METADATA].overwrite(self._geo_tags()[_GDAL_METADATA][3])
+
+    def _geo_tags(self) -> dict[int, tuple[int, int, int, Any, bool]]:
+        profile = {"driver": "GTiff", "height": 1, "width": 1, "count": len(self.bands), "dtype": "float32"}
+        with MemoryFile() as memory:
+            with memory.open(**profile, crs=self.grid.crs, transform=self.grid.transform, nodata=np.nan) as sample:
+                sample.update_tags(**self.tags)
+                sample.descriptions = [band.name for band in self.bands]
+                sample.units = [band.unit for band in self.bands]
+                for index, band in enumerate(self.bands, 1):
+                    sample.update_tags(index, **band.tags)
+            with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
+                return {
+                    tag.code: (tag.code, tag.dtype, tag.count, _raw(tag.value), True)
+                    for tag in tiff.pages.first.tags
+                    if tag.code in _GEO_TAGS
+                }
+
+
+def _raw(value: Any) -> Any:
+    return value.encode() if isinstance(value, str) else value

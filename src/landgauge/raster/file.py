@@ -1,0 +1,212 @@
+"""One raster file: its header, and stored numbers read safely from any thread."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+import rasterio
+from rasterio._err import CPLE_BaseError
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.grid import Grid, Window
+
+RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc")
+_OPEN_FILES = 128  # below macOS's default limit of 256
+_LEAST_CACHE_BYTES = 16 << 20
+_MOST_CACHE_BYTES = 1 << 30
+
+# A missing CRS is reported as an error where it matters; this warning also leaks from rasterio's threads.
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+
+
+@dataclass(frozen=True)
+class BandHeader:
+    """What a file says about one of its bands."""
+
+    index: int
+    description: str
+    dtype: str
+    nodata: float | None
+    scale: float
+    offset: float
+    unit: str
+    tags: dict[str, str]
+    is_alpha: bool
+
+
+@dataclass(frozen=True)
+class Header:
+    driver: str
+    grid: Grid
+    bands: tuple[BandHeader, ...]
+    tags: dict[str, str]
+    block_shape: tuple[int, int]
+    has_mask_band: bool
+    files: tuple[str, ...]
+
+
+class RasterFile:
+    """A raster by its GDAL name. It holds no open handle, so it can be pickled and shared by threads."""
+
+    def __init__(self, uri: str | os.PathLike[str]) -> None:
+        self.uri = os.fspath(uri)
+
+    def __str__(self) -> str:
+        return self.uri.removeprefix("/vsizip/").removeprefix("/vsitar/")
+
+    @cached_property
+    def header(self) -> Header:
+        with self.dataset() as source:
+            located = source.crs and not source.transform.is_identity
+            properties = zip(
+                source.indexes,
+                source.descriptions,
+                source.dtypes,
+                source.nodatavals,
+                source.scales,
+                source.offsets,
+                source.units,
+                source.colorinterp,
+                strict=True,
+            )
+            bands = tuple(
+                BandHeader(
+                    index,
+                    description or "",
+                    dtype,
+                    nodata,
+                    scale,
+                    offset,
+                    unit or "",
+                    {**source.tags(index, ns="IMAGERY"), **source.tags(index)},
+                    colour == ColorInterp.alpha,
+                )
+                for index, description, dtype, nodata, scale, offset, unit, colour in properties
+            )
+            if not bands:
+                raise LandgaugeError(f"{self} holds no raster bands. Export the bands you want as a GeoTIFF.")
+            return Header(
+                source.driver,
+                Grid(source.crs if located else None, source.transform, source.height, source.width),
+                bands,
+                source.tags(),
+                source.block_shapes[0],
+                source.mask_flag_enums[0] == [MaskFlags.per_dataset],
+                tuple(source.files),
+            )
+
+    @property
+    def grid(self) -> Grid:
+        return self.header.grid
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every file that reading this one touches, such as a VRT's sources."""
+        return [Path(name) for name in self.header.files]
+
+    def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
+        """Stored numbers as (band, row, column). The window must lie inside the file."""
+        with self.dataset(private=self._on_whole_blocks(window)) as source:
+            dtypes = {self.header.bands[index - 1].dtype for index in indexes}
+            if len(dtypes) == 1:
+                return source.read(list(indexes), window=_ranges(window))
+            return np.stack([source.read(index, window=_ranges(window)) for index in indexes])
+
+    def read_values(
+        self, indexes: Sequence[int], window: Window, fill: Iterable[float] = (), dtype: type = np.float32
+    ) -> np.ndarray:
+        """Stored numbers as floats, NaN at nodata, at `fill`, under the mask band and where not finite."""
+        stored = self.read(indexes, window)
+        with np.errstate(over="ignore"):
+            values = stored.astype(dtype)
+        for layer, numbers, index in zip(values, stored, indexes, strict=True):
+            nodata = self.header.bands[index - 1].nodata
+            for code in {*fill, *([] if nodata is None else [nodata])}:
+                # A whole code is compared as an integer, which spares widening the band.
+                with np.errstate(over="ignore"):
+                    np.copyto(layer, np.nan, where=numbers == (int(code) if _is_small_whole(code) else code))
+        if stored.dtype.kind == "f":
+            np.copyto(values, np.nan, where=np.abs(values) > 1e30)  # infinities, and fill that nobody declared
+        if self.header.has_mask_band:
+            with self.dataset() as source:
+                np.copyto(values, np.nan, where=source.read_masks(1, window=_ranges(window)) == 0)
+        return values
+
+    def row_bytes(self, rows: int) -> int:
+        """Decoded size of the stored blocks that a full-width stripe of this many rows can touch."""
+        pixel_bytes = sum(np.dtype(band.dtype).itemsize for band in self.header.bands)
+        return (rows + self.header.block_shape[0]) * self.grid.width * pixel_bytes
+
+    @contextmanager
+    def dataset(self, *, private: bool = False) -> Iterator[rasterio.DatasetReader]:
+        """An open dataset for this thread alone, for the length of the block.
+
+        GDAL caches decoded blocks per handle. Reads that share blocks therefore take turns on one handle,
+        and only reads of whole blocks get a `private` one and decode in parallel.
+        """
+        try:
+            source, lock = _open(self, threading.get_ident() if private else 0)
+            with lock:
+                yield source
+        except (RasterioError, CPLE_BaseError, UnicodeDecodeError) as error:
+            if not self.uri.startswith("/vsi") and not Path(self.uri).exists():
+                raise LandgaugeError(f"{self} does not exist. Check the path.") from error
+            raise LandgaugeError(
+                f"Cannot read {self}: it is truncated, damaged or not a raster "
+                f"({str(error.__cause__ or error).rstrip('.')}). Download or export it again."
+            ) from error
+
+    def _on_whole_blocks(self, window: Window) -> bool:
+        edges = zip(window[:2], window.shape, self.header.block_shape, self.grid.shape, strict=True)
+        return self.header.driver != "VRT" and all(
+            start % block == 0 and (length % block == 0 or start + length == size)
+            for start, length, block, size in edges
+        )
+
+
+def require_georeferencing(grid: Grid, name: object) -> None:
+    if grid.crs is None:
+        raise LandgaugeError(
+            f"{name} is not on a map grid: it has no CRS or no pixel size. Assign them (gdal_edit), "
+            "or orthorectify it from its control points (gdalwarp)."
+        )
+
+
+@contextmanager
+def reading(cache_bytes: int = 0) -> Iterator[None]:
+    """Bound GDAL's block cache, unless the user has set it, and close every file afterwards."""
+    size = min(_LEAST_CACHE_BYTES + cache_bytes, _MOST_CACHE_BYTES)
+    try:
+        with rasterio.Env(**({} if "GDAL_CACHEMAX" in os.environ else {"GDAL_CACHEMAX": size})):
+            yield
+    finally:
+        close_files()
+
+
+def close_files() -> None:
+    _open.cache_clear()
+
+
+@lru_cache(maxsize=_OPEN_FILES)
+def _open(file: RasterFile, lane: int) -> tuple[rasterio.DatasetReader, threading.Lock]:
+    return rasterio.open(file.uri), threading.Lock()
+
+
+def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (window.row, window.row + window.height), (window.col, window.col + window.width)
+
+
+def _is_small_whole(code: float) -> bool:
+    return float(code).is_integer() and abs(code) < 2**32
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=close_files)  # a forked handle shares its file position with the parent

@@ -1,0 +1,208 @@
+"""A pixel grid on the ground, and integer windows into it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from affine import Affine
+from rasterio import warp
+from rasterio._err import CPLE_BaseError
+from rasterio.crs import CRS
+
+LONLAT = CRS.from_epsg(4326)
+METRES_PER_DEGREE = 111_320.0
+_SAME_PIXEL = 1e-3  # in pixels: closer positions differ by rounding only
+_OUTLINE_POINTS = 9  # on each side, because straight edges bend in another CRS
+
+
+class Window(NamedTuple):
+    """A rectangle of pixels. It may reach outside its grid."""
+
+    row: int
+    col: int
+    height: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def area(self) -> int:
+        return self.height * self.width
+
+    def padded(self, margin: int) -> "Window":
+        return Window(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
+
+    def snapped(self, stride: int) -> "Window":
+        """The smallest window that holds this one and has its edges on multiples of `stride`."""
+        row, col = self.row // stride * stride, self.col // stride * stride
+        bottom, right = round_up(self.row + self.height, stride), round_up(self.col + self.width, stride)
+        return Window(row, col, bottom - row, right - col)
+
+    def intersection(self, other: "Window") -> "Window | None":
+        row, col = max(self.row, other.row), max(self.col, other.col)
+        height = min(self.row + self.height, other.row + other.height) - row
+        width = min(self.col + self.width, other.col + other.width) - col
+        return Window(row, col, height, width) if height > 0 and width > 0 else None
+
+    def union(self, other: "Window") -> "Window":
+        row, col = min(self.row, other.row), min(self.col, other.col)
+        bottom = max(self.row + self.height, other.row + other.height)
+        right = max(self.col + self.width, other.col + other.width)
+        return Window(row, col, bottom - row, right - col)
+
+    def view(self, array: np.ndarray, held: "Window") -> np.ndarray:
+        """This window's part of an array whose last two axes hold the window `held`."""
+        row, col = self.row - held.row, self.col - held.col
+        return array[..., row : row + self.height, col : col + self.width]
+
+    def split(self, height: int, width: int) -> list["Window"]:
+        """Blocks of at most this size that cover the window, row by row."""
+        return [
+            Window(self.row + row, self.col + col, min(height, self.height - row), min(width, self.width - col))
+            for row in range(0, self.height, height)
+            for col in range(0, self.width, width)
+        ]
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def transform_points(
+    source: CRS | None, target: CRS | None, xs: np.ndarray, ys: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Coordinates in another CRS; not finite where that CRS cannot express them."""
+    if source is target or source == target:
+        return xs, ys
+    try:
+        new_xs, new_ys = warp.transform(source, target, xs, ys)
+    except CPLE_BaseError:
+        return np.full(len(xs), np.nan), np.full(len(ys), np.nan)
+    return np.asarray(new_xs), np.asarray(new_ys)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where pixels lie. `transform` takes (column, row) of a pixel's outer corner to (x, y)."""
+
+    crs: CRS | None
+    transform: Affine
+    height: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def window(self) -> Window:
+        return Window(0, 0, self.height, self.width)
+
+    @property
+    def bounds(self) -> tuple[float, float, float, float]:
+        """West, south, east and north, in the grid's CRS."""
+        xs, ys = self.outline()
+        return float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())
+
+    def __getitem__(self, window: Window) -> "Grid":
+        return Grid(self.crs, self.transform @ Affine.translation(window.col, window.row), *window.shape)
+
+    def north_up(self) -> "Grid":
+        if self.crs is None or self.transform.e <= 0 or self.transform.b or self.transform.d:
+            return self
+        return replace(self, transform=self.transform @ Affine(1, 0, 0, 0, -1, self.height))
+
+    def rescaled(self, across: float, down: float) -> "Grid":
+        """The same ground from the same corner, with pixels this many times as wide and as tall."""
+        height, width = math.ceil(self.height / down - _SAME_PIXEL), math.ceil(self.width / across - _SAME_PIXEL)
+        return Grid(self.crs, self.transform @ Affine.scale(across, down), max(height, 1), max(width, 1))
+
+    def coordinates(self, cols: Sequence[float] | np.ndarray, rows: Sequence[float] | np.ndarray) -> np.ndarray:
+        """x and y, stacked, of positions given in pixels."""
+        return _apply(self.transform, np.asarray(cols, float), np.asarray(rows, float))
+
+    def lonlat(self, cols: Sequence[float], rows: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+        """Longitudes and latitudes of nearby positions, with no jump at the antimeridian."""
+        lons, lats = transform_points(self.crs, LONLAT, *self.coordinates(cols, rows))
+        return np.unwrap(lons, period=360), lats
+
+    def outline(self) -> np.ndarray:
+        ramp, zeros = np.linspace(0, 1, _OUTLINE_POINTS), np.zeros(_OUTLINE_POINTS)
+        across, down = np.r_[ramp, zeros + 1, 1 - ramp, zeros], np.r_[zeros, ramp, zeros + 1, 1 - ramp]
+        return self.coordinates(across * self.width, down * self.height)
+
+    @cached_property
+    def pixel_size_m(self) -> tuple[float, float]:
+        """Width and height on the ground of the central pixel, whatever the unit of the CRS."""
+        assert self.crs is not None
+        if not (self.crs.is_projected or self.crs.is_geographic):
+            return math.hypot(self.transform.a, self.transform.d), math.hypot(self.transform.b, self.transform.e)
+        col, row = self.width / 2, self.height / 2
+        lons, lats = self.lonlat([col, col + 1, col], [row, row, row + 1])
+        east = (lons[1:] - lons[0]) * math.cos(math.radians(lats[0]))
+        across, down = np.hypot(east, lats[1:] - lats[0]) * METRES_PER_DEGREE
+        return float(across), float(down)
+
+    def pixels_of(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> np.ndarray:
+        """Columns and rows, stacked, of coordinates in any CRS."""
+        xs, ys = transform_points(crs, self.crs, xs, ys)
+        with np.errstate(invalid="ignore"):
+            if self.crs is not None and self.crs.is_geographic:
+                centre = self.coordinates([self.width / 2], [self.height / 2])[0, 0]
+                xs = xs - 360 * np.round((xs - centre) / 360)
+            return _apply(~self.transform, xs, ys)
+
+    def window_around(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> Window | None:
+        """The smallest window that holds the points; None if this CRS cannot express them."""
+        cols, rows = self.pixels_of(xs, ys, crs)
+        if not (np.isfinite(cols).all() and np.isfinite(rows).all()):
+            return None
+        row, col = math.floor(rows.min() + _SAME_PIXEL), math.floor(cols.min() + _SAME_PIXEL)
+        bottom, right = math.ceil(rows.max() - _SAME_PIXEL), math.ceil(cols.max() - _SAME_PIXEL)
+        return Window(row, col, max(bottom - row, 1), max(right - col, 1))
+
+    def window_of(self, other: "Grid") -> Window | None:
+        xs, ys = other.outline()
+        return self.window_around(xs, ys, other.crs)
+
+    def overlap(self, other: "Grid") -> Window | None:
+        """The part of this grid that `other` reaches."""
+        window = self.window_of(other)
+        if window is not None:
+            return window.intersection(self.window)
+        # `other` may be a continent that this CRS cannot express, and still hold this grid.
+        back = other.window_of(self)
+        return self.window if back and back.intersection(other.window) else None
+
+    def aligned_window(self, other: "Grid") -> Window | None:
+        """`other` as a window of this grid, if their pixels coincide."""
+        if other.crs is not self.crs and other.crs != self.crs:
+            return None
+        step = ~self.transform @ other.transform
+        row, col = round(step.f), round(step.c)
+        drift = max(abs(step.a - 1), abs(step.e - 1), abs(step.b), abs(step.d)) * max(other.shape)
+        if max(drift, abs(step.f - row), abs(step.c - col)) > _SAME_PIXEL:
+            return None
+        return Window(row, col, *other.shape)
+
+    def describe(self) -> str:
+        west, south, east, north = self.bounds
+        return f"x {west:.9g} to {east:.9g}, y {south:.9g} to {north:.9g} in {crs_name(self.crs)}"
+
+
+def crs_name(crs: CRS | None) -> str:
+    if crs is None:
+        return "no CRS"
+    authority = crs.to_authority()
+    return ":".join(authority) if authority else crs.to_wkt().split('"')[1]
+
+
+def _apply(transform: Affine, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    return np.stack(
+        [transform.a * xs + transform.b * ys + transform.c, transform.d * xs + transform.e * ys + transform.f]
+    )

@@ -1,0 +1,114 @@
+"""The one map writer. The thread that computed a block also compresses it and builds its overviews."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from landgauge.outputs import atomic, scratch_beside
+from landgauge.raster.container import Container
+from landgauge.raster.grid import Window, round_up
+from landgauge.raster.tiles import TILE, Statistics, encode, halve
+
+_HALF = TILE // 2
+_Quarters = dict[tuple[int, int], list[np.ndarray]]
+
+
+class MapWriter:
+    """Takes each block of a map once, from any thread. Blocks start on multiples of `TILE`."""
+
+    def __init__(self, container: Container, file: BinaryIO) -> None:
+        self.index = container.empty_index()
+        self.statistics = [Statistics() for _ in container.bands]
+        self._file = file
+        self._lock = threading.Lock()
+        self._waiting: dict[tuple[int, int, int], _Quarters] = {}
+
+    def write(self, window: Window, layers: Sequence[np.ndarray]) -> None:
+        statistics = [Statistics.of(layer) for layer in layers]
+        with self._lock:
+            self.statistics = [old + new for old, new in zip(self.statistics, statistics, strict=True)]
+        self._write_level(0, window.row // TILE, window.col // TILE, [_whole_tiles(layer) for layer in layers])
+
+    def _write_level(self, level: int, top: int, left: int, layers: Sequence[np.ndarray]) -> None:
+        places = list(np.ndindex(layers[0].shape[0] // TILE, layers[0].shape[1] // TILE))
+        tiles = {
+            (band, top + row, left + col): encode(_square(layer, row, col, TILE))
+            for row, col in places
+            for band, layer in enumerate(layers)
+        }
+        with self._lock:
+            offset = self._file.tell()
+            for place, tile in tiles.items():
+                self.index[level][place] = offset, len(tile)
+                offset += len(tile)
+            self._file.writelines(tiles.values())
+        if level + 1 < len(self.index):
+            halves = [halve(layer) for layer in layers]
+            for row, col in places:
+                self._pass_up(level, top + row, left + col, [_square(half, row, col, _HALF) for half in halves])
+
+    def _pass_up(self, level: int, row: int, col: int, quarter: list[np.ndarray]) -> None:
+        """Hand a halved tile to its overview tile, and write that one once it has all of its quarters."""
+        top, left = row // 2, col // 2
+        siblings = self.index[level][0, 2 * top : 2 * top + 2, 2 * left : 2 * left + 2, 0].size
+        with self._lock:
+            quarters = self._waiting.setdefault((level, top, left), {})
+            quarters[row % 2, col % 2] = quarter
+            if len(quarters) < siblings:
+                return
+            del self._waiting[level, top, left]
+        parent = np.full((len(quarter), TILE, TILE), np.nan, np.float32)
+        for place, layers in quarters.items():
+            for target, layer in zip(parent, layers, strict=True):
+                _square(target, *place, _HALF)[:] = layer
+        self._write_level(level + 1, top, left, list(parent))
+
+
+@contextmanager
+def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterator[MapWriter]:
+    """Yield a writer. The map, with its statistics, appears at `path` only if the block succeeds."""
+    with atomic(path) as finished, scratch_beside(path) as unordered:
+        first = unordered if cog else finished
+        container.create(first)
+        with first.open("ab") as file:
+            writer = MapWriter(container, file)
+            yield writer
+        pixels = container.grid.window.area
+        bands = zip(container.bands, writer.statistics, strict=True)
+        container = replace(
+            container, bands=[replace(band, tags={**band.tags, **found.gdal_tags(pixels)}) for band, found in bands]
+        )
+        if cog:
+            container.create(finished)
+            _copy_smallest_first(unordered, finished, writer.index)
+        else:
+            container.write_metadata(finished)
+        container.write_index(finished, writer.index)
+    for suffix in (".aux.xml", ".ovr"):  # QGIS would lay the old map's statistics and overviews over this one
+        path.with_name(path.name + suffix).unlink(missing_ok=True)
+
+
+def _copy_smallest_first(source: Path, target: Path, index: Sequence[np.ndarray]) -> None:
+    """Copy compressed tiles in the order that a cloud-optimised GeoTIFF needs, and update `index`."""
+    with source.open("rb") as old, target.open("ab") as new:
+        for level in reversed(index):
+            for row, col in np.ndindex(level.shape[1:3]):
+                for entry in level[:, row, col]:
+                    old.seek(entry[0])
+                    entry[0] = new.tell()
+                    new.write(old.read(entry[1]))
+
+
+def _square(layer: np.ndarray, row: int, col: int, side: int) -> np.ndarray:
+    return layer[row * side : (row + 1) * side, col * side : (col + 1) * side]
+
+
+def _whole_tiles(layer: np.ndarray) -> np.ndarray:
+    layer = np.ascontiguousarray(layer, np.float32)
+    padding = [(0, round_up(length, TILE) - length) for length in layer.shape]
+    return np.pad(layer, padding, constant_values=np.nan) if any(after for _, after in padding) else layer

@@ -1,0 +1,1 @@
+"""Products as vendors deliver them, opened as scenes of physical values."""

@@ -1,0 +1,134 @@
+"""One acquisition, opened lazily and read as physical values."""
+
+import datetime as dt
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from landgauge import parsing
+from landgauge.errors import LandgaugeError
+from landgauge.physics.units import Unit
+from landgauge.raster.file import RasterFile
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.resample import read_padded, resample
+from landgauge.sensors.bands import BROAD_BANDS_NM, Band, bands_for
+from landgauge.sensors.quality import CLEAR, CLOUD, QualityLayer, grow
+
+
+@dataclass(frozen=True)
+class Scene:
+    path: Path
+    """What the user named: a file, a folder or an archive."""
+    sensor: str
+    grid: Grid
+    bands: tuple[Band, ...]
+    unit: Unit
+    acquired: dt.date | None = None
+    """A UTC `datetime` where the product gives the time of day."""
+    quality: tuple[QualityLayer, ...] = ()
+    joint_fill: float | None = None
+    """A stored number that means no data only where every band read has it."""
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def date(self) -> dt.date | None:
+        return self.acquired.date() if isinstance(self.acquired, dt.datetime) else self.acquired
+
+    @property
+    def paths(self) -> list[Path]:
+        """Files that an output must not replace. No band file is opened for this unless it is a VRT."""
+        files = {band.file for band in self.bands} | {file for layer in self.quality for file in layer.files}
+        sources = [path for file in files if file.uri.lower().endswith(".vrt") for path in file.paths]
+        return [self.path, *(Path(file.uri) for file in files), *sources]
+
+    def has(self, name: str) -> bool:
+        return bool(bands_for(name, self.bands))
+
+    def require(self, names: Sequence[str], purpose: str) -> None:
+        if missing := [name for name in names if not self.has(name)]:
+            found = [band.name for band in self.bands]
+            listed = ", ".join(found) if len(found) <= 16 else f"{found[0]} to {found[-1]}"
+            raise LandgaugeError(
+                f"{self} has no band known as {' or '.join(missing)}, which {purpose} needs; its bands are {listed}. "
+                "If it is there, name every band in file order, as in --bands blue,green,red,nir, "
+                "or give --wavelengths. If not, use a scene that has it."
+            )
+
+    def files_for(self, names: Sequence[str]) -> list[RasterFile]:
+        files = [band.file for name in names for band in bands_for(name, self.bands)]
+        return list(dict.fromkeys([*files, *(file for layer in self.quality for file in layer.files)]))
+
+    def read(
+        self, bands: parsing.SomeWords | None = None, window: tuple[int, int, int, int] | None = None
+    ) -> np.ndarray:
+        """Values in the scene's unit, as float32 (band, row, column), with NaN at fill, cloud and shadow.
+
+        `window` is (row, column, height, width). One band named by a string gives (row, column).
+        The default is blue, green, red and nir where the scene has them, and otherwise every band.
+        """
+        if bands is None:
+            bands = list(BROAD_BANDS_NM) if all(map(self.has, BROAD_BANDS_NM)) else [band.name for band in self.bands]
+        names = [name.lower() for name in parsing.words(bands)]
+        self.require(names, "this read")
+        part = self.grid.window if window is None else Window(*window)
+        if min(part.shape) < 1:
+            raise LandgaugeError(f"The window {window} is empty. Give (row, column, height, width).")
+        values = read_padded(partial(self.read_window, names), len(names), self.grid, part)
+        return values[0] if isinstance(bands, str) and len(names) == 1 else values
+
+    def read_onto(self, names: Sequence[str], grid: Grid, *, cloud_buffer: int = 0) -> np.ndarray:
+        """As `read`, on any grid. Pixels within `cloud_buffer` of the scene's pixels of a cloud are left out."""
+        return resample(partial(self.read_window, names, cloud_buffer=cloud_buffer), len(names), self.grid, grid)
+
+    def read_window(self, names: Sequence[str], window: Window, *, cloud_buffer: int = 0) -> np.ndarray:
+        unusable = self._unusable(window, cloud_buffer)
+        if unusable is not None and unusable.all():
+            return np.full((len(names), *window.shape), np.nan, np.float32)
+        groups = [bands_for(name, self.bands) for name in names]
+        bands = [band for group in groups for band in group]
+        values = self._stored(bands, self.grid[window])
+        if self.joint_fill is not None:
+            np.copyto(values, np.nan, where=(values == self.joint_fill).all(axis=0))
+        for band, layer in zip(bands, values, strict=True):
+            band.calibrate(layer)
+        if len(bands) > len(groups):
+            parts = np.split(values, np.cumsum([len(group) for group in groups])[:-1])
+            with np.errstate(invalid="ignore"):
+                means = [np.nansum(part, axis=0) / (part == part).sum(axis=0, dtype=np.float32) for part in parts]
+            values = np.stack(means)
+        if unusable is not None:
+            np.copyto(values, np.nan, where=unusable)
+        return values
+
+    def _stored(self, bands: Sequence[Band], grid: Grid) -> np.ndarray:
+        """Stored numbers, with one read for each file. A coarser band repeats its pixels."""
+        by_file: dict[tuple[RasterFile, tuple[float, ...]], list[int]] = defaultdict(list)
+        for position, band in enumerate(bands):
+            by_file[band.file, band.fill].append(position)
+        values = np.empty((len(bands), *grid.shape), np.float32)
+        for (file, fill), positions in by_file.items():
+            read = partial(file.read_values, [bands[position].index for position in positions], fill=fill)
+            layers = resample(read, len(positions), file.grid, grid, "nearest")
+            if len(by_file) == 1:
+                return layers
+            values[positions] = layers
+        return values
+
+    def _unusable(self, window: Window, cloud_buffer: int) -> np.ndarray | None:
+        if not self.quality:
+            return None
+        held = window.padded(cloud_buffer)
+        unusable = np.zeros(window.shape, bool)
+        for layer in self.quality:
+            states = layer.states(self.grid[held])
+            unusable |= window.view(states, held) != CLEAR
+            if cloud_buffer:
+                unusable |= grow(states == CLOUD, cloud_buffer)
+        return unusable

@@ -1,0 +1,1 @@
+"""Vector files, in any CRS."""
