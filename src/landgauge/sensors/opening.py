@@ -1,17 +1,76 @@
-"""From a path to scenes."""
+"""From paths to scenes."""
 
+import datetime as dt
+import glob
+import os
+import re
+from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 
 from landgauge import parsing
-from landgauge.raster.file import RASTER_SUFFIXES, RasterFile
+from landgauge.errors import LandgaugeError
 from landgauge.sensors.overrides import Overrides
-from landgauge.sensors.plain import open_plain
 from landgauge.sensors.scene import Scene
+from landgauge.sensors.search import Search, without_vrt_twins
+
+_SIDECARS = (".aux.xml", ".ovr", ".msk", ".prj", ".tfw", ".j2w", ".md", ".png", ".jpg", ".jpeg", ".pdf", ".csv")
+
+
+def open_scene(
+    path: parsing.SomePath,
+    *,
+    bands: parsing.SomeWords | None = None,
+    wavelengths: parsing.SomePath | None = None,
+    scale: parsing.SomeNumbers | None = None,
+    offset: parsing.SomeNumbers | None = None,
+    date: parsing.SomeDate | None = None,
+) -> Scene:
+    """Open a product's folder, archive, metadata file or STAC item, or one raster. No pixel is kept in memory.
+
+    The options are for a raster that does not describe itself: the names of its bands in file order, a file of
+    their wavelengths, the `scale` and `offset` that turn stored numbers into reflectance, and the day it was taken.
+    """
+    scenes = open_scenes(path, Overrides.parse(bands, wavelengths, scale, offset, date))
+    if len(scenes) > 1:
+        first, second = (Path(scene.bands[0].file.uri).name for scene in scenes[:2])
+        raise LandgaugeError(
+            f"{path} holds {len(scenes)} scenes, such as those of {first} and {second}. Name one of them."
+        )
+    return scenes[0]
 
 
 def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
-    """Every scene in these files, folders and archives."""
-    files: list[Path] = []
-    for path in parsing.paths(paths):
-        files += sorted(f for f in path.iterdir() if f.suffix.lower() in RASTER_SUFFIXES) if path.is_dir() else [path]
-    return [overrides.apply(open_plain(RasterFile(file), file)) for file in files]
+    """Every scene in these files, folders and archives, once each."""
+    named = [match for path in parsing.paths(paths) for match in _existing(path)]
+    if not named:
+        raise LandgaugeError("No scene was given. Name a product or a raster.")
+    # `folder/*` also names the sidecars.
+    named = [path for path in named if not path.name.lower().endswith(_SIDECARS)] or named
+    search = Search()
+    scenes: dict[Hashable, Scene] = {}
+    for path, place in [(path, search.locate(path)) for path in named]:
+        found = {_identity(scene): scene for scene in search.scenes(place)}
+        for identity, scene in found.items():
+            scenes.setdefault(identity, replace(scene, path=path) if len(found) == 1 else scene)
+    return [overrides.apply(scene) for scene in without_vrt_twins(list(scenes.values()))]
+
+
+def _existing(path: Path) -> list[Path]:
+    if os.path.lexists(path):
+        return [path]
+    if re.match(r"[a-z][a-z0-9]+:[/\\]|[/\\]vsi", str(path)):
+        raise LandgaugeError(f"{path} is not a local path. Download the scene, and name the file or folder.")
+    # Brackets are more often part of a name than a wildcard, so they are tried as written first.
+    for pattern in (str(path).replace("[", "[[]"), str(path)):
+        if matches := sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207
+            return [Path(match) for match in matches]
+    raise LandgaugeError(f"{path} does not exist. Check the path.")
+
+
+def _identity(scene: Scene) -> Hashable:
+    """A product and its unpacked copy are one scene. Without a time of day, only the same file is."""
+    first = scene.bands[0].file.uri
+    if isinstance(scene.acquired, dt.datetime):
+        return scene.sensor, scene.acquired, scene.grid, Path(first).name.lower()
+    return os.path.realpath(first)

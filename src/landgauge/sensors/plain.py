@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from landgauge.physics.units import Unit
@@ -11,9 +12,14 @@ from landgauge.sensors.dates import find_date
 from landgauge.sensors.quality import Flagged, QualityBand
 from landgauge.sensors.scene import Scene
 
+PLAIN = "raster"
+"""The `sensor` of such a scene."""
+
 # Only Sentinel-2 has a B8A or a zero-padded B08. Bare numbers differ between sensors, so they name nothing.
 _SENTINEL2_NAMES = {"2": "blue", "3": "green", "4": "red", "8": "nir", "8a": "nir08"}
 _LEAST_BANDS_WITH_ALPHA = 5  # GDAL tags the last of four 8-bit bands as alpha even when it is near-infrared
+_MOST_NAMED_BANDS = 40
+_LONGEST_NAME = 32
 
 
 def open_plain(file: RasterFile, path: Path) -> Scene:
@@ -22,12 +28,20 @@ def open_plain(file: RasterFile, path: Path) -> Scene:
     has_alpha = last.is_alpha and len(header.bands) >= _LEAST_BANDS_WITH_ALPHA
     layers = header.bands[:-1] if has_alpha else header.bands
     bands = tuple(
-        Band(name, file, layer.index, _wavelength_nm(layer), scale=layer.scale or 1.0, offset=layer.offset)
-        for name, layer in zip(_names(layers), layers, strict=True)
+        Band(
+            name,
+            file,
+            layer.index,
+            _wavelength_nm(layer),
+            _width_nm(layer),
+            layer.scale or 1.0,
+            layer.offset,
+        )
+        for name, layer in zip(band_names([layer.description for layer in layers]), layers, strict=True)
     )
     return Scene(
         path,
-        "raster",
+        PLAIN,
         header.grid.north_up(),
         bands,
         _unit(layers),
@@ -41,21 +55,38 @@ def nanometres(wavelength: float) -> float:
     return wavelength * 1000 if wavelength < 100 else wavelength
 
 
-def _names(layers: tuple[BandHeader, ...]) -> list[str]:
-    names = [common_name(layer.description) for layer in layers]
+def common_names(labels: Sequence[str]) -> list[str]:
+    names = [common_name(label) for label in labels]
     if {"b8a", "b08"} & set(names):
-        names = [_SENTINEL2_NAMES.get(re.sub(r"^b0?", "", name), name) for name in names]
+        return [_SENTINEL2_NAMES.get(re.sub(r"^b0?", "", name), name) for name in names]
+    return names
+
+
+def band_names(labels: Sequence[str]) -> list[str]:
+    """Names from a file's labels. A band is `band<N>` where its label is unusable or the file is hyperspectral."""
+    names = common_names(labels)
     uses = Counter(names)
+    usable = len(names) <= _MOST_NAMED_BANDS
     return [
-        name if name.isidentifier() and uses[name] == 1 else f"band{layer.index}"
-        for name, layer in zip(names, layers, strict=True)
+        name if usable and name.isidentifier() and len(name) <= _LONGEST_NAME and uses[name] == 1 else f"band{index}"
+        for index, name in enumerate(names, 1)
     ]
 
 
 def _wavelength_nm(layer: BandHeader) -> float | None:
-    tags = {key.lower(): value for key, value in layer.tags.items()}
-    found = re.match(r"\s*\d+(\.\d+)?", tags.get("wavelength") or tags.get("central_wavelength_um") or "")
-    return nanometres(float(found[0])) if found else None
+    wavelength = _tagged(layer, "wavelength") or _tagged(layer, "central_wavelength_um")
+    return wavelength and nanometres(wavelength)
+
+
+def _width_nm(layer: BandHeader) -> float | None:
+    width_um = _tagged(layer, "fwhm_um")
+    return width_um and width_um * 1000
+
+
+def _tagged(layer: BandHeader, key: str) -> float | None:
+    text = next((value for name, value in layer.tags.items() if name.lower() == key), "")
+    found = re.match(r"\s*\d*\.?\d+(e[-+]?\d+)?", text, re.I)
+    return float(found[0]) if found else None
 
 
 def _unit(layers: tuple[BandHeader, ...]) -> Unit:

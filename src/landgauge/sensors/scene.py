@@ -33,6 +33,8 @@ class Scene:
     joint_fill: float | None = None
     """A stored number that means no data only where every band read has it."""
     notes: tuple[str, ...] = ()
+    missing_files: tuple[tuple[str, str], ...] = ()
+    """Band names, each with a file that the product should hold for it and does not."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -52,6 +54,12 @@ class Scene:
         return bool(bands_for(name, self.bands))
 
     def require(self, names: Sequence[str], purpose: str) -> None:
+        for name, file in self.missing_files:
+            if name in names:
+                raise LandgaugeError(
+                    f"{self} lacks the file {file}, and {purpose} needs its band, {name}. "
+                    "Download that file, or ask only for what the other bands give."
+                )
         if missing := [name for name in names if not self.has(name)]:
             found = [band.name for band in self.bands]
             listed = ", ".join(found) if len(found) <= 16 else f"{found[0]} to {found[-1]}"
@@ -60,6 +68,10 @@ class Scene:
                 "If it is there, name every band in file order, as in --bands blue,green,red,nir, "
                 "or give --wavelengths. If not, use a scene that has it."
             )
+
+    def calibration(self, name: str) -> list[tuple[float, float]]:
+        """The scale and offset of each stored band behind a name."""
+        return [(band.scale, band.offset) for band in bands_for(name, self.bands)]
 
     def files_for(self, names: Sequence[str]) -> list[RasterFile]:
         files = [band.file for name in names for band in bands_for(name, self.bands)]

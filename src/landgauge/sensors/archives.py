@@ -1,0 +1,86 @@
+"""Zip and tar files as folders. Nothing is unpacked: GDAL reads the rasters in place."""
+
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from rasterio.env import set_gdal_config
+
+from landgauge.errors import LandgaugeError
+from landgauge.sensors.folders import Folder
+
+MOST_BYTES = 64 << 30
+MOST_MEMBERS = 100_000
+MOST_EXPANSION = 200
+"""Times its own size that an archive may expand to, once it passes `_ANY_EXPANSION_BYTES`."""
+_ANY_EXPANSION_BYTES = 2 << 30
+_TAR_END_BYTES = 2 * tarfile.BLOCKSIZE
+
+_Members = Iterator[tuple[str, int, Callable[[], bytes]]]
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))
+
+
+def open_archive(path: Path) -> Folder:
+    is_zip = path.suffix.lower() == ".zip"
+    folder = Folder(path, path, "/vsizip/" if is_zip else "/vsitar/")
+    total = 0
+    with _refusing_damage(path):
+        limit = min(MOST_BYTES, max(_ANY_EXPANSION_BYTES, MOST_EXPANSION * path.stat().st_size))
+        for count, (name, size, extract) in enumerate(_zip_members(path) if is_zip else _tar_members(path), 1):
+            total += size
+            if total > limit or count > MOST_MEMBERS:
+                excess = f"{limit / 2**30:.0f} GiB" if total > limit else f"{MOST_MEMBERS:,} files"
+                raise LandgaugeError(
+                    f"{path} expands past the limit of {excess} for this archive, at {name}. "
+                    "If you trust it, unpack it and name the folder."
+                )
+            folder.add(name, size, extract)
+    return folder
+
+
+def _zip_members(path: Path) -> _Members:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if not member.is_dir():
+                yield member.filename, member.file_size, partial(_from_zip, path, member)
+
+
+def _tar_members(path: Path) -> _Members:
+    set_gdal_config("CPL_VSIL_GZIP_WRITE_PROPERTIES", "NO")  # GDAL would leave an index file beside a .tar.gz
+    with tarfile.open(path) as archive:
+        for member in archive:
+            if member.isfile():
+                yield member.name, member.size, partial(_from_tar, path, member)
+        # tarfile takes a cut between two members for the end. It has read the first of the closing blocks.
+        if len(archive.fileobj.read(_TAR_END_BYTES)) < tarfile.BLOCKSIZE:
+            raise EOFError("it has no end marker")
+
+
+def _from_zip(path: Path, member: zipfile.ZipInfo) -> bytes:
+    with _refusing_damage(path), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+        return stream.read(member.file_size)
+
+
+def _from_tar(path: Path, member: tarfile.TarInfo) -> bytes:
+    with _refusing_damage(path), tarfile.open(path) as archive:
+        stream = archive.extractfile(member)
+        assert stream is not None
+        return stream.read()
+
+
+@contextmanager
+def _refusing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, RuntimeError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
+        raise LandgaugeError(
+            f"Cannot read the archive {path}: it is truncated, damaged or encrypted "
+            f"({str(error).splitlines()[0].rstrip('.:') if str(error) else 'it ends early'}). Download it again."
+        ) from error

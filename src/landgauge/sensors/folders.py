@@ -1,0 +1,138 @@
+"""Files and folders that look the same on disk and inside an archive, found whatever their letter case."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.file import RasterFile
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    folder: "Folder"
+    name: str
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path / self.name
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix.lower()
+
+    @property
+    def origin(self) -> Path:
+        """The file on disk that holds this one: itself, or its archive."""
+        return self.folder.archive or self.path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    @cached_property
+    def raster(self) -> RasterFile:
+        return RasterFile(self.folder.gdal_prefix + self.path.absolute().as_posix())
+
+    def read_bytes(self) -> bytes:
+        return self.path.read_bytes()
+
+
+@dataclass(frozen=True, eq=False)
+class Member(File):
+    """A file inside an archive."""
+
+    expanded_size: int
+    extract: Callable[[], bytes]
+
+    @property
+    def size(self) -> int:
+        return self.expanded_size
+
+    def read_bytes(self) -> bytes:
+        return self.extract()
+
+
+class Folder:
+    """A folder on disk, listed when first asked, or one inside `archive`, filled by `add`."""
+
+    def __init__(self, path: Path, archive: Path | None = None, gdal_prefix: str = "") -> None:
+        self.path = path
+        self.archive = archive
+        self.gdal_prefix = gdal_prefix
+        self._parent: Folder | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def files(self) -> list[File]:
+        return [entry for _, entry in sorted(self._entries.items()) if isinstance(entry, File)]
+
+    @property
+    def folders(self) -> list["Folder"]:
+        return [entry for _, entry in sorted(self._entries.items()) if isinstance(entry, Folder)]
+
+    @property
+    def parent(self) -> "Folder":
+        if self._parent is None:
+            self._parent = self if self.archive else Folder(self.path.resolve().parent)
+        return self._parent
+
+    def find(self, relative: str) -> File | None:
+        entry: File | Folder | None = self
+        for part in PurePosixPath(relative).parts:
+            if not isinstance(entry, Folder):
+                return None
+            entry = entry.parent if part == ".." else entry._entries.get(part) or entry._folded.get(part.lower())
+        return entry if isinstance(entry, File) else None
+
+    def walk(self, depth: int) -> Iterator[File]:
+        """The files here and in folders down to `depth` levels below."""
+        yield from self.files
+        for folder in self.folders if depth else ():
+            yield from folder.walk(depth - 1)
+
+    def add(self, member: str, size: int, extract: Callable[[], bytes]) -> None:
+        parts = PurePosixPath(member.replace("\\", "/").lstrip("/")).parts
+        if not parts or any(map(_is_hidden, parts)):
+            return
+        folder = self
+        for part in parts[:-1]:
+            child = folder._entries.get(part)
+            if not isinstance(child, Folder):
+                child = folder._entries[part] = folder._child(part)
+            folder = child
+        folder._entries[parts[-1]] = Member(folder, parts[-1], size, extract)
+
+    def _child(self, name: str) -> "Folder":
+        child = Folder(self.path / name, self.archive, self.gdal_prefix)
+        child._parent = self
+        return child
+
+    @cached_property
+    def _entries(self) -> dict[str, "File | Folder"]:
+        if self.archive:
+            return {}
+        try:
+            with os.scandir(self.path) as listing:
+                return {
+                    entry.name: self._child(entry.name) if entry.is_dir() else File(self, entry.name)
+                    for entry in listing
+                    if not _is_hidden(entry.name)
+                }
+        except OSError as error:
+            raise LandgaugeError(f"Cannot list {self}: {error.strerror}. Check its permissions.") from error
+
+    @cached_property
+    def _folded(self) -> dict[str, "File | Folder"]:
+        return {name.lower(): entry for name, entry in self._entries.items()}
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "lost+found")

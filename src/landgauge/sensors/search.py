@@ -1,0 +1,228 @@
+"""Which scenes a file, a folder or an archive holds."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.file import RASTER_SUFFIXES
+from landgauge.sensors.archives import is_archive, open_archive
+from landgauge.sensors.folders import File, Folder
+from landgauge.sensors.plain import PLAIN, open_plain
+from landgauge.sensors.product import Product
+from landgauge.sensors.scene import Scene
+from landgauge.sensors.vendors import READERS, envi, open_item
+
+if TYPE_CHECKING:
+    from landgauge.sensors.stac import Item
+
+DEEPEST = 6
+"""Levels of folders searched below the one named."""
+
+_BAND_FILE = re.compile(r"(.*[_.-])?(b\d\d?|b8a|scl|blue|green|red|nir)(_\d\dm)?\.(tiff?|jp2)", re.I)
+_INSIDE_SAFE = re.compile(r".*_(b\d\d|b8a|scl)(_\d\dm)?\.jp2|mtd_tl\.xml|manifest\.safe", re.I)
+_SAFE_LEVELS = 5
+_PATTERNS = [(reader, re.compile(reader.pattern, re.I)) for reader in READERS]
+
+
+@dataclass
+class _Finds:
+    """What a folder holds, before any raster is opened."""
+
+    products: list[Product] = field(default_factory=list)
+    items: list["Item"] = field(default_factory=list)
+    rasters: dict[int, list[File]] = field(default_factory=lambda: defaultdict(list))
+    """By how many folders down they lie."""
+    doubts: list[LandgaugeError] = field(default_factory=list)
+    """Faults in files that may belong to no scene. They explain a search that finds nothing."""
+
+
+class Search:
+    """Lists each folder once, however many of its files are named."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, Folder] = {}
+        self._products: dict[Folder, dict[File, Product]] = {}
+        self._items: dict[Folder, _Finds] = {}
+
+    def locate(self, path: Path) -> Folder | File:
+        """What a path names. Locate every path before opening any, so that a product knows which files were named."""
+        if not path.is_dir() and is_archive(path.name):
+            return open_archive(path)
+        directory = path if path.is_dir() else path.parent
+        folder = self._folders.setdefault(directory, Folder(directory))
+        if directory is path:
+            return folder
+        file = folder.find(path.name) or File(folder, path.name)
+        if product := self._product_of(file):
+            product.named.append(file)
+        return file
+
+    def scenes(self, place: Folder | File) -> list[Scene]:
+        return self._in_folder(place) if isinstance(place, Folder) else [self._of_file(place)]
+
+    def _of_file(self, file: File) -> Scene:
+        if product := self._product_of(file) or self._product_above(file):
+            return product.open()
+        if file.suffix == ".json":
+            if not (item := _read_item(file)):
+                raise LandgaugeError(f"{file} is neither one STAC item nor a product's metadata. Name the product.")
+            item.require_local()
+            product = self._product_listed_by(item)
+            return product.open() if product else open_item(item)
+        for item in self._items_in(file.folder).items if _is_band_file(file) else ():
+            if file in item.local.values():
+                return open_item(item)
+        return _open_raster(file)
+
+    def _in_folder(self, folder: Folder) -> list[Scene]:
+        finds = _Finds()
+        self._collect(folder, 0, finds)
+        listed = _files_listed(finds.items)
+        scenes = [*(product.open() for product in finds.products), *map(open_item, finds.items)]
+        for _, files in sorted(finds.rasters.items()):
+            opened = (_open_raster(file) for file in files if not listed or file.path.resolve() not in listed)
+            rasters = [scene for scene in opened if not _is_map(scene)]
+            scenes += rasters
+            if any(map(_is_image, rasters)):
+                break
+        scenes = without_vrt_twins(scenes)
+        if images := [scene for scene in scenes if _is_image(scene)]:
+            return images
+        if finds.doubts:
+            raise finds.doubts[0]
+        if not scenes:
+            raise LandgaugeError(f"{folder} holds no known product, STAC item or raster image. Check the path.")
+        if loose := [name for scene in scenes if _BAND_FILE.fullmatch(name := Path(scene.bands[0].file.uri).name)]:
+            raise LandgaugeError(
+                f"{folder} holds single bands, such as {loose[0]}, without the metadata file or STAC item that "
+                "calibrates them. Add it, or stack them (gdalbuildvrt -separate) and give --bands, --scale, --offset."
+            )
+        return scenes
+
+    def _collect(self, folder: Folder, depth: int, finds: _Finds) -> None:
+        products = list(dict.fromkeys(self._products_in(folder).values()))
+        finds.products += products
+        if any(product.reader.owns_subfolders for product in products):
+            return
+        beside = self._items_in(folder)
+        finds.items += [item for item in beside.items if not self._product_listed_by(item)]
+        if beside.doubts and not beside.items and not products and any(map(_is_band_file, folder.files)):
+            raise beside.doubts[0]  # these bands' own item
+        finds.doubts += beside.doubts
+        for file in folder.files:
+            if self._product_of(file):
+                continue
+            if is_archive(file.name) and folder.archive:
+                finds.doubts.append(LandgaugeError(f"{file} is an archive inside an archive. Unpack the outer one."))
+            elif is_archive(file.name):
+                self._collect(open_archive(file.path), depth + 1, finds)
+            elif file.suffix == ".hdr" or (file.suffix in RASTER_SUFFIXES and not envi.header_of(file)):
+                finds.rasters[depth].append(file)
+        for child in folder.folders if depth < DEEPEST else ():
+            self._collect(child, depth + 1, finds)
+
+    def _products_in(self, folder: Folder) -> dict[File, Product]:
+        if folder not in self._products:
+            by_id: dict[tuple[str, str], Product] = {}
+            for file in folder.files:
+                for reader, pattern in _PATTERNS:
+                    if match := pattern.fullmatch(file.name):
+                        key = reader.pattern, match["id"].lower()
+                        by_id.setdefault(key, Product(reader, folder, match["id"])).files.append(file)
+            self._products[folder] = {file: product for product in by_id.values() for file in product.files}
+        return self._products[folder]
+
+    def _product_of(self, file: File) -> Product | None:
+        if any(pattern.fullmatch(file.name) for _, pattern in _PATTERNS):
+            return self._products_in(file.folder).get(file)
+        return None
+
+    def _product_above(self, file: File) -> Product | None:
+        folder = file.folder
+        for _ in range(_SAFE_LEVELS if _INSIDE_SAFE.fullmatch(file.name) else 0):
+            for product in self._products_in(folder).values():
+                if product.reader.owns_subfolders:
+                    return product
+            folder = folder.parent
+        return None
+
+    def _product_listed_by(self, item: "Item") -> Product | None:
+        """An item that lists a known vendor's files leaves the reading to that vendor's module."""
+        product = next(filter(None, map(self._product_of, item.local.values())), None)
+        if product:
+            product.acquired = item.acquired
+        return product
+
+    def _items_in(self, folder: Folder) -> _Finds:
+        if folder not in self._items:
+            finds = self._items[folder] = _Finds()
+            for file in folder.files:
+                try:
+                    if file.suffix == ".json" and not self._product_of(file) and (item := _read_item(file)):
+                        item.require_local()
+                        finds.items.append(item)
+                except LandgaugeError as error:
+                    finds.doubts.append(error)
+        return self._items[folder]
+
+
+def _read_item(file: File) -> "Item | None":
+    from landgauge.sensors.stac import read_item  # pydantic takes a tenth of a second to import
+
+    return read_item(file)
+
+
+def _files_listed(items: list["Item"]) -> dict[Path, "Item"]:
+    owners: dict[Path, Item] = {}
+    for item in items:
+        for file in item.local.values():
+            if (owner := owners.setdefault(file.path.resolve(), item)).id != item.id:
+                raise LandgaugeError(
+                    f"{file} could belong to {owner.file.name} or to {item.file.name}. "
+                    "Give each STAC item and its rasters a folder of their own."
+                )
+    return owners
+
+
+def _open_raster(file: File) -> Scene:
+    if header := file if file.suffix == ".hdr" else envi.header_of(file):
+        return envi.open_envi(header, None if header is file else file)
+    return open_plain(file.raster, file.origin)
+
+
+def _is_band_file(file: File) -> bool:
+    return bool(_BAND_FILE.fullmatch(file.name))
+
+
+def _is_image(scene: Scene) -> bool:
+    """Beside an image, a raster of one band is a mask, labels, heights or the panchromatic band."""
+    return len(scene.bands) > 1 or bool(scene.missing_files)
+
+
+def _is_map(scene: Scene) -> bool:
+    """An earlier run's output, left beside its input."""
+    return scene.bands[0].file.header.tags.get("TIFFTAG_SOFTWARE") == "landgauge"
+
+
+def without_vrt_twins(scenes: list[Scene]) -> list[Scene]:
+    """A VRT stands for the plain rasters that it reads, and gives way to a product, which also has its masks."""
+    sources = {
+        file: {path.resolve() for path in file.paths[1:]}
+        for scene in scenes
+        if (file := scene.bands[0].file).uri.lower().endswith(".vrt")
+    }
+    if not sources:
+        return scenes
+    in_vrts = set().union(*sources.values())
+    in_products = {Path(band.file.uri).resolve() for scene in scenes if scene.sensor != PLAIN for band in scene.bands}
+    return [
+        scene
+        for scene in scenes
+        if scene.sensor != PLAIN
+        or not (
+            Path(scene.bands[0].file.uri).resolve() in in_vrts or sources.get(scene.bands[0].file, set()) & in_products
+        )
+    ]

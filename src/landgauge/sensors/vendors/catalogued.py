@@ -1,0 +1,52 @@
+"""A STAC item of any other sensor, taken at its own word."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from landgauge.errors import LandgaugeError
+from landgauge.physics.units import Unit
+from landgauge.sensors.bands import BROAD_BANDS_NM, Band, common_name
+from landgauge.sensors.plain import band_names, open_plain
+from landgauge.sensors.product import Channel, assemble
+from landgauge.sensors.scene import Scene
+
+if TYPE_CHECKING:
+    from landgauge.sensors.stac import BandFields, Item
+
+_PICTURES = {"thumbnail", "overview", "visual"}
+
+
+def open_item(item: "Item") -> Scene:
+    bands: list[Band] = []
+    unit = Unit.UNCALIBRATED
+    for key, asset in item.rasters.items():
+        if _PICTURES & {key, *asset.roles} and len(item.rasters) > 1:
+            continue
+        if file := item.local.get(key):
+            own = open_plain(file.raster, file.origin)
+            if len(own.bands) > 1 or asset.band().name or common_name(key) in BROAD_BANDS_NM:
+                labels = [key] if len(own.bands) == 1 else [band.name for band in own.bands]
+                bands += [
+                    _described(band, asset.band(band.index - 1), label)
+                    for band, label in zip(own.bands, labels, strict=True)
+                ]
+                unit = Unit.REFLECTANCE if asset.band().scale not in (None, 1) else own.unit
+        elif name := asset.band().name:
+            bands.append(Channel(name).band(asset.file_name))
+    if not bands:
+        raise LandgaugeError(f"{item.file} names no spectral band among its assets. Name the image file itself.")
+    bands = [replace(band, name=name) for band, name in zip(bands, band_names([b.name for b in bands]), strict=True)]
+    note = "Clouds are not masked, because landgauge does not know this sensor's masks."
+    return assemble(item.file, "STAC item", unit, bands, item.acquired, notes=[note])
+
+
+def _described(band: Band, stated: "BandFields", label: str) -> Band:
+    return replace(
+        band,
+        name=stated.name or label,
+        wavelength_nm=stated.wavelength_um * 1000 if stated.wavelength_um else band.wavelength_nm,
+        width_nm=stated.width_um * 1000 if stated.width_um else band.width_nm,
+        scale=stated.scale or band.scale,
+        offset=band.offset if stated.offset is None else stated.offset,
+        fill=() if stated.nodata is None else (stated.nodata,),
+    )

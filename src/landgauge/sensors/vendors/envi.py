@@ -1,0 +1,107 @@
+"""ENVI: a raw binary file and its text header. GDAL reads the pixels, and applies none of the header's units."""
+
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+from landgauge.physics.units import Unit
+from landgauge.sensors.dates import find_date
+from landgauge.sensors.folders import File
+from landgauge.sensors.metadata import claiming, not_what_it_claims, read_bounded
+from landgauge.sensors.plain import band_names, nanometres, open_plain
+from landgauge.sensors.product import lacking
+from landgauge.sensors.scene import Scene
+
+_KIND = "an ENVI header"
+_DATA_SUFFIXES = ("", ".img", ".dat", ".bsq", ".bil", ".bip", ".raw", ".bin", ".envi", ".tif", ".tiff")
+_NANOMETRES_PER = {"nano": 1, "nm": 1, "micr": 1e3, "um": 1e3, "mill": 1e6, "mm": 1e6, "angs": 0.1}
+
+
+def header_of(data: File) -> File | None:
+    if data.suffix in (".vrt", ".jp2", ".tif", ".tiff"):
+        return None
+    return data.folder.find(f"{data.name}.hdr") or data.folder.find(f"{PurePosixPath(data.name).stem}.hdr")
+
+
+def open_envi(header: File, data: File | None = None) -> Scene:
+    if not read_bounded(header).lstrip().startswith(b"ENVI"):
+        raise not_what_it_claims(header, _KIND, "it does not start with ENVI")
+    stem = header.name[: -len(".hdr")]
+    data = data or next(filter(None, (header.folder.find(stem + suffix) for suffix in _DATA_SUFFIXES)), None)
+    if data is None:
+        raise lacking(header.folder, f"{stem} or {stem}.img", f"which {header.name} describes")
+    scene = open_plain(data.raster, data.origin)
+    if data.raster.header.driver != "ENVI":  # ENVI also writes headers beside TIFFs
+        return scene
+    require_whole(data)
+    fields, count = _fields(data), len(scene.bands)
+    with claiming(header, _KIND):
+        centres, widths, good = (_numbers(fields, key, count) for key in ("wavelength", "fwhm", "bbl"))
+        divisor = float(fields.get("reflectance_scale_factor", 1))
+        if not 0 < divisor < np.inf:
+            raise ValueError(f"its reflectance scale factor is {divisor:g}")
+        if good and not any(good):
+            raise ValueError("its bbl marks every band as bad")
+    labels = _listed(fields, "band_names")
+    names = band_names(labels if len(labels) == count else [""] * count)
+    factor = _nanometres_per_unit(fields.get("wavelength_units", "unknown"), centres)
+    bands = tuple(
+        replace(
+            band,
+            name=names[position],
+            wavelength_nm=centres[position] * factor if factor else None,
+            width_nm=widths[position] * factor if factor and widths else None,
+            scale=band.scale / divisor,
+            offset=band.offset / divisor,
+        )
+        for position, band in enumerate(scene.bands)
+        if not good or good[position]
+    )
+    # ENVI's gains are defined as giving radiance.
+    unit = Unit.RADIANCE if any(band.scale != 1 for band in scene.bands) else Unit.UNCALIBRATED
+    return replace(
+        scene,
+        sensor="ENVI",
+        bands=bands,
+        unit=Unit.REFLECTANCE if "reflectance_scale_factor" in fields else unit,
+        acquired=find_date(data.name, fields),
+    )
+
+
+def require_whole(data: File) -> None:
+    """GDAL reads past the end of a short file as zeros."""
+    fields, header = _fields(data), data.raster.header
+    pixel_bytes = sum(np.dtype(band.dtype).itemsize for band in header.bands)
+    with claiming(data, "an ENVI image"):
+        needed = int(fields.get("header_offset", 0)) + header.grid.window.area * pixel_bytes
+    if data.size < needed and fields.get("file_compression", "0") == "0":
+        raise LandgaugeError(
+            f"{data} is truncated: it has {data.size:,} bytes, and its header describes {needed:,}. Copy it again."
+        )
+
+
+def _fields(data: File) -> dict[str, str]:
+    with data.raster.dataset() as source:
+        return {key.lower(): value.strip() for key, value in source.tags(ns="ENVI").items()}
+
+
+def _listed(fields: dict[str, str], key: str) -> list[str]:
+    return [entry for entry in fields.get(key, "").strip("{} ").split(",") if entry.strip()]
+
+
+def _numbers(fields: dict[str, str], key: str, count: int) -> list[float]:
+    numbers = [float(entry) for entry in _listed(fields, key)]
+    if len(numbers) not in (0, count):
+        raise ValueError(f"its {key} has {len(numbers)} values for {count} bands")
+    return numbers
+
+
+def _nanometres_per_unit(unit: str, centres: list[float]) -> float | None:
+    """None where the header's wavelengths are not lengths, as with an index or a wavenumber."""
+    if not centres or not centres[0] > 0:
+        return None
+    if unit.lower() in ("unknown", "<unspecified>", ""):
+        return nanometres(centres[0]) / centres[0]
+    return _NANOMETRES_PER.get(unit.lower()[:4])
