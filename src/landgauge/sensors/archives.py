@@ -3,7 +3,7 @@
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 from rasterio.env import set_gdal_config
 
 from landgauge.errors import LandgaugeError
-from landgauge.sensors.folders import Folder
+from landgauge.sensors.folders import Folder, Packed
 
 MOST_BYTES = 64 << 30
 MOST_MEMBERS = 100_000
@@ -19,8 +19,6 @@ MOST_EXPANSION = 200
 """Times its own size that an archive may expand to, once it passes `_ANY_EXPANSION_BYTES`."""
 _ANY_EXPANSION_BYTES = 2 << 30
 _TAR_END_BYTES = 2 * tarfile.BLOCKSIZE
-
-_Members = Iterator[tuple[str, int, Callable[[], bytes]]]
 
 
 def is_archive(name: str) -> bool:
@@ -33,34 +31,42 @@ def open_archive(path: Path) -> Folder:
     total = 0
     with _refusing_damage(path):
         limit = min(MOST_BYTES, max(_ANY_EXPANSION_BYTES, MOST_EXPANSION * path.stat().st_size))
-        for count, (name, size, extract) in enumerate(_zip_members(path) if is_zip else _tar_members(path), 1):
-            total += size
+        for count, packed in enumerate(_zip_members(path) if is_zip else _tar_members(path), 1):
+            total += packed.size
             if total > limit or count > MOST_MEMBERS:
                 excess = f"{limit / 2**30:.0f} GiB" if total > limit else f"{MOST_MEMBERS:,} files"
                 raise LandgaugeError(
-                    f"{path} expands past the limit of {excess} for this archive, at {name}. "
+                    f"{path} expands past the limit of {excess} for this archive, at {packed.name}. "
                     "If you trust it, unpack it and name the folder."
                 )
-            folder.add(name, size, extract)
+            folder.add(packed)
     return folder
 
 
-def _zip_members(path: Path) -> _Members:
+def _zip_members(path: Path) -> Iterator[Packed]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if not member.is_dir():
-                yield member.filename, member.file_size, partial(_from_zip, path, member)
+                yield Packed(member.filename, member.file_size, partial(_from_zip, path, member))
 
 
-def _tar_members(path: Path) -> _Members:
+def _tar_members(path: Path) -> Iterator[Packed]:
     set_gdal_config("CPL_VSIL_GZIP_WRITE_PROPERTIES", "NO")  # GDAL would leave an index file beside a .tar.gz
     with tarfile.open(path) as archive:
         for member in archive:
             if member.isfile():
-                yield member.name, member.size, partial(_from_tar, path, member)
+                yield Packed(member.name, member.size, partial(_from_tar, path, member), _by_offset(path, member))
         # tarfile takes a cut between two members for the end. It has read the first of the closing blocks.
         if len(archive.fileobj.read(_TAR_END_BYTES)) < tarfile.BLOCKSIZE:
             raise EOFError("it has no end marker")
+
+
+def _by_offset(path: Path, member: tarfile.TarInfo) -> str | None:
+    """GDAL does not see the long or accented names that a POSIX tar keeps in extended headers."""
+    if "path" not in member.pax_headers:
+        return None
+    unzip = "" if path.suffix.lower() == ".tar" else "/vsigzip/"
+    return f"/vsisubfile/{member.offset_data}_{member.size},{unzip}{path.absolute().as_posix()}"
 
 
 def _from_zip(path: Path, member: zipfile.ZipInfo) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RasterFile
@@ -37,25 +38,49 @@ class File:
 
     @cached_property
     def raster(self) -> RasterFile:
-        return RasterFile(self.folder.gdal_prefix + self.path.absolute().as_posix())
+        return RasterFile(self.path.absolute().as_posix())
 
     def read_bytes(self) -> bytes:
         return self.path.read_bytes()
+
+
+class Packed(NamedTuple):
+    """An entry in an archive's listing."""
+
+    name: str
+    size: int
+    extract: Callable[[], bytes]
+    uri: str | None = None
+    """How GDAL reaches it, if it cannot by its name."""
 
 
 @dataclass(frozen=True, eq=False)
 class Member(File):
     """A file inside an archive."""
 
-    expanded_size: int
-    extract: Callable[[], bytes]
+    packed: Packed
 
     @property
     def size(self) -> int:
-        return self.expanded_size
+        return self.packed.size
+
+    @cached_property
+    def raster(self) -> RasterFile:
+        if self.packed.uri:
+            return _LabelledFile(self.packed.uri, str(self))
+        return RasterFile(self.folder.gdal_prefix + self.path.absolute().as_posix())
 
     def read_bytes(self) -> bytes:
-        return self.extract()
+        return self.packed.extract()
+
+
+class _LabelledFile(RasterFile):
+    def __init__(self, uri: str, label: str) -> None:
+        super().__init__(uri)
+        self._label = label
+
+    def __str__(self) -> str:
+        return self._label
 
 
 class Folder:
@@ -98,8 +123,8 @@ class Folder:
         for folder in self.folders if depth else ():
             yield from folder.walk(depth - 1)
 
-    def add(self, member: str, size: int, extract: Callable[[], bytes]) -> None:
-        parts = PurePosixPath(member.replace("\\", "/").lstrip("/")).parts
+    def add(self, packed: Packed) -> None:
+        parts = PurePosixPath(packed.name.replace("\\", "/").lstrip("/")).parts
         if not parts or any(map(_is_hidden, parts)):
             return
         folder = self
@@ -108,7 +133,7 @@ class Folder:
             if not isinstance(child, Folder):
                 child = folder._entries[part] = folder._child(part)
             folder = child
-        folder._entries[parts[-1]] = Member(folder, parts[-1], size, extract)
+        folder._entries[parts[-1]] = Member(folder, parts[-1], packed)
 
     def _child(self, name: str) -> "Folder":
         child = Folder(self.path / name, self.archive, self.gdal_prefix)
@@ -132,6 +157,10 @@ class Folder:
     @cached_property
     def _folded(self) -> dict[str, "File | Folder"]:
         return {name.lower(): entry for name, entry in self._entries.items()}
+
+
+def file_name(raster: RasterFile) -> str:
+    return Path(str(raster)).name
 
 
 def _is_hidden(name: str) -> bool:

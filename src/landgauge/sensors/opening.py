@@ -10,6 +10,7 @@ from pathlib import Path
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.sensors.folders import file_name
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.search import Search, without_vrt_twins
@@ -33,7 +34,7 @@ def open_scene(
     """
     scenes = open_scenes(path, Overrides.parse(bands, wavelengths, scale, offset, date))
     if len(scenes) > 1:
-        first, second = (Path(scene.bands[0].file.uri).name for scene in scenes[:2])
+        first, second = (file_name(scene.bands[0].file) for scene in scenes[:2])
         raise LandgaugeError(
             f"{path} holds {len(scenes)} scenes, such as those of {first} and {second}. Name one of them."
         )
@@ -70,7 +71,7 @@ def _existing(path: Path) -> list[Path]:
 
 def _identity(scene: Scene) -> Hashable:
     """A product and its unpacked copy are one scene. Without a time of day, only the same file is."""
-    first = scene.bands[0].file.uri
+    first = scene.bands[0].file
     if isinstance(scene.acquired, dt.datetime):
-        return scene.sensor, scene.acquired, scene.grid, Path(first).name.lower()
-    return os.path.realpath(first)
+        return scene.sensor, scene.acquired, scene.grid, file_name(first).lower()
+    return os.path.realpath(str(first))

@@ -9,6 +9,7 @@ from landgauge.physics.units import Unit
 from landgauge.raster.file import BandHeader, RasterFile
 from landgauge.sensors.bands import Band, common_name
 from landgauge.sensors.dates import find_date
+from landgauge.sensors.folders import file_name
 from landgauge.sensors.quality import Flagged, QualityBand
 from landgauge.sensors.scene import Scene
 
@@ -45,7 +46,7 @@ def open_plain(file: RasterFile, path: Path) -> Scene:
         header.grid.north_up(),
         bands,
         _unit(layers),
-        find_date(Path(file.uri).name, header.tags),
+        find_date(file_name(file), header.tags),
         quality=(QualityBand(file, last.index, missing=Flagged(values=(0,))),) if has_alpha else (),
     )
 
@@ -58,7 +59,8 @@ def nanometres(wavelength: float) -> float:
 def common_names(labels: Sequence[str]) -> list[str]:
     names = [common_name(label) for label in labels]
     if {"b8a", "b08"} & set(names):
-        return [_SENTINEL2_NAMES.get(re.sub(r"^b0?", "", name), name) for name in names]
+        names = [_SENTINEL2_NAMES.get(re.sub(r"^b0?", "", name), name) for name in names]
+        return names if "nir" in names else ["nir" if name == "nir08" else name for name in names]
     return names
 
 

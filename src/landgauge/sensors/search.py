@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RASTER_SUFFIXES
 from landgauge.sensors.archives import is_archive, open_archive
-from landgauge.sensors.folders import File, Folder
+from landgauge.sensors.folders import File, Folder, file_name
 from landgauge.sensors.plain import PLAIN, open_plain
 from landgauge.sensors.product import Product
 from landgauge.sensors.scene import Scene
@@ -95,7 +95,7 @@ class Search:
             raise finds.doubts[0]
         if not scenes:
             raise LandgaugeError(f"{folder} holds no known product, STAC item or raster image. Check the path.")
-        if loose := [name for scene in scenes if _BAND_FILE.fullmatch(name := Path(scene.bands[0].file.uri).name)]:
+        if loose := [name for scene in scenes if _BAND_FILE.fullmatch(name := file_name(scene.bands[0].file))]:
             raise LandgaugeError(
                 f"{folder} holds single bands, such as {loose[0]}, without the metadata file or STAC item that "
                 "calibrates them. Add it, or stack them (gdalbuildvrt -separate) and give --bands, --scale, --offset."

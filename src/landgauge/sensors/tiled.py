@@ -21,6 +21,9 @@ class TiledFile(RasterFile):
             for tile, place in zip(tiles, places, strict=True)
         ]
 
+    def __str__(self) -> str:
+        return str(self._tiles[0][0])
+
     @cached_property
     def header(self) -> Header:
         first = self._tiles[0][0].header

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +10,10 @@ from landgauge.errors import LandgaugeError
 from landgauge.sensors.plain import nanometres
 
 _RANGE_NM = (200, 20_000)
-_WORD = r"wave ?lengths?|wvl|wl|lambda|cent(?:re|er|ral)|nm|[uµμ]m|nanomet(?:re|er)s?|micro(?:met(?:re|er)|n)s?"
+_WORD = r"wave ?lengths?|wvl|wl|lambda|cent(?:re|er|ral)|nm|[uμ]m|nanomet(?:re|er)s?|micro(?:met(?:re|er)|n)s?"
 _OTHER_QUANTITY = r"fwhm|\w*width|min|max|start|end|uncertainty|error|esun|irradiance|resolution"
-_NUMBER = re.compile(r"\+?(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?|[.,]\d+) ?(?:nm|[uµμ]m)?", re.I)
-_GROUPED = re.compile(r"[1-9]\d?([,.' \u00a0\u202f])\d{3}(?!\1)[.,]\d+|[1-9]\d?[' \u00a0\u202f]\d{3}")
+_NUMBER = re.compile(r"\+?(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?|[.,]\d+)", re.I)
+_GROUPED = re.compile(r"[1-9]\d?([,.' ])\d{3}(?!\1)[.,]\d+|[1-9]\d?[' ]\d{3}")
 
 
 class _Row(NamedTuple):
@@ -26,11 +27,15 @@ class _Row(NamedTuple):
     def has_number(self) -> bool:
         return any(_number(cell) is not None for cell in self.cells)
 
+    @property
+    def is_units(self) -> bool:
+        return all(_words(cell) in ("", "nm", "um", "μm") for cell in self.cells)
+
 
 def read_wavelengths(path: Path) -> list[float]:
     """Nanometres, in band order."""
     try:
-        text = path.read_text("utf-8-sig", errors="replace")
+        text = unicodedata.normalize("NFKC", path.read_text("utf-8-sig", errors="replace"))
         wavelengths = [nanometres(value) for value in _values(_rows(text))]
         low, high = _RANGE_NM
         if odd := [value for value in wavelengths if not low <= value <= high]:
@@ -46,16 +51,18 @@ def read_wavelengths(path: Path) -> list[float]:
 def _rows(text: str) -> list[_Row]:
     if listed := re.search(r"(?:\A\s*|^\s*wavelength\s*=\s*)[{[]([^]}]*)", text, re.I | re.M):  # JSON, or ENVI
         return [_Row(1, listed[1].replace(",", " ").split())]
-    lines = text.splitlines()
+    lines = [
+        re.sub(r" +(?=[(\[]|(?<=\d )(nm|[uμ]m)\b)", "", line) for line in text.splitlines()
+    ]  # units join their value
     numeric = [line for line in lines if re.search(r"\d", line)]
-    separator = next((mark for mark in "\t;|," if 2 * sum(mark in line for line in numeric) > len(numeric)), " ")
+    common = (mark for mark in "\t;|, " if 2 * sum(mark in line.strip(" ") for line in numeric) > len(numeric))
+    separator = next(common, "\t")
     heading = next((line for line in lines if _is_only_heading(line.strip(' "'))), None)
-    if heading and len(numeric) > 1 and separator in ", " and separator not in heading.strip().replace(" (", "("):
+    if heading and len(numeric) > 1 and separator in ", " and separator not in heading.strip():
         separator = "\t"  # one column, so its commas and spaces are inside the numbers
     rows = []
     for number, line in enumerate(lines, 1):
-        joined = re.sub(r" +(?=[(\[]|(nm|[uµμ]m)\b)", "", line.strip()) if separator == " " else line
-        cells = next(csv.reader([joined.lstrip("# ")], delimiter=separator, skipinitialspace=True), [])
+        cells = next(csv.reader([line.strip("# ")], delimiter=separator, skipinitialspace=True), [])
         row = _Row(number, [cell.strip().lstrip("'") for cell in cells])
         if any(row.cells) and not (line.startswith("#") and row.has_number):
             rows.append(row)
@@ -72,12 +79,12 @@ def _values(rows: list[_Row]) -> list[float]:
         return [_cell(row, column) for column, cell in enumerate(row.cells) if cell]
     if header:
         column = _named_column(header)
-        body = [row for row in rows if row.line > header.line and row.cells != header.cells]
+        body = [row for row in rows if row.line > header.line and row.cells != header.cells and not row.is_units]
     else:
         column = _likely_column([row for row in numeric if len(row.cells) == len(numeric[-1].cells)])
         first = next(row for row in rows if row.number(column) is not None)
         body = [row for row in rows if row.line >= first.line]
-    body = [row for row in body if row.line <= numeric[-1].line]
+    body = [row for row in body if row.line <= numeric[-1].line]  # less a footer
     if _counts_bands(body, 0) and column:
         body.sort(key=lambda row: _cell(row, 0))
     return [_cell(row, column) for row in body]
@@ -85,13 +92,13 @@ def _values(rows: list[_Row]) -> list[float]:
 
 def _header(rows: list[_Row]) -> _Row | None:
     """The row that heads a column of wavelengths, as opposed to a title that mentions them."""
-    for position, row in enumerate(rows):
-        below = [later for later in rows[position + 1 : position + 3] if later.has_number]  # past a row of units
-        columns = _headed_columns(row)
-        if columns and below and not row.has_number and _is_likely(below[0].number(columns[0])):
-            following = rows[position + 1]
-            if following.has_number or not _headed_columns(following):
-                return row if following.has_number else _Row(following.line, row.cells)
+    for position, row in enumerate(rows[:-1]):
+        if row.has_number or not (columns := _headed_columns(row)):
+            continue
+        below = [later for later in rows[position + 1 :] if not later.is_units]
+        is_title = not below or (not below[0].has_number and _headed_columns(below[0]))
+        if not is_title and any(_is_likely(later.number(columns[0])) for later in below):
+            return row
     return None
 
 
@@ -154,6 +161,7 @@ def _cell(row: _Row, column: int) -> float:
 
 def _number(cell: str) -> float | None:
     """`1,650` needs no decision: as 1650 nm and as 1.650 micrometres it is the same wavelength."""
+    cell = re.sub(r"(?<=\d) ?(nm|[uμ]m)$", "", cell)
     if _GROUPED.fullmatch(cell):
         cell = re.sub(r"\D", "", cell, count=1)
     found = _NUMBER.fullmatch(cell)
