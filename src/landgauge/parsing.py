@@ -1,8 +1,11 @@
 """Loose option values, as typed in a shell or passed from Python, turned into exact ones."""
 
+import calendar
 import datetime as dt
+import glob
 import math
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,11 +16,24 @@ SomePaths = SomePath | Iterable[SomePath]
 SomeWords = str | Iterable[str]
 SomeNumbers = float | str | Iterable[float]
 SomeDate = str | dt.date
+Period = tuple[dt.date, dt.date]
+
+
+def path(value: SomePath) -> Path:
+    return Path(value).expanduser()
 
 
 def paths(value: SomePaths) -> list[Path]:
-    values = [value] if isinstance(value, str | os.PathLike) else value
-    return [Path(path).expanduser() for path in values]
+    return [path(each) for each in ([value] if isinstance(value, str | os.PathLike) else value)]
+
+
+def expanded(value: SomePaths) -> list[Path]:
+    """As `paths`, with the wildcards that a Windows shell leaves to the program."""
+    found = []
+    for path in paths(value):
+        matches = [] if path.exists() else sorted(glob.glob(str(path)))  # noqa: PTH207 (the pattern may be absolute)
+        found += [Path(match) for match in matches] or [path]
+    return found
 
 
 def words(value: SomeWords) -> list[str]:
@@ -44,3 +60,28 @@ def date(value: SomeDate, option: str) -> dt.date:
         return dt.datetime.fromisoformat(value.strip()).date()
     except ValueError:
         raise LandgaugeError(f"{option} is {value!r}. Write the date as YYYY-MM-DD.") from None
+
+
+def period(value: str | tuple[SomeDate, SomeDate] | None) -> Period | None:
+    """`FROM/TO`, both included. Each end is a day, a month, a year or left open; one alone means all of it."""
+    if value is None:
+        return None
+    ends = str(value).split("/") if isinstance(value, str | int) else [str(end) for end in value]
+    if len(ends) > 2:
+        raise LandgaugeError(f"--dates is {value!r}. Write it as YYYY-MM-DD/YYYY-MM-DD.")
+    start, end = _days(ends[0])[0], _days(ends[-1])[1]
+    if start > end:
+        raise LandgaugeError(f"--dates is {value!r}, which ends before it starts. Write the earlier date first.")
+    return start, end
+
+
+def _days(text: str) -> Period:
+    text = text.strip()
+    if text in ("", ".."):
+        return dt.date.min, dt.date.max
+    if re.fullmatch(r"\d{4}", text):
+        return date(f"{text}-01-01", "--dates"), date(f"{text}-12-31", "--dates")
+    if re.fullmatch(r"\d{4}-\d\d", text):
+        first = date(f"{text}-01", "--dates")
+        return first, first.replace(day=calendar.monthrange(first.year, first.month)[1])
+    return date(text, "--dates"), date(text, "--dates")

@@ -72,14 +72,14 @@ class Container:
                 )
 
     def write_index(self, path: Path, index: Sequence[np.ndarray]) -> None:
-        with tifffile.TiffFile(path, mode="r+b") as tiff:
+        with tifffile.TiffFile(path, mode="r+") as tiff:
             for page, level in zip(tiff.pages, index, strict=True):
                 tags = page.aspage().tags
                 tags["TileOffsets"].overwrite(level[..., 0].ravel().tolist())
                 tags["TileByteCounts"].overwrite(level[..., 1].ravel().tolist())
 
     def write_metadata(self, path: Path) -> None:
-        with tifffile.TiffFile(path, mode="r+b") as tiff:
+        with tifffile.TiffFile(path, mode="r+") as tiff:
             tiff.pages.first.tags[_GDAL_METADATA].overwrite(self._geo_tags()[_GDAL_METADATA][3])
 
     def _geo_tags(self) -> dict[int, tuple[int, int, int, Any, bool]]:

@@ -120,13 +120,11 @@ class RasterFile:
                 return source.read(list(indexes), window=_ranges(window))
             return np.stack([source.read(index, window=_ranges(window)) for index in indexes])
 
-    def read_values(
-        self, indexes: Sequence[int], window: Window, fill: Iterable[float] = (), dtype: type = np.float32
-    ) -> np.ndarray:
+    def read_values(self, indexes: Sequence[int], window: Window, fill: Iterable[float] = ()) -> np.ndarray:
         """Stored numbers as floats, NaN at nodata, at `fill`, under the mask band and where not finite."""
         stored = self.read(indexes, window)
         with np.errstate(over="ignore"):
-            values = stored.astype(dtype)
+            values = stored.astype(np.float32)
         for layer, numbers, index in zip(values, stored, indexes, strict=True):
             nodata = self.header.bands[index - 1].nodata
             for code in {*fill, *([] if nodata is None else [nodata])}:

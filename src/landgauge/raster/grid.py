@@ -13,7 +13,8 @@ from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 
 LONLAT = CRS.from_epsg(4326)
-METRES_PER_DEGREE = 111_320.0
+METRES_PER_DEGREE = 111_319.49  # along WGS 84's equator
+_ECCENTRICITY_SQUARED = 0.00669438
 _SAME_PIXEL = 1e-3  # in pixels: closer positions differ by rounding only
 _OUTLINE_POINTS = 9  # on each side, because straight edges bend in another CRS
 
@@ -144,8 +145,10 @@ class Grid:
             return math.hypot(self.transform.a, self.transform.d), math.hypot(self.transform.b, self.transform.e)
         col, row = self.width / 2, self.height / 2
         lons, lats = self.lonlat([col, col + 1, col], [row, row, row + 1])
-        east = (lons[1:] - lons[0]) * math.cos(math.radians(lats[0]))
-        across, down = np.hypot(east, lats[1:] - lats[0]) * METRES_PER_DEGREE
+        flatness = 1 - _ECCENTRICITY_SQUARED * math.sin(math.radians(lats[0])) ** 2
+        east = (lons[1:] - lons[0]) * math.cos(math.radians(lats[0])) / flatness**0.5
+        north = (lats[1:] - lats[0]) * (1 - _ECCENTRICITY_SQUARED) / flatness**1.5
+        across, down = np.hypot(east, north) * METRES_PER_DEGREE
         return float(across), float(down)
 
     def pixels_of(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> np.ndarray:

@@ -22,8 +22,8 @@ def resample(
 ) -> np.ndarray:
     """Values on `target`, reading only the part of `source` that it covers.
 
-    `nearest` is for classes and flags. `smooth` averages a finer source by area and interpolates a coarser
-    one bilinearly; a pixel is valid where at least half of its weight falls on valid ones.
+    `nearest` is for classes and flags. `smooth` averages a finer source by area, where at least half of a pixel
+    is valid, and interpolates a coarser one bilinearly, where the pixel under the centre is valid.
     """
     if aligned := source.aligned_window(target):
         return read_padded(read, layers, source, aligned)
@@ -42,11 +42,12 @@ def resample(
     held = needed.padded(2)
     values = read_padded(read, layers, source, held)
     valid = ~np.isnan(values).any(axis=0)
-    weighted = np.concatenate([np.where(valid, values, 0), valid[None]], dtype=np.float32)
+    weighted = np.concatenate([np.where(valid, values, 0), np.expand_dims(valid, 0)], dtype=np.float32)
     finer = math.prod(source.pixel_size_m) < 0.8 * math.prod(target.pixel_size_m)
     warped = _warp(weighted, source[held], target, Resampling.average if finer else Resampling.bilinear)
     cover = warped[-1]
-    return warped[:-1] / np.where(cover >= _LEAST_COVER - 1e-4, cover, np.nan)
+    usable = cover >= _LEAST_COVER - 1e-4 if finer else _nearest(weighted[-1:], source[held], target)[0] == 1
+    return warped[:-1] / np.where(usable, cover, np.nan)
 
 
 def read_padded(read: Reader, layers: int, source: Grid, window: Window) -> np.ndarray:

@@ -9,14 +9,14 @@ import numpy as np
 TILE = 256
 
 
-def encode(tile: np.ndarray) -> bytes:
+def encode(tile: np.ndarray) -> bytes | bytearray:
     """ZSTD after TIFF's floating-point predictor, which NumPy applies twice as fast as imagecodecs."""
     planes = np.ascontiguousarray(tile.view(np.uint8).reshape(TILE, TILE, 4)[:, :, ::-1].transpose(0, 2, 1))
     rows = planes.reshape(TILE, -1)
     differences = np.empty_like(rows)
     np.subtract(rows.ravel()[1:], rows.ravel()[:-1], out=differences.ravel()[1:])
     differences[:, 0] = rows[:, 0]
-    return imagecodecs.zstd_encode(differences, level=1)
+    return imagecodecs.zstd_encode(differences, level=1)  # type: ignore[arg-type]
 
 
 def halve(layer: np.ndarray) -> np.ndarray:
@@ -74,14 +74,11 @@ class Statistics:
             max(self.most, other.most),
         )
 
-    def gdal_tags(self, pixels: int) -> dict[str, float]:
-        tags = {"STATISTICS_VALID_PERCENT": 100 * self.count / pixels}
+    def summary(self, pixels: int) -> dict[str, float]:
+        """Under GDAL's names for them."""
+        found = {"valid_percent": 100 * self.count / pixels}
         if self.count:
             mean = self.total / self.count
-            tags |= {
-                "STATISTICS_MINIMUM": self.least,
-                "STATISTICS_MAXIMUM": self.most,
-                "STATISTICS_MEAN": mean,
-                "STATISTICS_STDDEV": math.sqrt(max(self.squares / self.count - mean**2, 0)),
-            }
-        return tags
+            deviation = math.sqrt(max(self.squares / self.count - mean**2, 0))
+            found |= {"minimum": self.least, "maximum": self.most, "mean": mean, "stddev": deviation}
+        return found

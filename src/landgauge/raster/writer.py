@@ -78,11 +78,7 @@ def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterato
         with first.open("ab") as file:
             writer = MapWriter(container, file)
             yield writer
-        pixels = container.grid.window.area
-        bands = zip(container.bands, writer.statistics, strict=True)
-        container = replace(
-            container, bands=[replace(band, tags={**band.tags, **found.gdal_tags(pixels)}) for band, found in bands]
-        )
+        container = _with_statistics(container, writer.statistics)
         if cog:
             container.create(finished)
             _copy_smallest_first(unordered, finished, writer.index)
@@ -91,6 +87,14 @@ def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterato
         container.write_index(finished, writer.index)
     for suffix in (".aux.xml", ".ovr"):  # QGIS would lay the old map's statistics and overviews over this one
         path.with_name(path.name + suffix).unlink(missing_ok=True)
+
+
+def _with_statistics(container: Container, statistics: Sequence[Statistics]) -> Container:
+    bands = []
+    for band, found in zip(container.bands, statistics, strict=True):
+        summary = found.summary(container.grid.window.area)
+        bands.append(replace(band, tags={**band.tags, **{f"STATISTICS_{k.upper()}": v for k, v in summary.items()}}))
+    return replace(container, bands=bands)
 
 
 def _copy_smallest_first(source: Path, target: Path, index: Sequence[np.ndarray]) -> None:

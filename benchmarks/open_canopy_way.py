@@ -1,0 +1,40 @@
+"""A model run as Open-Canopy runs its own: MODEL SCENE OUTPUT.
+
+224-pixel windows at a stride of 112, of which the centres are kept, in plain float32 on all cores. Reading, the
+other variables and writing are landgauge's, so only the way of running the network differs.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+import landgauge
+from landgauge.mapping.biomass import Biomass
+from landgauge.mapping.mapper import Mapper
+from landgauge.mapping.prediction import Predictions, Predictor
+from landgauge.mapping.selection import select_variables
+from landgauge.models.description import Tiling
+from landgauge.models.inference import WindowedNetwork
+from landgauge.models.storage import load_model
+
+
+class OneBatchAtATime(Predictions):
+    block_shape = (1792, 1792)  # a multiple of both 112 and a tile, so that no window is run twice
+
+    @contextmanager
+    def running(self) -> Iterator[int]:
+        yield 1
+
+
+network, description = load_model(Path(sys.argv[1]))
+tiling = Tiling(stride=112, margin=56, fixed=True)
+windowed = WindowedNetwork(network, tiling, torch.device("cpu"), torch.float32)
+predictor = Predictor(
+    windowed, description.model_copy(update={"tiling": tiling}), Biomass.from_record(description.coefficients)
+)
+scene = landgauge.open_scene(sys.argv[2])
+source = OneBatchAtATime(predictor, scene.grid)
+Mapper(scene, select_variables(scene, None, [], source.names)[0], source).write(Path(sys.argv[3]))

@@ -1,0 +1,3 @@
+from landgauge.cli import main
+
+main()

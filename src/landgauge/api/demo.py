@@ -1,0 +1,61 @@
+"""`landgauge demo`."""
+
+from typing import Any
+
+from landgauge import parsing
+from landgauge.api.evaluate import evaluate
+from landgauge.api.map import map
+from landgauge.api.train import train
+from landgauge.mapping.picture import draw_map
+from landgauge.outputs import check_output
+from landgauge.raster.file import reading
+from landgauge.simulation.files import save_heights, save_image
+from landgauge.simulation.landscape import simulate
+
+_SIZE, _SURVEYED_COLUMNS = 640, 416
+_BACKBONE = "test_resnet"  # timm's smallest ResNet
+_STEPS, _MINUTES = 600, 1.0  # the clock ends it first only on a slow machine
+_FILES = {
+    "scene": "scene.tif",
+    "training_heights": "heights-west.tif",
+    "test_heights": "heights-east.tif",
+    "model": "model.safetensors",
+    "map": "map.tif",
+    "picture": "map.png",
+}
+
+
+def demo(
+    output: parsing.SomePath = "landgauge-demo", *, steps: int = _STEPS, overwrite: bool = False
+) -> dict[str, Any]:
+    """Simulate a landscape, train on its west, score on its east, and map and draw all of it. Downloads nothing."""
+    folder = parsing.path(output)
+    files = {role: folder / name for role, name in _FILES.items()}
+    for path in files.values():
+        check_output(path, overwrite=overwrite)
+
+    landscape = simulate(_SIZE, seed=0)
+    save_image(landscape, files["scene"])
+    save_heights(landscape, files["training_heights"], slice(0, _SURVEYED_COLUMNS))
+    save_heights(landscape, files["test_heights"], slice(_SURVEYED_COLUMNS, _SIZE))
+    train(
+        image=files["scene"],
+        height=files["training_heights"],
+        output=files["model"],
+        backbone=_BACKBONE,
+        pretrained=False,
+        steps=steps,
+        minutes=_MINUTES,
+        learning_rate=5e-3,
+        overwrite=True,
+    )
+    scores = evaluate(files["model"], image=files["scene"], height=files["test_heights"])
+    map(files["scene"], files["map"], model=files["model"], overwrite=True)
+    with reading():
+        draw_map(files["map"], files["picture"], "landgauge demo: a simulated landscape")
+    return {
+        "simulated": True,
+        **{role: str(path) for role, path in files.items()},
+        **{key: scores[key] for key in ("metrics", "baseline", "pixels")},
+        "notes": ["The landscape is simulated. These scores say nothing about real forests."],
+    }

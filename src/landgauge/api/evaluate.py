@@ -1,0 +1,97 @@
+"""`landgauge evaluate`."""
+
+from typing import Any
+
+from landgauge import parsing
+from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.fit import require_fit
+from landgauge.models.description import read_description
+from landgauge.raster.file import RasterFile, reading, require_georeferencing
+from landgauge.sensors.composite import CLOUD_BUFFER_M
+from landgauge.sensors.overrides import Overrides
+from landgauge.training.pairs import raster_paths
+
+_CACHE_BYTES = 128 << 20
+
+
+def evaluate(
+    model: parsing.SomePath,
+    *,
+    image: parsing.SomePaths,
+    height: parsing.SomePaths,
+    mask: parsing.SomePaths | None = None,
+    classes: parsing.SomeNumbers | None = None,
+    include_training: bool = False,
+    height_unit: str | None = None,
+    height_date: parsing.SomeDate | None = None,
+    max_years: float = MAX_YEARS,
+    dates: Dates | None = None,
+    cloud_buffer: float = CLOUD_BUFFER_M,
+    bands: parsing.SomeWords | None = None,
+    wavelengths: parsing.SomePath | None = None,
+    scale: parsing.SomeNumbers | None = None,
+    offset: parsing.SomeNumbers | None = None,
+    date: parsing.SomeDate | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+) -> dict[str, Any]:
+    """Score a model against measured heights, beside always predicting the training median."""
+    path = parsing.path(model)
+    description = read_description(path)
+    if classes is not None and not mask:
+        raise LandgaugeError("--classes selects from a raster of classes. Pass that raster as --mask.")
+    codes = [] if classes is None else parsing.numbers(classes, "--classes")
+
+    with reading(_CACHE_BYTES):
+        pairs, notes = open_pairs(
+            image,
+            height,
+            Overrides.parse(bands, wavelengths, scale, offset, date),
+            height_unit=height_unit,
+            height_date=height_date,
+            max_years=max_years,
+            dates=dates,
+            cloud_buffer=cloud_buffer,
+        )
+        for pair in pairs:
+            require_fit(pair.imagery, description.inputs, path)
+        masks = [RasterFile(file) for file in raster_paths(mask or ())]
+        for file in masks:
+            require_georeferencing(file.grid, file)
+
+        from landgauge.mapping.prediction import Predictor
+        from landgauge.training.evaluation import Mask, evaluate_pairs
+
+        predictor = Predictor.load(path, None, device, precision)
+        found = evaluate_pairs(
+            predictor, pairs, Mask(masks, codes) if masks else None, include_training=include_training
+        )
+
+    if not found.model.pixels:
+        if found.training_pixels:
+            raise LandgaugeError(
+                f"{path} was trained on all of the ground under {pairs[0].heights}, so a score there says nothing "
+                "about new ground. Give other heights, or pass --include-training."
+            )
+        raise LandgaugeError(
+            f"No pixel can be scored: none is valid in {pairs[0].imagery} and {pairs[0].heights}"
+            + (
+                f" and selected by {masks[0]}. Check --mask and --classes."
+                if masks
+                else ". Give heights under clear imagery."
+            )
+        )
+    if found.training_pixels:
+        fate = "are included, which flatters the scores" if include_training else "were left out"
+        notes.append(f"{found.training_pixels:,} pixels lie on the model's training ground and {fate}.")
+    if found.validation_pixels:
+        notes.append(f"{found.validation_pixels:,} scored pixels lie in the validation blocks that chose this model.")
+    return {
+        "metrics": found.model.metrics(predictor.biomass),
+        "baseline": found.baseline.metrics(predictor.biomass),
+        "pixels": found.model.pixels,
+        "training_pixels": found.training_pixels,
+        "validation_pixels": found.validation_pixels,
+        "notes": notes,
+    }

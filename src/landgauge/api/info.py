@@ -1,0 +1,142 @@
+"""`landgauge info`."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from landgauge import parsing
+from landgauge.api.inputs import check_stated_scaling
+from landgauge.errors import LandgaugeError
+from landgauge.physics.variables import INDICES
+from landgauge.raster.file import RasterFile, reading, require_georeferencing
+from landgauge.raster.grid import Grid, crs_name
+from landgauge.sensors.bands import BROAD_BANDS_NM, bands_for
+from landgauge.sensors.opening import open_scenes
+from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.scene import Scene
+
+
+def info(
+    path: parsing.SomePath,
+    *,
+    bands: parsing.SomeWords | None = None,
+    wavelengths: parsing.SomePath | None = None,
+    scale: parsing.SomeNumbers | None = None,
+    offset: parsing.SomeNumbers | None = None,
+    date: parsing.SomeDate | None = None,
+) -> dict[str, Any]:
+    """What landgauge understands of a scene, a folder of scenes, a map or a model."""
+    source = parsing.path(path)
+    if _is_safetensors(source):
+        return _model(source)
+    overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
+    with reading():
+        scenes = open_scenes(source, overrides)
+        if len(scenes) > 1:
+            return {"kind": "scenes", "path": str(source), "scenes": [_scene(scene, overrides) for scene in scenes]}
+        file = scenes[0].bands[0].file
+        return _map(file) if "landgauge_version" in file.header.tags else _scene(scenes[0], overrides)
+
+
+def _is_safetensors(path: Path) -> bool:
+    """The format opens with the length of a JSON header, then that header."""
+    with suppress(OSError), path.open("rb") as file:
+        return path.suffix == ".safetensors" or file.read(10)[4:] == b'\0\0\0\0{"'
+    return path.suffix == ".safetensors"
+
+
+def _scene(scene: Scene, overrides: Overrides) -> dict[str, Any]:
+    notes = list(scene.notes)
+    present = [name for name in BROAD_BANDS_NM if scene.has(name)]
+    if missing := [name for name in BROAD_BANDS_NM if name not in present]:
+        notes.append(
+            f"No band is known to be {', '.join(missing)}. Name the bands in file order, as in "
+            "--bands blue,green,red,nir, or give --wavelengths."
+        )
+    if not scene.unit.is_reflectance:
+        notes.append("The values are not known to be reflectance. --scale (and --offset) would give SAVI and EVI.")
+    for check in (
+        lambda: require_georeferencing(scene.grid, scene),
+        lambda: check_stated_scaling(scene, present, overrides),
+    ):
+        try:
+            check()
+        except LandgaugeError as problem:
+            notes.append(str(problem))
+    return {
+        "kind": "scene",
+        "path": str(scene.path),
+        "sensor": scene.sensor,
+        "date": scene.date and scene.date.isoformat(),
+        "unit": str(scene.unit),
+        **_grid(scene.grid),
+        "quality_mask": bool(scene.quality),
+        "bands": [
+            {"name": band.name, "wavelength_nm": band.wavelength_nm, "scale": band.scale, "offset": band.offset}
+            for band in scene.bands
+        ],
+        "broad_bands": {name: [band.name for band in bands_for(name, scene.bands)] for name in present},
+        "variables": [
+            index.name
+            for index in INDICES
+            if set(index.bands) <= set(present) and (scene.unit.is_reflectance or not index.needs_reflectance)
+        ],
+        "notes": notes,
+    }
+
+
+def _map(file: RasterFile) -> dict[str, Any]:
+    header = file.header
+    return {
+        "kind": "map",
+        "path": str(file),
+        **_grid(header.grid),
+        "bands": [
+            {
+                "name": band.description,
+                "unit": band.unit,
+                **{k.removeprefix("STATISTICS_").lower(): float(v) for k, v in band.tags.items() if "STATISTICS_" in k},
+            }
+            for band in header.bands
+        ],
+        "metadata": {key: _decoded(value) for key, value in header.tags.items() if not key.isupper()},
+    }
+
+
+def _decoded(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def _model(path: Path) -> dict[str, Any]:
+    from landgauge.models.description import read_description
+
+    description = read_description(path)
+    split, inputs = description.split, description.inputs
+    return {
+        "kind": "model",
+        "path": str(path),
+        "format_version": description.format_version,
+        "preset": description.preset,
+        "backbone": description.architecture.backbone,
+        "learned": description.learned,
+        "bands": list(inputs.bands),
+        "unit": str(inputs.unit),
+        "nominal_scale": inputs.nominal_scale,
+        "pixel_size_m": inputs.pixel_size_m,
+        "split": {"block_m": split.block_m, "training": len(split.training), "validation": len(split.validation)},
+        "coefficients": description.coefficients,
+        "training": description.training,
+        "validation": description.validation,
+    }
+
+
+def _grid(grid: Grid) -> dict[str, Any]:
+    placed = (
+        {"pixel_size_m": [round(side, 3) for side in grid.pixel_size_m], "bounds": list(grid.bounds)}
+        if grid.crs
+        else {}
+    )
+    return {"width": grid.width, "height": grid.height, "crs": grid.crs and crs_name(grid.crs), **placed}

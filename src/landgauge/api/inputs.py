@@ -1,0 +1,62 @@
+"""Opening and checking the inputs that several commands share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from landgauge import parsing
+from landgauge.mapping.heights import HeightRaster
+from landgauge.sensors.composite import Imagery, scenes_of, select
+from landgauge.sensors.opening import open_scenes
+from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.sampling import require_plausible_reflectance
+
+if TYPE_CHECKING:
+    from landgauge.training.pairs import Pair
+
+MAX_YEARS = 2.0
+Dates = str | tuple[parsing.SomeDate, parsing.SomeDate]
+
+
+def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Overrides) -> None:
+    """A vendor's own constants need no check; those from a user or a plain file do."""
+    for scene in scenes_of(imagery):
+        if bands and (overrides.scale or overrides.offset or scene.sensor == "raster"):
+            require_plausible_reflectance(scene, bands)
+
+
+def scene_notes(imagery: Imagery) -> list[str]:
+    return list(dict.fromkeys(note for scene in scenes_of(imagery) for note in scene.notes))
+
+
+def open_pairs(
+    image: parsing.SomePaths,
+    height: parsing.SomePaths,
+    overrides: Overrides,
+    *,
+    height_unit: str | None,
+    height_date: parsing.SomeDate | None,
+    max_years: float,
+    dates: Dates | None,
+    cloud_buffer: float,
+) -> tuple[list["Pair"], list[str]]:
+    """The pairs, and notes on what was left unpaired."""
+    from landgauge.models.description import BANDS
+    from landgauge.training.pairs import pair_up, raster_paths
+
+    period = parsing.period(dates)
+    flown = None if height_date is None else parsing.date(height_date, "--height-date")
+    heights = [HeightRaster(path, height_unit, flown) for path in raster_paths(height)]
+    scenes = select(open_scenes(image, overrides), period)
+    pairs = pair_up(scenes, heights, period=period, cloud_buffer_m=cloud_buffer, max_years=max_years)
+    for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
+        imagery.require(BANDS, "a height model")
+        check_stated_scaling(imagery, BANDS, overrides)
+
+    notes = [note for raster in heights for note in raster.notes][:1]
+    used = {id(scene) for pair in pairs for scene in scenes_of(pair.imagery)} | {id(pair.heights) for pair in pairs}
+    for kind, other, given in (("images", "heights", scenes), ("height rasters", "image", heights)):
+        if unused := [item for item in given if id(item) not in used]:
+            notes.append(
+                f"{len(unused)} of {len(given)} {kind} overlap no {other} and were not used, such as {unused[0]}."
+            )
+    return pairs, notes

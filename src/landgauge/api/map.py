@@ -1,0 +1,160 @@
+"""`landgauge map`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from landgauge import parsing
+from landgauge.api.inputs import Dates, check_stated_scaling, scene_notes
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.biomass import BiomassOptions, require_overlap
+from landgauge.mapping.heights import HeightRaster
+from landgauge.mapping.mapper import Mapper
+from landgauge.mapping.selection import select_variables
+from landgauge.mapping.sources import MeasuredHeights, Source
+from landgauge.outputs import check_output
+from landgauge.physics.formula import parse_index
+from landgauge.raster.file import reading
+from landgauge.raster.grid import crs_name
+from landgauge.sensors.composite import CLOUD_BUFFER_M, Imagery, combine, select
+from landgauge.sensors.opening import open_scenes
+from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.scene import Scene
+
+if TYPE_CHECKING:
+    from landgauge.mapping.area import Outline
+
+
+def map(
+    scenes: parsing.SomePaths,
+    output: parsing.SomePath,
+    *,
+    variables: parsing.SomeWords | None = None,
+    index: str | Sequence[str] | Mapping[str, str] | None = None,
+    model: parsing.SomePath | None = None,
+    height: parsing.SomePath | None = None,
+    height_unit: str | None = None,
+    forest_type: parsing.SomePath | None = None,
+    forest_codes: parsing.SomeWords | None = None,
+    agb_a: float | None = None,
+    agb_b: float | None = None,
+    carbon_fraction: float | None = None,
+    aoi: parsing.SomePath | Sequence[float] | None = None,
+    dates: Dates | None = None,
+    cloud_buffer: float = CLOUD_BUFFER_M,
+    bands: parsing.SomeWords | None = None,
+    wavelengths: parsing.SomePath | None = None,
+    scale: parsing.SomeNumbers | None = None,
+    offset: parsing.SomeNumbers | None = None,
+    date: parsing.SomeDate | None = None,
+    cog: bool = False,
+    preview: bool = False,
+    device: str | None = None,
+    precision: str | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write one GeoTIFF of indices and, given a `model` or a `height` raster, of height, biomass and carbon."""
+    target = parsing.path(output)
+    picture = target.with_suffix(".png")
+    if target.suffix.lower() in (".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".nc"):
+        raise LandgaugeError(f"{target} would be a GeoTIFF. End its name in .tif; --preview adds a picture.")
+    if model and height:
+        raise LandgaugeError("--model and --height both give heights. Pass one of them.")
+    coefficients = BiomassOptions(forest_type, forest_codes, agb_a, agb_b, carbon_fraction)
+    if coefficients and not (model or height):
+        raise LandgaugeError("Biomass and carbon need heights. Pass --model or --height too.")
+    if isinstance(index, Mapping):
+        index = [f"{name}={formula}" for name, formula in index.items()]
+    own = [parse_index(definition) for definition in ([index] if isinstance(index, str) else index or ())]
+    overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
+    period = parsing.period(dates)
+
+    with reading():
+        opened = open_scenes(scenes, overrides)
+        inputs = [path for scene in opened for path in scene.paths]
+        imagery, outline = _cut(select(opened, period), aoi, period, cloud_buffer)
+        biomass = coefficients.resolve()
+        biomass.require_overlap(imagery.grid, imagery)
+        notes = scene_notes(imagery)
+        source: Source | None = None
+        if height:
+            heights = HeightRaster(parsing.path(height), height_unit)
+            require_overlap(heights.file, imagery.grid[outline.window] if outline else imagery.grid, imagery)
+            source = MeasuredHeights(heights, biomass, imagery.grid)
+            notes += heights.notes
+            inputs += heights.file.paths
+        inputs += [Path(path) for path in (model, wavelengths, forest_type, aoi) if isinstance(path, str | Path)]
+        for path in [target, picture] if preview else [target]:
+            check_output(path, overwrite=overwrite, inputs=inputs)
+        if model:
+            source = _model_source(parsing.path(model), imagery, coefficients, device, precision, notes)
+
+        asked = None if variables is None else parsing.words(variables)
+        chosen, left_out = select_variables(imagery, asked, own, source.names if source else ())
+        if source and not any(variable.name in source.names for variable in chosen):
+            source = None
+        mapper = Mapper(imagery, chosen, source, outline)
+        check_stated_scaling(imagery, mapper.bands, overrides)
+        statistics = mapper.write(target, cog=cog)
+        if preview:
+            from landgauge.mapping.picture import draw_map
+
+            draw_map(target, picture, target.name)
+
+    grid = imagery.grid[mapper.window]
+    if empty := [name for name, found in statistics.items() if not found.count]:
+        notes.append(f"{', '.join(empty)}: no pixel is valid. The inputs are all cloud or nodata on this ground.")
+    return {
+        "output": str(target),
+        "preview": str(picture) if preview else None,
+        "variables": list(statistics),
+        "width": grid.width,
+        "height": grid.height,
+        "crs": crs_name(grid.crs),
+        "statistics": {name: found.summary(grid.window.area) for name, found in statistics.items()},
+        "notes": notes + left_out,
+    }
+
+
+def _cut(
+    scenes: list[Scene], aoi: parsing.SomePath | Sequence[float] | None, period: parsing.Period | None, buffer_m: float
+) -> tuple[Imagery, "Outline | None"]:
+    if aoi is None:
+        return combine(scenes, period, buffer_m), None
+    from landgauge.mapping.area import Area
+
+    area = Area.parse(aoi)
+    touched = scenes if len(scenes) == 1 else [scene for scene in scenes if area.on(scene.grid)]
+    imagery = combine(touched or scenes[:1], period, buffer_m)
+    if (outline := area.on(imagery.grid)) is None:
+        raise LandgaugeError(
+            f"--aoi ({area.name}) does not overlap {imagery} ({imagery.grid.describe()}). Check its CRS; "
+            "a box is west,south,east,north, longitude first."
+        )
+    return imagery, outline
+
+
+def _model_source(
+    path: Path,
+    imagery: Imagery,
+    coefficients: BiomassOptions,
+    device: str | None,
+    precision: str | None,
+    notes: list[str],
+) -> Source:
+    from landgauge.mapping.fit import require_fit
+    from landgauge.models.description import read_description
+
+    description = read_description(path)
+    require_fit(imagery, description.inputs, path)
+    if "agb" in description.learned and coefficients:
+        raise LandgaugeError(
+            f"{path} learned biomass and carbon with fixed coefficients, so they cannot be changed now. "
+            "Pass them to `train`, or use a model trained without --preset paper."
+        )
+    if description.inputs.nominal_scale:
+        notes.append("The model learned SAVI and EVI from display values scaled by a nominal 1/255, not reflectance.")
+    from landgauge.mapping.prediction import Predictions, Predictor
+
+    predictor = Predictor.load(path, coefficients.resolve(description.coefficients), device, precision)
+    return Predictions(predictor, imagery.grid)

@@ -1,0 +1,27 @@
+"""The command line: parse, call `api`, print."""
+
+import os
+import signal
+import sys
+
+from landgauge.errors import LandgaugeError
+
+_PROCESS_DEFAULTS = {
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors, which spares a page fault every 4 kB
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin on the cores that blocks need
+    "HF_HUB_VERBOSITY": "error",
+}
+
+
+def main() -> None:
+    from landgauge.cli.commands import app
+
+    for name, value in _PROCESS_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
+    try:
+        app(prog_name="landgauge")
+    except LandgaugeError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: cannot use {error.filename or 'a file'}: {error.strerror or error}. Check the path.")

@@ -1,0 +1,173 @@
+"""Each command passes its options, by name, to the function of the same name."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import landgauge
+from landgauge.cli import options as shared
+from landgauge.cli import printing
+from landgauge.cli.options import option
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _run(name: str, show: Callable[[dict[str, Any]], str], given: dict[str, Any]) -> None:
+    """Options left at None take the function's own defaults."""
+    given = dict(given)
+    as_json = given.pop("as_json")
+    result = getattr(landgauge, name)(**{key: value for key, value in given.items() if value is not None})
+    print(json.dumps(result) if as_json else show(result))
+    if not as_json:
+        for note in result.get("notes", ()):
+            print(f"Note: {note}", file=sys.stdout if name == "info" else sys.stderr)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"landgauge {landgauge.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Measure land from satellite imagery: vegetation indices, canopy height, biomass and carbon."""
+
+
+@app.command()
+def demo(
+    output: Annotated[
+        Path | None, option("The folder to write (default landgauge-demo).", "DIR", "--output", "-o")
+    ] = None,
+    steps: Annotated[int | None, option("Training steps (default 600).", "N")] = None,
+    overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Train, evaluate and map on a simulated landscape."""
+    _run("demo", printing.demo, locals())
+
+
+@app.command()
+def info(
+    path: Annotated[Path, typer.Argument(metavar="PATH")],
+    bands: shared.Bands = None,
+    wavelengths: shared.Wavelengths = None,
+    scale: shared.Scale = None,
+    offset: shared.Offset = None,
+    date: shared.Date = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Say what is understood of a scene, a map or a model."""
+    _run("info", printing.info, locals())
+
+
+@app.command()
+def map(
+    scenes: Annotated[list[Path], typer.Argument(metavar="SCENE...")],
+    output: shared.Output,
+    variables: Annotated[str | None, option("Any of ndvi,gndvi,savi,evi,ndwi,height,agb,carbon.", "NAMES")] = None,
+    index: Annotated[
+        list[str] | None, option("Your own index, as in 'ratio=nir/red'. May be repeated.", "NAME=FORMULA")
+    ] = None,
+    model: Annotated[Path | None, option("Predict heights with a model from `train`.", "FILE")] = None,
+    height: Annotated[Path | None, option("Take heights from a raster, in any CRS and pixel size.", "RASTER")] = None,
+    height_unit: shared.HeightUnit = None,
+    forest_type: Annotated[
+        str | None, option("general, conifer, broadleaf, mixed, or a raster of them.", "TYPE")
+    ] = None,
+    forest_codes: Annotated[
+        str | None, option("That raster's codes (default 1=conifer,2=broadleaf,3=mixed).", "CODES")
+    ] = None,
+    agb_a: shared.AgbA = None,
+    agb_b: shared.AgbB = None,
+    carbon_fraction: shared.CarbonFraction = None,
+    aoi: Annotated[str | None, option("Map only this: a vector file, or west,south,east,north.", "AREA")] = None,
+    dates: shared.Dates = None,
+    cloud_buffer: shared.CloudBuffer = None,
+    bands: shared.Bands = None,
+    wavelengths: shared.Wavelengths = None,
+    scale: shared.Scale = None,
+    offset: shared.Offset = None,
+    date: shared.Date = None,
+    cog: Annotated[bool, option("Write a cloud-optimised GeoTIFF.", None, "--cog")] = False,
+    preview: Annotated[bool, option("Also draw the map as a PNG beside it.", None, "--preview")] = False,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Map indices, and with --model or --height also height, biomass and carbon."""
+    _run("map", printing.map, locals())
+
+
+@app.command()
+def train(
+    image: shared.Images,
+    height: shared.Heights,
+    output: shared.Output,
+    preset: Annotated[str | None, option("default, or paper for SatelliteCalculator as published.", "NAME")] = None,
+    backbone: Annotated[str | None, option("Any timm feature extractor.", "NAME")] = None,
+    pretrained: Annotated[bool, option("Start the backbone from its published weights.")] = True,
+    weights: Annotated[Path | None, option("Those weights as a local safetensors file.", "FILE")] = None,
+    freeze: Annotated[bool | None, option("Keep the backbone fixed (default: only with --preset paper).")] = None,
+    minutes: Annotated[float | None, option("Wall-clock budget (default 10).", "N")] = None,
+    steps: Annotated[int | None, option("Train for this many steps; repeatable under --seed.", "N")] = None,
+    seed: Annotated[int | None, option("Seed of the weights and the crops (default 0).", "N")] = None,
+    learning_rate: Annotated[float | None, option("Peak learning rate.", "NUMBER")] = None,
+    batch_size: Annotated[int | None, option("Crops in each step.", "N")] = None,
+    height_unit: shared.HeightUnit = None,
+    height_date: shared.HeightDate = None,
+    max_years: shared.MaxYears = None,
+    forest_type: Annotated[str | None, option("general, conifer, broadleaf or mixed.", "TYPE")] = None,
+    agb_a: shared.AgbA = None,
+    agb_b: shared.AgbB = None,
+    carbon_fraction: shared.CarbonFraction = None,
+    dates: shared.Dates = None,
+    cloud_buffer: shared.CloudBuffer = None,
+    bands: shared.Bands = None,
+    wavelengths: shared.Wavelengths = None,
+    scale: shared.Scale = None,
+    offset: shared.Offset = None,
+    date: shared.Date = None,
+    device: shared.Device = None,
+    overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Learn canopy height from imagery and measured heights."""
+    _run("train", printing.train, locals())
+
+
+@app.command()
+def evaluate(
+    model: Annotated[Path, typer.Argument(metavar="MODEL")],
+    image: shared.Images,
+    height: shared.Heights,
+    mask: Annotated[
+        list[Path] | None, option("Score only where this raster, or folder of them, is not 0.", "PATH")
+    ] = None,
+    classes: Annotated[str | None, option("Score only these codes of --mask, as in 6,7.", "CODES")] = None,
+    include_training: Annotated[
+        bool, option("Also score ground that the model trained on.", None, "--include-training")
+    ] = False,
+    height_unit: shared.HeightUnit = None,
+    height_date: shared.HeightDate = None,
+    max_years: shared.MaxYears = None,
+    dates: shared.Dates = None,
+    cloud_buffer: shared.CloudBuffer = None,
+    bands: shared.Bands = None,
+    wavelengths: shared.Wavelengths = None,
+    scale: shared.Scale = None,
+    offset: shared.Offset = None,
+    date: shared.Date = None,
+    device: shared.Device = None,
+    precision: shared.Precision = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Score a model against measured heights."""
+    _run("evaluate", printing.evaluate, locals())

@@ -1,0 +1,38 @@
+"""Options that several commands share, declared once so that they mean the same in each."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def option(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar)
+
+
+Output = Annotated[Path, option("The file to write.", "FILE", "--output", "-o")]
+Overwrite = Annotated[bool, option("Replace an existing output.", None, "--overwrite")]
+Json = Annotated[bool, option("Print one JSON object and nothing else.", None, "--json")]
+
+Bands = Annotated[str | None, option("Each band's name in file order, as in blue,green,red,nir.", "NAMES")]
+Wavelengths = Annotated[Path | None, option("A list or table of each band's centre wavelength.", "FILE")]
+Scale = Annotated[str | None, option("Reflectance = number x scale + offset. One, or one for each band.", "NUMBER")]
+Offset = Annotated[str | None, option("Added after --scale.", "NUMBER")]
+Date = Annotated[str | None, option("When the scene was taken, if it does not say.", "YYYY-MM-DD")]
+Dates = Annotated[str | None, option("Use only the scenes of this period.", "FROM/TO")]
+CloudBuffer = Annotated[float | None, option("Distance kept from clouds in a composite (default 60).", "METRES")]
+
+Images = Annotated[list[Path], option("A scene or a folder of scenes. May be repeated.", "PATH", "--image")]
+Heights = Annotated[
+    list[Path], option("A canopy height raster or a folder of them. May be repeated.", "PATH", "--height")
+]
+HeightUnit = Annotated[str | None, option("m, dm, cm, mm, ft or us-ft, for heights that state no unit.", "UNIT")]
+HeightDate = Annotated[str | None, option("When the heights were measured.", "YYYY-MM-DD")]
+MaxYears = Annotated[float | None, option("Longest gap allowed between image and heights (default 2).", "YEARS")]
+
+AgbA = Annotated[float | None, option("Your own a, in biomass (t/ha) = a x height (m) ^ b.", "NUMBER")]
+AgbB = Annotated[float | None, option("Your own b.", "NUMBER")]
+CarbonFraction = Annotated[float | None, option("The share of biomass that is carbon (default 0.47).", "NUMBER")]
+
+Device = Annotated[str | None, option("cpu, cuda or cuda:N (default: a GPU if there is one).", "NAME")]
+Precision = Annotated[str | None, option("float32, bfloat16 or float16 (default: the fastest here).", "NAME")]

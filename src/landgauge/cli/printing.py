@@ -1,0 +1,93 @@
+"""Each command's result as text for a person."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Result = dict[str, Any]
+
+_METRICS = {
+    "mae": "MAE",
+    "nmae": "nMAE %",
+    "rmse": "RMSE",
+    "bias": "bias",
+    "iou": "IoU %",
+    "r2": "R2",
+    "psnr": "PSNR dB",
+}
+_MOST_BANDS_LISTED = 16
+
+
+def map(result: Result) -> str:
+    rows = [{"band": name, **found} for name, found in result["statistics"].items()]
+    lines = [
+        f"Wrote {result['output']}: {result['width']} x {result['height']} pixels in {result['crs']}.",
+        _table(rows),
+    ]
+    return "\n".join([*lines, *([f"Drew {result['preview']}."] if result["preview"] else [])])
+
+
+def train(result: Result) -> str:
+    return (
+        f"Wrote {result['output']}: {result['steps']} steps in {result['seconds']:.0f} s on "
+        f"{result['training_pixels']:,} pixels; step {result['best_step']} validated best.\n"
+        f"On the validation blocks:\n{_scores(result['validation'])}"
+    )
+
+
+def evaluate(result: Result) -> str:
+    return f"Scores on {result['pixels']:,} pixels:\n{_scores(result['metrics'], result['baseline'])}"
+
+
+def demo(result: Result) -> str:
+    return (
+        f"Trained on the west of a simulated landscape, and tested on its east.\n{evaluate(result)}\n"
+        f"Wrote {result['map']} and its picture, {result['picture']}."
+    )
+
+
+def info(result: Result) -> str:
+    if result["kind"] == "scenes":
+        columns = ("path", "sensor", "date", "unit", "width", "height", "crs")
+        return _table([{key: scene[key] for key in columns} for scene in result["scenes"]])
+    fields = {key: value for key, value in result.items() if key not in ("notes", "validation", "metadata", "training")}
+    tables = []
+    if result["kind"] == "model":
+        fields["steps"] = result["training"].get("steps")
+        tables.append(_scores(result["validation"]))
+    elif len(bands := fields.pop("bands")) > _MOST_BANDS_LISTED:
+        fields["bands"] = f"{len(bands)} (--json lists them)"
+    else:
+        tables.append(_table(bands))
+    fields |= result.get("metadata", {})
+    return "\n".join([*(f"{key.replace('_', ' '):<18}{_text(value)}" for key, value in fields.items()), *tables])
+
+
+def _scores(metrics: Mapping[str, Any], baseline: Mapping[str, Any] | None = None) -> str:
+    rows = []
+    for name in metrics:
+        for label, scores in [(name, metrics), *([("  training median", baseline)] if baseline else [])]:
+            rows.append({"variable": label, **{title: scores[name].get(key) for key, title in _METRICS.items()}})
+    return _table(rows)
+
+
+def _table(rows: Sequence[Mapping[str, Any]]) -> str:
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [[key.replace("_", " ") for key in keys], *([_text(row.get(key), 4) for key in keys] for row in rows)]
+    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            [line[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(line[1:], widths[1:], strict=True))]
+        )
+        for line in cells
+    )
+
+
+def _text(value: Any, digits: int = 10) -> str:
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    if isinstance(value, list):
+        return ", ".join(_text(item) for item in value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else json.dumps(value) if isinstance(value, dict) else str(value)

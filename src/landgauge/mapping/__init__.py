@@ -1,0 +1,1 @@
+"""Variables and models over a whole scene."""

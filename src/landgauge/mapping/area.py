@@ -1,0 +1,74 @@
+"""The area of interest: polygons from a vector file, or a bounding box."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import shapely
+from affine import Affine
+from rasterio import features
+from rasterio.crs import CRS
+
+from landgauge import parsing
+from landgauge.errors import LandgaugeError
+from landgauge.raster.grid import LONLAT, Grid, Window
+
+
+@dataclass(frozen=True)
+class Area:
+    name: str
+    shapes: np.ndarray
+    crs: CRS | None
+    """None for a box given in the scene's own coordinates."""
+    path: Path | None = None
+
+    @classmethod
+    def parse(cls, value: parsing.SomePath | Sequence[float]) -> "Area":
+        """A file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789+-.,; ")):
+            from landgauge.vector.features import read_polygons, split_layer
+
+            return cls(str(value), *read_polygons(str(value)), split_layer(str(value))[0])
+        box = parsing.numbers(value.replace(" ", ",") if isinstance(value, str) else value, "--aoi")
+        in_degrees = len(box) == 4 and max(map(abs, box[::2])) <= 180 and max(map(abs, box[1::2])) <= 90
+        if in_degrees and box[0] > box[2]:
+            box[2] += 360  # across the antimeridian
+        if len(box) != 4 or box[0] >= box[2] or box[1] >= box[3]:
+            raise LandgaugeError(f"--aoi is {value!r}. Give a vector file, or a box as west,south,east,north.")
+        return cls(f"the box {value}", np.array([shapely.box(*box)]), LONLAT if in_degrees else None)
+
+    def on(self, grid: Grid) -> "Outline | None":
+        """The area in the pixels of a grid; None if it misses the grid."""
+        from landgauge.vector.features import reproject
+
+        shapes = reproject(self.shapes, self.crs, grid.crs) if self.crs else self.shapes
+        shapes = shapely.transform(shapes, lambda points: grid.pixels_of(points[:, 0], points[:, 1], grid.crs).T)
+        shapes = shapely.intersection(shapely.make_valid(shapes), _box(grid.window))
+        shapes = shapes[shapely.area(shapes) > 1e-6]
+        if not len(shapes):
+            return None
+        left, top, right, bottom = shapely.total_bounds(shapes)
+        xs, ys = grid.coordinates([left, right], [top, bottom])
+        window = grid.window_around(xs, ys, grid.crs)
+        assert window is not None
+        return Outline(window, shapely.STRtree(shapes))
+
+
+@dataclass(frozen=True)
+class Outline:
+    window: Window
+    shapes: shapely.STRtree
+
+    def touches(self, window: Window) -> np.ndarray:
+        """Pixels that lie at least partly inside, so that a parcel's total can use its edge pixels."""
+        near = self.shapes.geometries[self.shapes.query(_box(window))]
+        if not len(near):
+            return np.zeros(window.shape, bool)
+        placed = Affine.translation(window.col, window.row)
+        return features.geometry_mask(near, window.shape, placed, all_touched=True, invert=True)
+
+
+def _box(window: Window) -> shapely.Polygon:
+    return shapely.box(window.col, window.row, window.col + window.width, window.row + window.height)

@@ -1,0 +1,54 @@
+"""Whether imagery is what a model was trained on, and the grid on which the model should see it."""
+
+import math
+from statistics import fmean
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.description import Inputs
+from landgauge.raster.grid import Grid
+from landgauge.sensors.composite import Imagery, scenes_of
+from landgauge.sensors.sampling import typical_value
+
+_SAME_SIZE = 1.1
+_MOST_COARSER, _MOST_FINER = 1.6, 20.0
+_UNITLESS_RATIOS = (1 / 8, 4.0)  # 8-bit against 12-bit numbers is a ratio of 16
+_REFLECTANCE_RATIOS = (1 / 50, 15.0)  # wider, since open water and snow are really that far from forest
+
+
+def require_fit(imagery: Imagery, inputs: Inputs, model: object) -> None:
+    imagery.require(inputs.bands, f"the model {model}")
+    if not imagery.unit.matches(inputs.unit):
+        if inputs.unit.is_reflectance and not imagery.unit.is_reflectance:
+            remedy = "Give the --scale (and --offset) that turn its numbers into reflectance"
+        else:
+            remedy = "Use imagery like the training imagery, with the same --scale or none"
+        raise LandgaugeError(
+            f"{imagery} is {imagery.unit}, but the model {model} was trained on {inputs.unit} values. "
+            f"{remedy}, or train a model on this kind of imagery."
+        )
+    expected = fmean(inputs.mean)
+    least, most = _REFLECTANCE_RATIOS if inputs.unit.is_reflectance else _UNITLESS_RATIOS
+    for scene in scenes_of(imagery):
+        typical = typical_value(scene, inputs.bands)
+        if typical is not None and expected > 0 and not least <= typical / expected <= most:
+            raise LandgaugeError(
+                f"{scene} has typical values of {typical:.4g}, but the model {model} was trained on values near "
+                f"{expected:.4g}. Use imagery with the same bit depth and --scale, or train a model on this kind."
+            )
+    size = pixel_size_m(imagery.grid)
+    if not 1 / _MOST_FINER <= size / inputs.pixel_size_m <= _MOST_COARSER:
+        raise LandgaugeError(
+            f"{imagery} has {size:.3g} m pixels, but the model {model} was trained on {inputs.pixel_size_m:.3g} m and "
+            f"takes {inputs.pixel_size_m / _MOST_FINER:.2g} to {inputs.pixel_size_m * _MOST_COARSER:.3g} m. "
+            "Train a model at this pixel size."
+        )
+
+
+def pixel_size_m(grid: Grid) -> float:
+    return math.sqrt(math.prod(grid.pixel_size_m))
+
+
+def grid_at(grid: Grid, size_m: float) -> Grid:
+    """The grid itself if its pixels are near this size on the ground, else a rescaled one."""
+    across, down = (size_m / side for side in grid.pixel_size_m)
+    return grid if max(across, down, 1 / across, 1 / down) <= _SAME_SIZE else grid.rescaled(across, down)

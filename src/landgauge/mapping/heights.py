@@ -1,0 +1,99 @@
+"""Measured canopy heights, in metres on any grid, with the biomass that they imply."""
+
+import datetime as dt
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.biomass import Biomass
+from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.resample import resample
+from landgauge.sensors.dates import find_date
+
+_SPELLINGS = {
+    1.0: "m metre metres meter meters",
+    0.1: "dm decimetre decimetres decimeter decimeters",
+    0.01: "cm centimetre centimetres centimeter centimeters",
+    0.001: "mm millimetre millimetres millimeter millimeters",
+    0.3048: "ft foot feet internationalfoot",
+    1200 / 3937: "usft ftus footus ussurveyfoot ussurveyfeet",
+}
+_METRES = {word: factor for factor, words in _SPELLINGS.items() for word in words.split()}
+_UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
+
+TALLEST_M = 120.0  # the tallest tree known is 116 m
+_LOWEST_M = -10.0  # a terrain model's errors leave small negative heights, which mean 0
+_MOST_IMPOSSIBLE_SHARE = 0.002  # birds, masts and wires
+_GAP_M, _LEAST_GAP_SHARE = 45.0, 0.01  # no canopy is this tall everywhere
+_ENOUGH_TO_JUDGE = 1 << 20
+
+
+class HeightRaster:
+    """One band of heights above the ground. It counts what it reads, so that `verify` can judge the unit."""
+
+    def __init__(self, path: Path, unit: str | None = None, date: dt.date | None = None) -> None:
+        self.file = RasterFile(path)
+        header = self.file.header
+        require_georeferencing(header.grid, path)
+        named = [band for band in header.bands if band.description.lower() == "height"]
+        if len(header.bands) > 1 and not named:
+            raise LandgaugeError(
+                f"{path} has {len(header.bands)} bands and none is named height. Give a one-band raster of canopy "
+                "heights, and check that the image and the heights are not swapped."
+            )
+        self._band = band = (named or header.bands)[0]
+        if unit is not None and _metres(unit) is None:
+            raise LandgaugeError(f"--height-unit is {unit!r}. Choose from m, dm, cm, mm, ft and us-ft.")
+        tags = {key.lower(): value for key, value in (header.tags | band.tags).items()}
+        own = band.unit or tags.get("units") or tags.get("unit") or ""
+        if band.unit and _metres(own) is None and unit is None and own.lower() not in ("unknown", "none"):
+            raise LandgaugeError(f"{path} gives its unit as {own!r}, which is no known length. Pass --height-unit.")
+        self._has_own_unit = _metres(own) is not None
+        self.unit = own if self._has_own_unit else unit or "m"
+        self._metres = _metres(self.unit) or 1.0
+        self.notes = []
+        if unit and _metres(unit) != self._metres:
+            self.notes.append(f"{path} states its own unit, {own}, so --height-unit {unit} was not applied to it.")
+        self.date = date or find_date(path.name, header.tags)
+        self._fill = (*_UNDECLARED_FILL, *([255] if band.dtype == "uint8" and self._metres == 1 else []))
+        self._counts = np.zeros(3, np.int64)
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
+        """`height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling."""
+        layers = resample(partial(self._read, biomass), 1 + len(biomass.allometries), self.file.grid, grid)
+        return {"height": layers[0], **biomass.choose(list(layers[1:]), grid)}
+
+    def verify(self) -> None:
+        """Refuse the file if the values read so far cannot be canopy heights in its unit."""
+        total, impossible, low = self._counts.tolist()
+        if impossible > _MOST_IMPOSSIBLE_SHARE * total:
+            cause = f"{impossible / total:.1%} of its values are above {TALLEST_M:g} m or below {_LOWEST_M:g} m"
+        elif low < _LEAST_GAP_SHARE * total:
+            cause = f"nearly all of its values are above {_GAP_M:g} m"
+        else:
+            return
+        remedy = "correct the unit in the file (gdal_edit -units)" if self._has_own_unit else "pass --height-unit"
+        raise LandgaugeError(
+            f"{self} cannot be canopy heights in {self.unit}: {cause}. If they are in dm, cm or ft, {remedy}. "
+            "If they are elevations, subtract the terrain model first. If they are fill, declare it as nodata."
+        )
+
+    def _read(self, biomass: Biomass, window: Window) -> np.ndarray:
+        stored = self.file.read_values([self._band.index], window, self._fill)[0]
+        heights = stored * (self._band.scale * self._metres) + self._band.offset * self._metres
+        impossible = (heights > TALLEST_M) | (heights < _LOWEST_M)
+        self._counts += [np.count_nonzero(mask) for mask in (heights == heights, impossible, heights < _GAP_M)]
+        if self._counts[0] > _ENOUGH_TO_JUDGE and self._counts[1] > self._counts[0] / 4:
+            self.verify()
+        heights = np.where(impossible, np.nan, np.maximum(heights, 0))
+        return np.stack([heights, *biomass.candidates(heights)])
+
+
+def _metres(unit: str) -> float | None:
+    return _METRES.get("".join(filter(str.isalpha, unit.lower())))

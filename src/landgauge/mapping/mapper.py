@@ -1,0 +1,168 @@
+"""Imagery to a map file, block by block."""
+
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from landgauge import __version__
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.sources import Source
+from landgauge.physics.variables import CLEAR_COUNT, VARIABLES, Variable
+from landgauge.raster.container import Container, MapBand
+from landgauge.raster.file import RasterFile, reading
+from landgauge.raster.grid import Window, round_up
+from landgauge.raster.loop import run_blocks
+from landgauge.raster.tiles import TILE, Statistics
+from landgauge.raster.writer import write_map
+from landgauge.sensors.composite import Composite, Imagery, scenes_of
+
+if TYPE_CHECKING:
+    from landgauge.mapping.area import Outline
+
+MOST_PIXELS = 100_000_000_000
+_BLOCK_WIDTH = _TALLEST_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Mapper:
+    imagery: Imagery
+    variables: Sequence[Variable]
+    source: Source | None = None
+    outline: "Outline | None" = None
+
+    @property
+    def window(self) -> Window:
+        return self.outline.window if self.outline else self.imagery.grid.window
+
+    @property
+    def outputs(self) -> list[Variable]:
+        return [*self.variables, *([CLEAR_COUNT] if isinstance(self.imagery, Composite) else [])]
+
+    @cached_property
+    def bands(self) -> list[str]:
+        """The source's bands first, in its order, then any others that a formula needs."""
+        needed = [band for variable in self.variables if variable.name not in self._sourced for band in variable.bands]
+        return list(dict.fromkeys([*(self.source.bands if self.source else ()), *needed]))
+
+    def compute(self, window: Window) -> dict[str, np.ndarray]:
+        """Every output on one window of the imagery's grid."""
+        inside = self.outline.touches(window) if self.outline else None
+        if inside is not None and not inside.any():
+            return self._blank(window)
+        held = self.source.reach(window) if self.source else window
+        names = self._read_bands
+        if isinstance(self.imagery, Composite):
+            stack = self.imagery.read_counted(names, held)
+        else:
+            stack = self.imagery.read_window(names, held)
+        core = window.view(stack, held)
+        bands = dict(zip([*names, CLEAR_COUNT.name], core, strict=False))
+
+        layers = {CLEAR_COUNT.name: core[-1]} if isinstance(self.imagery, Composite) else {}
+        if self.source:
+            # Every band of a map has the same footprint: heights under a cloud are left out too.
+            missing = np.isnan(core[: len(names)]).all(axis=0)
+            if missing.all():
+                sourced = self._blank(window)
+            else:
+                image = stack[: len(self.source.bands)]
+                sourced = self.source.layers(window, lambda part: part.view(image, held))
+            for name in self._sourced & sourced.keys():
+                layers[name] = sourced[name]
+                np.copyto(layers[name], np.nan, where=missing)
+        for variable in self.variables:
+            if variable.name not in self._sourced:
+                layers[variable.name] = variable.compute(bands)
+        return layers if inside is None else {name: np.where(inside, layer, np.nan) for name, layer in layers.items()}
+
+    def write(self, path: Path, *, cog: bool = False) -> dict[str, Statistics]:
+        whole = self.window
+        if whole.area > MOST_PIXELS:
+            raise LandgaugeError(
+                f"A map of {self.imagery} would be {whole.width} x {whole.height} pixels; the limit is "
+                f"{MOST_PIXELS:.0e}. Map distant scenes one by one, or pass --aoi."
+            )
+        bands = [MapBand(variable.name, variable.unit, {"long_name": variable.title}) for variable in self.outputs]
+        container = Container(self.imagery.grid[whole], bands, self._tags())
+        running = self.source.running() if self.source else nullcontext()
+        with reading(self._cache_bytes()), running as threads, write_map(path, container, cog=cog) as writer:
+
+            def work(block: Window) -> None:
+                layers = self.compute(Window(whole.row + block.row, whole.col + block.col, *block.shape))
+                writer.write(block, [layers[band.name] for band in bands])
+
+            for _ in run_blocks(work, container.grid.window.split(*self.block_shape), label="Mapping", threads=threads):
+                pass
+            if self.source:
+                self.source.verify()
+        return {band.name: found for band, found in zip(bands, writer.statistics, strict=True)}
+
+    @cached_property
+    def block_shape(self) -> tuple[int, int]:
+        """As tall as the imagery's stored blocks, so that none is decoded for two rows of the map."""
+        if self.source and self.source.block_shape:
+            return self.source.block_shape
+        stored = scenes_of(self.imagery)[0].files_for(self._read_bands)[0].header.block_shape[0]
+        return min(round_up(stored, TILE), _TALLEST_BLOCK), _BLOCK_WIDTH
+
+    def _cache_bytes(self) -> int:
+        """Room for one row of the stored blocks of every file whose blocks straddle the map's."""
+        rows = self.block_shape[0]
+        files = [*self.imagery.files_for(self._read_bands), *(self.source.files if self.source else ())]
+        return sum(file.row_bytes(rows) for file in files if self._straddles(file)) * 9 // 8
+
+    def _straddles(self, file: RasterFile) -> bool:
+        if isinstance(self.imagery, Composite) or file.header.driver == "VRT":
+            return True
+        # A model's margins reach into neighbouring tiles, but decoding those again costs little beside the network.
+        placed = file.grid.aligned_window(self.imagery.grid[self.window])
+        return placed is None or any(
+            start % stored or length % stored
+            for start, length, stored in zip(placed[:2], self.block_shape, file.header.block_shape, strict=True)
+        )
+
+    @cached_property
+    def _sourced(self) -> set[str]:
+        return set(self.source.names if self.source else ())
+
+    @cached_property
+    def _read_bands(self) -> list[str]:
+        """With only measured heights to map, one band still says where the imagery is valid."""
+        scene = scenes_of(self.imagery)[0]
+        return self.bands or ["red" if scene.has("red") else scene.bands[0].name]
+
+    def _blank(self, window: Window) -> dict[str, np.ndarray]:
+        return {variable.name: np.full(window.shape, np.nan, np.float32) for variable in self.outputs}
+
+    def _tags(self) -> dict[str, str]:
+        scenes = scenes_of(self.imagery)
+        tags = {
+            "landgauge_version": __version__,
+            "scenes": [
+                {
+                    "name": scene.path.name,
+                    "sensor": scene.sensor,
+                    "date": scene.date,
+                    "scale_offset": {name: scene.calibration(name) for name in self.bands},
+                }
+                for scene in scenes
+            ],
+            "input_unit": self.imagery.unit,
+            **({"acquisition_date": scenes[0].date} if len({s.date for s in scenes}) == 1 and scenes[0].date else {}),
+            **{
+                f"formula_{variable.name}": variable.title
+                for variable in self.variables
+                if variable.name not in VARIABLES
+            },
+            **(self.source.tags if self.source else {}),
+        }
+        return {
+            key: json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+            for key, value in tags.items()
+        }

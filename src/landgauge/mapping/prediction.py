@@ -1,0 +1,168 @@
+"""A model's variables on a scene's grid. Mapping, validation and evaluation all predict through here."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from landgauge.mapping.biomass import Biomass
+from landgauge.mapping.fit import grid_at
+from landgauge.models.acceleration import accelerate
+from landgauge.models.description import Description
+from landgauge.models.hardware import choose_device, choose_precision
+from landgauge.models.inference import WindowedNetwork
+from landgauge.models.storage import load_model
+from landgauge.physics.allometry import expectation
+from landgauge.physics.variables import STRUCTURE
+from landgauge.raster.file import RasterFile
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.loop import usable_cores
+from landgauge.raster.resample import Reader, read_mirrored, resample
+
+_MOST_WINDOWS_AT_ONCE = 4  # each takes some 300 MB; further cores work inside the windows
+_RESAMPLING_REACH = 3
+_STRUCTURE = tuple(variable.name for variable in STRUCTURE)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    network: WindowedNetwork
+    description: Description
+    biomass: Biomass
+    name: str = ""
+
+    @classmethod
+    def load(
+        cls, path: Path, biomass: Biomass | None = None, device: str | None = None, precision: str | None = None
+    ) -> "Predictor":
+        network, description = load_model(path)
+        where = choose_device(device)
+        arithmetic = choose_precision(where, precision)
+        windowed = WindowedNetwork(accelerate(network, where, arithmetic), description.tiling, where, arithmetic)
+        return cls(windowed, description, biomass or Biomass.from_record(description.coefficients), path.name)
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.description.learned, *_STRUCTURE]))
+
+    def context(self, window: Window) -> Window:
+        """The window with its origin snapped to the network's stride, and a margin around it."""
+        core = window.snapped(self.description.tiling.stride)
+        core = Window(core.row, core.col, *map(self.network.core_length, core.shape))
+        return core.padded(self.description.tiling.margin)
+
+    def predict(self, read: Reader, grid: Grid, window: Window) -> dict[str, np.ndarray]:
+        """The learned variables, then the height's candidates for biomass unless that is learned too.
+
+        `grid` has the model's pixel size. Missing pixels get values too, which the caller discards.
+        """
+        context = self.context(window)
+        image = read_mirrored(read, grid, context)
+        core = context.padded(-self.description.tiling.margin)
+        layers = {}
+        for name, predicted in self.network(image).items():
+            quantiles = window.view(predicted, core)
+            if name in _STRUCTURE:
+                np.maximum(quantiles, 0, out=quantiles)
+            layers[name] = quantiles[len(quantiles) // 2]
+            if name == "height" and "agb" not in self.description.learned:
+                # The quantiles are learned separately, and can cross.
+                np.fmin(quantiles[0], quantiles[1], out=quantiles[0])
+                np.fmax(quantiles[2], quantiles[1], out=quantiles[2])
+                layers |= dict(
+                    zip(self.biomass.allometries, map(expectation, self.biomass.candidates(quantiles)), strict=True)
+                )
+        return layers
+
+    def finish(self, layers: dict[str, np.ndarray], grid: Grid) -> dict[str, np.ndarray]:
+        """Turn what `predict` gave, resampled or not, into variables."""
+        if "agb" in layers:
+            return layers
+        candidates = [layers.pop(name) for name in self.biomass.allometries]
+        return layers | self.biomass.choose(candidates, grid)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A model as the source of a map's variables. Imagery of another pixel size is resampled there and back."""
+
+    predictor: Predictor
+    grid: Grid
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.predictor.names
+
+    @property
+    def bands(self) -> Sequence[str]:
+        return self.predictor.description.inputs.bands
+
+    @property
+    def files(self) -> Sequence[RasterFile]:
+        return list(filter(None, [self.predictor.biomass.types]))
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        return (1024, 1024) if self.predictor.network.device.type == "cpu" else (2048, 2048)
+
+    @property
+    def tags(self) -> Mapping[str, object]:
+        description = self.predictor.description
+        nominal = description.inputs.nominal_scale
+        return {
+            "model": self.predictor.name,
+            "model_preset": description.preset,
+            "model_backbone": description.architecture.backbone,
+            "model_learned": description.learned,
+            "model_validation": description.validation,
+            "coefficients": self.predictor.biomass.record(),
+            **({"nominal_scale": nominal} if nominal else {}),
+        }
+
+    @contextmanager
+    def running(self) -> Iterator[int]:
+        # Cores that each take a window wait less than cores that share every layer of one.
+        threads, before = min(usable_cores(), _MOST_WINDOWS_AT_ONCE), torch.get_num_threads()
+        torch.set_num_threads(usable_cores() // threads)
+        try:
+            yield threads
+        finally:
+            torch.set_num_threads(before)
+
+    def reach(self, window: Window) -> Window:
+        context = self.predictor.context(self._on_model_grid(window))
+        if self.model_grid is not self.grid:
+            context = _window_of(self.grid, self.model_grid[context]).padded(_RESAMPLING_REACH)
+        return context.intersection(self.grid.window) or window
+
+    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+        held = self._on_model_grid(window)
+        predicted = self.predictor.predict(
+            lambda part: resample(read, len(self.bands), self.grid, self.model_grid[part]), self.model_grid, held
+        )
+        stack, placed = np.stack(list(predicted.values())), self.model_grid[held]
+        stack = resample(lambda part: part.view(stack, placed.window), len(stack), placed, self.grid[window])
+        np.copyto(stack, np.nan, where=np.isnan(read(window)).any(axis=0))
+        return self.predictor.finish(dict(zip(predicted, stack, strict=True)), self.grid[window])
+
+    def _on_model_grid(self, window: Window) -> Window:
+        if self.model_grid is self.grid:
+            return window
+        return _window_of(self.model_grid, self.grid[window]).padded(_RESAMPLING_REACH)
+
+    def verify(self) -> None:
+        pass
+
+    @cached_property
+    def model_grid(self) -> Grid:
+        return grid_at(self.grid, self.predictor.description.inputs.pixel_size_m)
+
+
+def _window_of(grid: Grid, other: Grid) -> Window:
+    window = grid.window_of(other)
+    assert window is not None
+    return window

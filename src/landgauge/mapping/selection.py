@@ -1,0 +1,44 @@
+"""Which variables a map gets, and why any are left out."""
+
+import difflib
+from collections.abc import Sequence
+
+from landgauge.errors import LandgaugeError
+from landgauge.physics.variables import VARIABLES, Variable
+from landgauge.sensors.composite import Imagery
+
+
+def select_variables(
+    imagery: Imagery, asked: Sequence[str] | None, own: Sequence[Variable], sourced: Sequence[str]
+) -> tuple[list[Variable], list[str]]:
+    """The variables in band order, and notes for the user. `sourced` are those that heights or a model give."""
+    known = VARIABLES | {variable.name: variable for variable in own}
+    if len(known) < len(VARIABLES) + len(own):
+        raise LandgaugeError("Two --index options have the same name. Give each its own.")
+    names = list(known) if asked is None else [*(name.lower() for name in asked), *(variable.name for variable in own)]
+    chosen, unscaled = [], []
+    for name in dict.fromkeys(names):
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1) or known
+            raise LandgaugeError(f"--variables has {name!r}, which is not a variable. Try {', '.join(close)}.")
+        variable = known[name]
+        if name in sourced:
+            chosen.append(variable)
+        elif variable.formula is None:
+            if asked is not None:
+                raise LandgaugeError(f"{name} cannot be computed from {imagery} alone. Pass --model or --height.")
+        elif variable.needs_reflectance and not imagery.unit.is_reflectance:
+            unscaled.append(name.upper())
+        else:
+            imagery.require(variable.bands, f"{name} (--variables can leave it out)")
+            chosen.append(variable)
+
+    why = (
+        f"the formulas need reflectance, and {imagery} is {imagery.unit}. If you know the factor that turns its "
+        "numbers into reflectance, pass --scale (and --offset)."
+    )
+    if unscaled and asked is not None:
+        raise LandgaugeError(f"Cannot map {' and '.join(unscaled)}: {why}")
+    if not chosen:
+        raise LandgaugeError(f"--variables is empty. Choose from {', '.join(known)}.")
+    return chosen, [f"{' and '.join(unscaled)} are left out: {why}"] if unscaled else []

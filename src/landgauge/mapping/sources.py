@@ -1,0 +1,76 @@
+"""Where the variables that no band formula gives come from: measured heights here, or a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from landgauge.mapping.biomass import Biomass
+from landgauge.mapping.heights import HeightRaster
+from landgauge.physics.variables import STRUCTURE
+from landgauge.raster.file import RasterFile
+from landgauge.raster.grid import Grid, Window
+
+
+class Source(Protocol):
+    @property
+    def names(self) -> Sequence[str]:
+        """The variables that it gives."""
+
+    @property
+    def bands(self) -> Sequence[str]:
+        """The bands that it needs, in order."""
+
+    @property
+    def files(self) -> Sequence[RasterFile]: ...
+
+    @property
+    def block_shape(self) -> tuple[int, int] | None: ...
+
+    @property
+    def tags(self) -> Mapping[str, object]: ...
+
+    def running(self) -> AbstractContextManager[int | None]:
+        """Set up for a run of blocks, and yield the number of threads that suits it."""
+
+    def reach(self, window: Window) -> Window:
+        """The part of the imagery that `layers` will read for this window."""
+
+    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]: ...
+
+    def verify(self) -> None:
+        """A last check, once every block has been read."""
+
+
+@dataclass(frozen=True)
+class MeasuredHeights:
+    heights: HeightRaster
+    biomass: Biomass
+    grid: Grid
+    names = tuple(variable.name for variable in STRUCTURE)
+    bands = ()
+    block_shape = None
+
+    @property
+    def files(self) -> Sequence[RasterFile]:
+        return [self.heights.file, *filter(None, [self.biomass.types])]
+
+    @property
+    def tags(self) -> Mapping[str, object]:
+        source = {"heights": Path(str(self.heights)).name, "heights_unit": self.heights.unit}
+        return {**source, "coefficients": self.biomass.record()}
+
+    def running(self) -> AbstractContextManager[int | None]:
+        return nullcontext()
+
+    def reach(self, window: Window) -> Window:
+        return window
+
+    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+        return self.heights.read_onto(self.grid[window], self.biomass)
+
+    def verify(self) -> None:
+        self.heights.verify()

@@ -1,0 +1,61 @@
+"""Rewrites of a trained network that give the same numbers sooner."""
+
+from contextlib import suppress
+
+import torch
+from torch import nn
+from torch.fx.experimental.optimization import fuse
+from torch.fx.proxy import TraceError
+
+from landgauge.models.calculator import Calculator
+
+
+def accelerate(network: Calculator, device: torch.device, precision: torch.dtype) -> Calculator:
+    """Prepare a network, in place, for inference only."""
+    network.eval().requires_grad_(False)
+    if any(type(part) is nn.BatchNorm2d for part in network.backbone.modules()):
+        with suppress(TraceError, TypeError):  # a backbone that branches on its input keeps its normalisation layers
+            network.backbone.body = fuse(network.backbone.body, inplace=True)
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type == "cpu" and precision == torch.float32 and _winograd_pays():
+        _use_winograd(network)
+    return network
+
+
+def _use_winograd(network: Calculator) -> None:
+    """NNPACK takes channels-first tensors, so from its first layer on the whole backbone keeps that layout."""
+    reached = False
+    for name, layer in list(network.named_modules()):
+        if type(layer) is nn.Conv2d and _suits_winograd(layer):
+            network.set_submodule(name, _WinogradConvolution(layer))
+            reached = True
+        elif reached and name.startswith("backbone."):
+            layer.to(memory_format=torch.contiguous_format)
+        elif isinstance(layer, nn.MaxPool2d):
+            layer.register_forward_hook(lambda _layer, _inputs, pooled: pooled.contiguous())
+
+
+def _winograd_pays() -> bool:
+    # NNPACK's kernels stop at AVX2; on wider processors torch's direct convolution is as fast.
+    return torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.nnpack.is_available()
+
+
+def _suits_winograd(layer: nn.Conv2d) -> bool:
+    shape = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
+    return shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and layer.in_channels >= 64
+
+
+class _WinogradConvolution(nn.Module):
+    """A 3 x 3 convolution by Winograd's method, which needs about a fifth of the multiplications."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight.contiguous(), layer.bias
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        # With more than one image NNPACK would pick its slower training kernels.
+        images = [
+            torch._nnpack_spatial_convolution(image.contiguous(), self.weight, self.bias, [1, 1])
+            for image in features.split(1)
+        ]
+        return images[0] if len(images) == 1 else torch.cat(images)

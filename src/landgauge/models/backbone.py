@@ -1,0 +1,108 @@
+"""Any timm feature extractor as a backbone, and what a forward pass reveals about how to tile for it."""
+
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.description import BANDS
+
+_ANY_SIZE_OPTIONS: tuple[dict[str, bool | int], ...] = ({"strict_img_size": False}, {"dynamic_img_size": True})
+_PROBE_LENGTH = 2048
+
+
+class Backbone(nn.Module):
+    """Gives (batch, channel, row, column) features, finest first."""
+
+    def __init__(
+        self, name: str, stages: Sequence[int] | None, options: Mapping[str, Any], weights: bool | Path = False
+    ) -> None:
+        super().__init__()
+        _require_known(name)
+        settings = {**options, **({} if stages is None else {"out_indices": tuple(stages)})}
+        if isinstance(weights, Path):
+            settings["pretrained_cfg_overlay"] = {"file": str(weights)}
+        try:
+            self.body: Any = timm.create_model(
+                name, pretrained=bool(weights), features_only=True, in_chans=len(BANDS), **settings
+            )
+        except Exception as error:  # the hub client, safetensors and timm share no error type
+            if not weights:
+                raise
+            raise LandgaugeError(
+                f"Cannot load the pretrained weights of {name} from "
+                f"{weights if isinstance(weights, Path) else 'huggingface.co'} "
+                f"({str(error).splitlines()[0][:120].rstrip('.')}). Choose another --backbone, give its "
+                "safetensors file with --weights, or start from random weights with --no-pretrained."
+            ) from error
+        features: Any = self.body.feature_info
+        self.channels: list[int] = features.channels()
+        self.reductions: list[int] = features.reduction()
+        self.channels_last = getattr(self.body, "output_fmt", None) == "NHWC"
+
+    def forward(self, image: torch.Tensor) -> list[torch.Tensor]:
+        return [stage.permute(0, 3, 1, 2) if self.channels_last else stage for stage in self.body(image)]
+
+
+@dataclass(frozen=True)
+class BackboneTraits:
+    options: dict[str, bool | int]
+    stages: tuple[int, ...]
+    channels: int
+    """Of the last stage."""
+    period: int
+    """Shifting the image by this many pixels shifts the features without changing them."""
+    required_size: int | None
+    is_local: bool
+    """No feature depends on the whole window, so windows of any size agree."""
+
+
+def inspect_backbone(name: str, coarsest: int) -> BackboneTraits:
+    """Pick the stages with pixels from 4 up to `coarsest` image pixels wide, and try the network out."""
+    _require_known(name)
+    try:
+        options, whole = _flexible(name)
+        offered = list(zip(whole.body.feature_info.out_indices, whole.reductions, strict=True))
+        stages = [stage for stage, size in offered if 4 <= size <= coarsest] or [offered[0][0]]
+        backbone = Backbone(name, stages, options).eval()
+    except (RuntimeError, AttributeError, AssertionError, TypeError) as error:
+        raise LandgaugeError(f"timm cannot use {name} as a feature extractor. Choose another --backbone.") from error
+    windows = [_side(size) for part in backbone.modules() if (size := getattr(part, "window_size", None))]
+    period = math.lcm(4, *backbone.reductions) * math.lcm(*windows)
+    # A NaN spreads to every feature that depends on it, whatever the weights.
+    strip = torch.zeros(1, len(BANDS), period, _PROBE_LENGTH // period * period)
+    strip[..., strip.shape[-1] // 4] = math.nan
+    try:
+        with torch.no_grad():
+            is_local = not any(stage[..., 3 * stage.shape[-1] // 4].isnan().any() for stage in backbone(strip))
+        required_size = None
+    except (RuntimeError, AssertionError):
+        is_local, required_size = False, backbone.body.pretrained_cfg["input_size"][-1]
+    return BackboneTraits(options, tuple(stages), backbone.channels[-1], period, required_size, is_local)
+
+
+def _flexible(name: str) -> tuple[dict[str, bool | int], Backbone]:
+    """The backbone, with the option that frees its input size if it has one."""
+    if "swin" in name or any(family in name for family in ("vit_", "deit", "eva")):
+        with suppress(TypeError):
+            options = _ANY_SIZE_OPTIONS["swin" not in name]
+            return options, Backbone(name, None, options)
+    return {}, Backbone(name, None, {})
+
+
+def _side(size: int | Sequence[int]) -> int:
+    return size if isinstance(size, int) else size[0]
+
+
+def _require_known(name: str) -> None:
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name.split(".")[0], timm.list_models())
+        raise LandgaugeError(f"timm has no backbone called {name!r}. Try {', '.join(close) or 'resnet18'}.")

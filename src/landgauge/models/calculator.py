@@ -1,0 +1,137 @@
+"""SatelliteCalculator: shared tokens, then a prompt, an adapter and a decoder for each task."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from landgauge.models.backbone import Backbone
+from landgauge.models.description import Architecture, Inputs, Output
+
+_HEADS = 4
+_SCORE_LIMIT = 5.0  # keeps the exponential of a score inside float16
+
+
+class Calculator(nn.Module):
+    """Takes (batch, band, row, column) in the scene's unit, NaN where missing.
+
+    Gives, for each task, (batch, quantile, row, column) in that variable's unit.
+    """
+
+    mean: torch.Tensor
+    deviation: torch.Tensor
+
+    def __init__(
+        self, architecture: Architecture, inputs: Inputs, outputs: Sequence[Output], weights: bool | Path = False
+    ) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(inputs.mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("deviation", torch.tensor(inputs.deviation).view(-1, 1, 1), persistent=False)
+        self.backbone = Backbone(architecture.backbone, architecture.stages, architecture.backbone_options, weights)
+        self.tokeniser = Tokeniser(
+            [len(inputs.bands), *self.backbone.channels], [1, *self.backbone.reductions], architecture
+        )
+        self.tasks = nn.ModuleDict({output.name: Task(architecture, output) for output in outputs})
+        self._frozen = False
+
+    def freeze_backbone(self) -> None:
+        self._frozen = True
+        self.backbone.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> "Calculator":
+        super().train(mode)
+        self.backbone.train(mode and not self._frozen)
+        return self
+
+    def forward(self, image: torch.Tensor) -> dict[str, torch.Tensor]:
+        image = ((image - self.mean) / self.deviation).nan_to_num_(0.0).contiguous(memory_format=torch.channels_last)
+        tokens = self.tokeniser([image, *self.backbone(image)])
+        return {name: task(tokens) for name, task in self.tasks.items()}
+
+
+class Tokeniser(nn.Module):
+    """Sums the image and the backbone's stages on one token grid. A deep stage alone holds no pixel detail."""
+
+    def __init__(self, channels: Sequence[int], reductions: Sequence[int], architecture: Architecture) -> None:
+        super().__init__()
+        self.stride, width = architecture.token_stride, architecture.width
+        patches = [max(self.stride // reduction, 1) for reduction in reductions]
+        self.projections = nn.ModuleList(
+            nn.Conv2d(count, width, patch, patch) for count, patch in zip(channels, patches, strict=True)
+        )
+        # Upsampled stages are smooth; a convolution lets the fine ones sharpen them.
+        upsamples = max(reductions) > self.stride
+        self.mix = nn.Conv2d(width, width, 3, padding=1) if upsamples else None
+
+    def forward(self, stages: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Tokens as (batch, row, column, channel)."""
+        projected = [projection(stage) for projection, stage in zip(self.projections, stages, strict=True)]
+        tokens = projected.pop()
+        for finer in reversed(projected):
+            if tokens.shape != finer.shape:
+                tokens = functional.interpolate(tokens, finer.shape[-2:], mode="bilinear")
+            tokens = tokens + finer
+        if self.mix is not None:
+            tokens = tokens + self.mix(tokens.relu())
+        return tokens.permute(0, 2, 3, 1).contiguous()
+
+
+class Adapter(nn.Module):
+    """G = F + Attention(prompt, F, F), then G + MLP(LayerNorm(G)).
+
+    Without the residuals, one query would give every token the same output. With a radius, each token gets
+    the same attention over its own neighbourhood, so the result does not depend on where a window ends.
+    """
+
+    def __init__(self, width: int, radius: int | None) -> None:
+        super().__init__()
+        self.radius = radius
+        self.key_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, width), nn.ReLU(inplace=True), nn.Linear(width, width))
+
+    def forward(self, tokens: torch.Tensor, prompt: torch.Tensor) -> torch.Tensor:
+        normed = self.key_norm(tokens)
+        # With one query, it is cheaper to project the query back than to make a key for every token.
+        queries = (prompt[:, None] * self.key.weight).unflatten(0, (_HEADS, -1)).sum(1)
+        scores = functional.linear(normed, queries * (len(prompt) / _HEADS) ** -0.5)
+        weights = (_SCORE_LIMIT * torch.tanh(scores / _SCORE_LIMIT)).exp()
+        weights = weights.to(normed.dtype)
+        values = self.value(normed).unflatten(-1, (_HEADS, -1)) * weights[..., None]
+        attended = self._pool(values.flatten(-2)).unflatten(-1, (_HEADS, -1)) / self._pool(weights)[..., None]
+        tokens = tokens + attended.flatten(-2)
+        return tokens + self.mlp(self.mlp_norm(tokens))
+
+    def _pool(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self.radius is None:
+            return tokens.mean((1, 2), keepdim=True)
+        channels, side = tokens.shape[-1], 2 * self.radius + 1
+        box = tokens.new_full((channels, 1, side, side), 1 / side**2)
+        pooled = functional.conv2d(tokens.permute(0, 3, 1, 2), box, padding=self.radius, groups=channels)
+        return pooled.permute(0, 2, 3, 1)
+
+
+class Task(nn.Module):
+    """One variable's prompt, adapter and MLP decoder. The decoder unfolds each token into its block of pixels."""
+
+    def __init__(self, architecture: Architecture, output: Output) -> None:
+        super().__init__()
+        self.output, self.stride = output, architecture.token_stride
+        self.prompt = nn.Parameter(torch.randn(architecture.width))
+        self.adapter = Adapter(architecture.width, architecture.attention_radius)
+        widths = [architecture.width, *[architecture.decoder_width] * (architecture.decoder_depth - 1)]
+        self.hidden = nn.Sequential(
+            *(layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU(inplace=True)))
+        )
+        self.last = nn.Linear(widths[-1], len(output.quantiles) * self.stride**2)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        hidden = self.hidden(self.adapter(tokens, self.prompt))
+        with torch.autocast(hidden.device.type, enabled=False):  # bfloat16 would round a 40 m tree to 0.25 m
+            blocks = self.last(hidden.float())
+        pixels = functional.pixel_shuffle(blocks.permute(0, 3, 1, 2).contiguous(), self.stride)
+        return pixels * self.output.deviation + self.output.mean

@@ -1,0 +1,113 @@
+"""Everything besides weights that is needed to use a model rightly. Reading it does not load torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from landgauge.errors import LandgaugeError
+from landgauge.physics.units import Unit
+
+FORMAT_VERSION = 1
+METADATA_KEY = "landgauge"
+BANDS = ("red", "green", "blue", "nir")
+"""In this order timm keeps ImageNet's three filters and gives near-infrared a copy of red's."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Architecture(Record):
+    backbone: str
+    backbone_options: dict[str, bool | int] = {}
+    stages: tuple[int, ...]
+    token_stride: PositiveInt
+    width: PositiveInt
+    decoder_width: PositiveInt
+    decoder_depth: PositiveInt = 4
+    attention_radius: PositiveInt | None
+    """In tokens. None attends over the whole window, as the paper does."""
+
+
+class Tiling(Record):
+    """How a scene is cut for this network. Windows start on multiples of `stride`; their margins are discarded."""
+
+    stride: PositiveInt
+    margin: NonNegativeInt
+    fixed: bool
+    """The network sees its whole window at once, so every window is the size it trained on: stride + 2 margins."""
+
+
+class Inputs(Record):
+    bands: tuple[str, ...] = BANDS
+    unit: Unit
+    mean: tuple[float, ...]
+    deviation: tuple[PositiveFloat, ...]
+    pixel_size_m: PositiveFloat
+    nominal_scale: float | None = None
+    """What stood in for a calibration when SAVI and EVI targets were made from display values."""
+
+
+class Output(Record):
+    name: str
+    quantiles: tuple[float, ...] = (0.5,)
+    mean: float
+    deviation: PositiveFloat
+
+
+class Footprint(Record):
+    crs: NonNegativeInt
+    """Position in `Split.crss`."""
+    transform: tuple[float, float, float, float, float, float]
+    shape: tuple[int, int]
+
+
+class Split(Record):
+    """The ground that a model has seen: the listed blocks, where they lie inside a footprint."""
+
+    block_m: PositiveFloat
+    training: tuple[int, ...]
+    validation: tuple[int, ...]
+    crss: tuple[str, ...]
+    footprints: tuple[Footprint, ...]
+
+
+class Description(Record):
+    format_version: int = FORMAT_VERSION
+    preset: str
+    architecture: Architecture
+    tiling: Tiling
+    inputs: Inputs
+    outputs: tuple[Output, ...]
+    split: Split
+    medians: dict[str, float]
+    """Of each variable on the training ground: the predictor that a model has to beat."""
+    coefficients: dict[str, Any]
+    """The allometry and carbon fraction behind the biomass and carbon of training and validation."""
+    training: dict[str, Any] = {}
+    validation: dict[str, dict[str, float | None]] = {}
+
+    @property
+    def learned(self) -> list[str]:
+        return [output.name for output in self.outputs]
+
+
+def read_description(path: Path) -> Description:
+    if not path.is_file():
+        raise LandgaugeError(f"There is no model file at {path}. Give the file that `landgauge train` wrote.")
+    try:
+        with safe_open(path, "numpy") as file:
+            stored = json.loads((file.metadata() or {})[METADATA_KEY])
+        if stored["format_version"] > FORMAT_VERSION:
+            raise LandgaugeError(
+                f"{path} has model format {stored['format_version']}, and this landgauge reads up to "
+                f"{FORMAT_VERSION}. Upgrade landgauge."
+            )
+        return Description.model_validate(stored)
+    except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError, ValidationError) as error:
+        raise LandgaugeError(
+            f"{path} is truncated or is not a landgauge model. Give the file that `landgauge train` wrote."
+        ) from error

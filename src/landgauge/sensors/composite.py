@@ -1,0 +1,162 @@
+"""Several scenes as one: a mosaic where they adjoin, the median of clear observations where they overlap."""
+
+import datetime as dt
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from pathlib import Path
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+from landgauge.parsing import Period
+from landgauge.physics.units import Unit
+from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.grid import Grid, Window
+from landgauge.sensors.scene import Scene
+
+CLOUD_BUFFER_M = 60.0
+_MOST_BUFFER_PIXELS = 256
+_MOST_DAYS_UNASKED = 366
+_MOST_STACKED_VALUES = 1 << 23
+
+
+@dataclass(frozen=True)
+class Composite:
+    scenes: tuple[Scene, ...]
+    grid: Grid
+    cloud_buffer_m: float = CLOUD_BUFFER_M
+
+    def __str__(self) -> str:
+        return f"{self.scenes[0]} (with {len(self.scenes) - 1} more)"
+
+    @property
+    def unit(self) -> Unit:
+        units = {scene.unit for scene in self.scenes}
+        return units.pop() if len(units) == 1 else Unit.REFLECTANCE
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for scene in self.scenes for path in scene.paths]
+
+    def require(self, names: Sequence[str], purpose: str) -> None:
+        for scene in self.scenes:
+            scene.require(names, purpose)
+
+    def files_for(self, names: Sequence[str]) -> list[RasterFile]:
+        return [file for scene in self.scenes for file in scene.files_for(names)]
+
+    def read_window(self, names: Sequence[str], window: Window) -> np.ndarray:
+        return self.read_counted(names, window)[:-1]
+
+    def read_counted(self, names: Sequence[str], window: Window) -> np.ndarray:
+        """The bands, then the number of overpasses that saw each pixel clearly."""
+        passes = [
+            present
+            for overpass in self._overpasses
+            if (present := [scene for scene, reach in overpass if reach and reach.intersection(window)])
+        ]
+        result = np.full((len(names) + 1, *window.shape), np.nan, np.float32)
+        result[-1] = 0
+        if not passes:
+            return result
+        rows = max(_MOST_STACKED_VALUES // (sum(map(len, passes)) * len(names) * window.width), 1)
+        for part in window.split(rows, window.width):
+            # Tiles of one overpass repeat the same measurement where they overlap, so they count once.
+            looks = [median([self._clear(scene, names, part) for scene in overpass]) for overpass in passes]
+            target = part.view(result, window)
+            target[:-1], target[-1] = median(looks), sum(~np.isnan(look[0]) for look in looks)
+        return result
+
+    def _clear(self, scene: Scene, names: Sequence[str], window: Window) -> np.ndarray:
+        buffer = min(math.ceil(self.cloud_buffer_m / min(scene.grid.pixel_size_m) - 0.05), _MOST_BUFFER_PIXELS)
+        values = scene.read_onto(names, self.grid[window], cloud_buffer=buffer)
+        np.copyto(values, np.nan, where=np.isnan(values).any(axis=0))
+        return values
+
+    @cached_property
+    def _overpasses(self) -> list[list[tuple[Scene, Window | None]]]:
+        groups = defaultdict(list)
+        for position, scene in enumerate(self.scenes):
+            groups[scene.sensor, solar_day(scene) or position].append((scene, self.grid.overlap(scene.grid)))
+        return list(groups.values())
+
+
+Imagery = Scene | Composite
+
+
+def scenes_of(imagery: Imagery) -> tuple[Scene, ...]:
+    return imagery.scenes if isinstance(imagery, Composite) else (imagery,)
+
+
+def median(looks: Sequence[np.ndarray]) -> np.ndarray:
+    """The median of the values that are not NaN, several times as fast as `np.nanmedian`."""
+    if len(looks) == 1:
+        return looks[0]
+    if len(looks) == 2:
+        return (np.fmin(*looks) + np.fmax(*looks)) / 2
+    ordered = np.stack(looks, axis=-1)
+    ordered.sort()
+    valid = sum(look == look for look in looks)
+    starts = np.arange(0, ordered.size, len(looks)).reshape(looks[0].shape)
+    return (ordered.take(starts + np.maximum(valid - 1, 0) // 2) + ordered.take(starts + valid // 2)) / 2
+
+
+def solar_day(scene: Scene) -> dt.date | None:
+    """The date by the local sun, which does not change in the middle of an overpass as UTC's can."""
+    if not isinstance(scene.acquired, dt.datetime):
+        return scene.acquired
+    longitude = scene.grid.lonlat([scene.grid.width / 2], [scene.grid.height / 2])[0][0]
+    return (scene.acquired + dt.timedelta(hours=longitude / 15)).date()
+
+
+def select(scenes: Sequence[Scene], period: Period | None) -> list[Scene]:
+    """The scenes taken in `period`. All of them must be on a map grid."""
+    for scene in scenes:
+        require_georeferencing(scene.grid, scene)
+        if period and scene.date is None:
+            raise LandgaugeError(f"{scene} has no date for --dates to select by. Put it in the name, as YYYY-MM-DD.")
+    kept = [scene for scene in scenes if not period or (scene.date and period[0] <= scene.date <= period[1])]
+    if not kept:
+        dates = sorted(scene.date for scene in scenes if scene.date)
+        raise LandgaugeError(f"No scene lies within --dates: {scenes[0]} and the rest run {dates[0]}/{dates[-1]}.")
+    return kept
+
+
+def require_one_unit(scenes: Sequence[Scene]) -> None:
+    examples = {scene.unit: scene for scene in scenes}.values()
+    for first in examples:
+        for other in examples:
+            if not first.unit.matches(other.unit):
+                raise LandgaugeError(
+                    f"{first} is {first.unit} and {other} is {other.unit}, which cannot be mixed. "
+                    "Use scenes of one processing level."
+                )
+
+
+def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_m: float = CLOUD_BUFFER_M) -> Imagery:
+    """One scene as it is; several on the finest grid of their commonest CRS, extended to hold them all."""
+    if len(scenes) == 1:
+        return scenes[0]
+    if not 0 <= cloud_buffer_m < math.inf:
+        raise LandgaugeError(f"--cloud-buffer is {cloud_buffer_m}. Give a distance in metres, or 0 for none.")
+    require_one_unit(scenes)
+    dated = sorted((scene.date, str(scene)) for scene in scenes if scene.date)
+    if period is None and dated and (dated[-1][0] - dated[0][0]).days > _MOST_DAYS_UNASKED:
+        (start, first), (end, last) = dated[0], dated[-1]
+        raise LandgaugeError(
+            f"{first} ({start}) and {last} ({end}) are more than a year apart, so their median would blend "
+            f"different forests. Choose a period with --dates, or ask for all of them with --dates {start}/{end}."
+        )
+    crs = Counter(scene.grid.crs for scene in scenes).most_common(1)[0][0]
+    finest = min(
+        (scene.grid for scene in scenes if scene.grid.crs == crs), key=lambda grid: abs(grid.transform.determinant)
+    )
+    windows = []
+    for scene in scenes:
+        if (window := finest.window_of(scene.grid)) is None:
+            raise LandgaugeError(f"{scene} is too far from the other scenes to share a map. Map it on its own.")
+        windows.append(window)
+    return Composite(tuple(scenes), finest[reduce(Window.union, windows)], cloud_buffer_m)

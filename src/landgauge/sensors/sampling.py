@@ -1,0 +1,39 @@
+"""A quick look at a scene's values, to catch a wrong scale before it becomes a wrong map."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.grid import Window
+from landgauge.sensors.scene import Scene
+
+_SIDE = 32
+_SPOTS = sorted(np.ndindex(5, 5), key=lambda spot: (spot[0] % 2 == 0 or spot[1] % 2 == 0, spot))
+_ENOUGH_SPOTS = 4
+_REFLECTANCE_RANGE = (-0.3, 2.0)
+
+
+def typical_value(scene: Scene, names: Sequence[str]) -> float | None:
+    """The median over these bands at a few spots; None if no spot has data."""
+    found = []
+    for down, across in _SPOTS:
+        row, col = scene.grid.height * (2 * down + 1) // 10, scene.grid.width * (2 * across + 1) // 10
+        spot = Window(row, col, _SIDE, _SIDE).intersection(scene.grid.window)
+        assert spot is not None
+        values = scene.read_window(names, spot)
+        if (values := values[np.nan_to_num(values) != 0]).size:
+            found.append(values)
+        if len(found) == _ENOUGH_SPOTS:
+            break
+    return float(np.median(np.concatenate(found))) if found else None
+
+
+def require_plausible_reflectance(scene: Scene, names: Sequence[str]) -> None:
+    if not scene.unit.is_reflectance or (typical := typical_value(scene, names)) is None:
+        return
+    if not _REFLECTANCE_RANGE[0] <= typical <= _REFLECTANCE_RANGE[1]:
+        raise LandgaugeError(
+            f"{scene} has typical values of {typical:.4g} once scaled, and reflectance runs from 0 to 1. "
+            "Reflectance is the stored number times --scale plus --offset, as in --scale 0.0001 --offset -0.1."
+        )

@@ -1,0 +1,1 @@
+"""A simulated landscape, for the demo and the tests."""

@@ -1,0 +1,106 @@
+"""Stands of crowns, their shadows, fields, a lake and a cloud, as reflectance and heights at 1 m."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+# Reflectance in blue, green, red and near-infrared.
+_CROWNS = np.array([[0.022, 0.045, 0.025, 0.24], [0.028, 0.070, 0.034, 0.42]])  # conifer, broadleaf
+_FIELDS = np.array([[0.04, 0.09, 0.05, 0.45], [0.10, 0.14, 0.18, 0.27], [0.06, 0.11, 0.10, 0.33]])
+_FOREST_FLOOR = np.array([0.04, 0.06, 0.06, 0.20])
+_WATER = np.array([0.045, 0.055, 0.030, 0.015])
+_SKYLIGHT = np.array([0.55, 0.45, 0.38, 0.35])  # the share of light left in a shadow
+_SUN_SLOPE = 1.9  # metres that a ray from the south-east climbs for each diagonal pixel
+_PARCEL_M = 85
+_TALLEST_STAND_M = 30
+
+
+@dataclass(frozen=True)
+class Landscape:
+    reflectance: np.ndarray
+    """(band, row, column): blue, green, red, near-infrared."""
+    height_m: np.ndarray
+    cloud: np.ndarray
+    """True under the cloud and under its shadow."""
+
+
+def simulate(size: int, seed: int, *, cloudy: bool = True) -> Landscape:
+    random = np.random.default_rng(seed)
+    rows, cols = np.indices((size, size), dtype=np.float32)
+    count = max(round((size / _PARCEL_M) ** 2), 6)
+    parcels = _nearest_site(rows, cols, random.uniform(0, size, (count, 2)))
+    wooded = random.permutation(count) < 0.68 * count
+    stand_heights = random.permutation(np.linspace(4, _TALLEST_STAND_M, count))
+    lake = _blob(rows, cols, size * np.array([0.72, 0.28]), size / 8, random)
+
+    colours = np.where(wooded[:, None], _FOREST_FLOOR, _FIELDS[random.integers(len(_FIELDS), size=count)])
+    surface = colours[parcels]
+    bearing = random.uniform(0, math.pi, count)[parcels]
+    surface *= (
+        1 + 0.06 * (np.sin(1.3 * (rows * np.cos(bearing) + cols * np.sin(bearing))) * ~wooded[parcels])[..., None]
+    )
+    surface[lake] = _WATER
+
+    height = np.zeros((size, size), np.float32)
+    for parcel in np.flatnonzero(wooded):
+        ground = np.argwhere((parcels == parcel) & ~lake)
+        _plant(height, surface, ground, stand_heights[parcel], int(random.integers(2)), random)
+
+    reflectance = surface * _light(height) * random.normal(1, 0.02, surface.shape)
+    cloud = np.zeros((size, size), bool)
+    if cloudy:
+        cloud = _blob(rows, cols, size * np.array([0.26, 0.76]), size / 13, random)
+        shadow = np.roll(cloud, (-size // 14, -size // 14), (0, 1))
+        reflectance[shadow] *= _SKYLIGHT
+        reflectance[cloud] = 0.7
+        cloud |= shadow
+    return Landscape(reflectance.transpose(2, 0, 1).astype(np.float32), height, cloud)
+
+
+def _nearest_site(rows: np.ndarray, cols: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    nearest, least = np.zeros(rows.shape, int), np.full(rows.shape, np.inf)
+    for position, (row, col) in enumerate(sites):
+        distance = np.abs(rows - row) + np.abs(cols - col)
+        nearest[distance < least] = position
+        least = np.minimum(least, distance)
+    return nearest
+
+
+def _blob(
+    rows: np.ndarray, cols: np.ndarray, centre: np.ndarray, radius: float, random: np.random.Generator
+) -> np.ndarray:
+    angle = np.arctan2(rows - centre[0], cols - centre[1])
+    wobble = sum(0.35 / lobes * np.sin(lobes * angle + random.uniform(0, 2 * math.pi)) for lobes in (2, 3, 5, 8))
+    return np.hypot(rows - centre[0], cols - centre[1]) < radius * (1 + wobble)
+
+
+def _plant(
+    height: np.ndarray,
+    surface: np.ndarray,
+    ground: np.ndarray,
+    stand_m: float,
+    broadleaf: int,
+    random: np.random.Generator,
+) -> None:
+    """Taller trees have wider crowns. Conifers are cones and broadleaves are domes."""
+    spread = 0.17 if broadleaf else 0.13
+    trees = round(1.7 * len(ground) / (math.pi * (1 + spread * stand_m) ** 2))
+    for row, col in random.permutation(ground)[:trees]:
+        top = stand_m * random.uniform(0.8, 1.15)
+        radius = 1 + spread * top
+        reach = math.ceil(radius)
+        rows, cols = (slice(max(at - reach, 0), min(at + reach + 1, len(height))) for at in (row, col))
+        away = np.hypot(np.r_[rows][:, None] - row, np.r_[cols] - col) / radius
+        crown = top * (1 - (0.3 * away**2 if broadleaf else 0.45 * away))
+        above = (away <= 1) & (crown > height[rows, cols])
+        height[rows, cols][above] = crown[above]
+        surface[rows, cols][above] = _CROWNS[broadleaf] * random.normal(1, 0.07)
+
+
+def _light(height: np.ndarray) -> np.ndarray:
+    horizon = np.zeros_like(height)
+    for step in range(1, min(math.ceil(height.max() / _SUN_SLOPE), len(height))):
+        np.maximum(horizon[:-step, :-step], height[step:, step:] - step * _SUN_SLOPE, out=horizon[:-step, :-step])
+    facing = 1 - 0.18 * np.tanh(sum(np.gradient(height)) / 3)
+    return np.where((horizon > height + 0.3)[..., None], _SKYLIGHT, facing[..., None])

@@ -1,0 +1,1 @@
+"""Datasets, objectives, the one training loop, and scores."""

@@ -1,0 +1,87 @@
+"""Square blocks of ground for validation. They are fixed to the Earth, so every date and CRS agrees on them."""
+
+from functools import cached_property
+
+import numpy as np
+import shapely
+from affine import Affine
+from rasterio.crs import CRS
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.description import Footprint, Split
+from landgauge.raster.grid import METRES_PER_DEGREE, Grid
+from landgauge.training.pairs import lonlat_box
+
+_BLOCK_PIXELS, _LEAST_BLOCK_PIXELS = 128, 16
+_FEWEST_BLOCKS, _MOST_BLOCKS = 30, 4000
+_ONE_IN = 7
+
+
+def ground_positions(grid: Grid) -> np.ndarray:
+    """Metres east and north, stacked, of each pixel's centre. Interpolated, so meant for one window at a time."""
+    corners = np.reshape(grid.lonlat([0, grid.width] * 2, [0, 0, grid.height, grid.height]), (2, 2, 2))
+    down, across = ((np.arange(length) + 0.5) / length for length in grid.shape)
+    lon, lat = np.stack([1 - down, down], axis=1) @ corners @ np.stack([1 - across, across])
+    return np.stack([((lon + 180) % 360 - 180) * np.cos(np.radians(np.round(lat))), lat]) * METRES_PER_DEGREE
+
+
+def block_ids(positions: np.ndarray, block_m: float) -> np.ndarray:
+    east, north = np.floor(positions / block_m).astype(np.int64)
+    return north * 2**31 + east
+
+
+def split_blocks(
+    positions: np.ndarray, heights: np.ndarray, pixel_size_m: float, grids: list[Grid], name: object
+) -> Split:
+    """Hold out one block in seven, spread evenly from the lowest vegetation to the tallest. No seed enters it."""
+    block_m = _BLOCK_PIXELS * pixel_size_m
+    while len(np.unique(block_ids(positions, block_m))) > _MOST_BLOCKS:
+        block_m *= 2
+    while (
+        block_m > _LEAST_BLOCK_PIXELS * pixel_size_m and len(np.unique(block_ids(positions, block_m))) < _FEWEST_BLOCKS
+    ):
+        block_m /= 2
+    ids, owners, sizes = np.unique(block_ids(positions, block_m), return_inverse=True, return_counts=True)
+    if len(ids) < 2:
+        raise LandgaugeError(f"{name} has too little valid ground to both train and validate on. Give more heights.")
+    by_height = np.argsort(np.bincount(owners, heights) / sizes, kind="stable")
+    eligible = by_height[sizes[by_height] >= np.median(sizes) / 2]  # a sliver is all edge, and tests nothing
+    count = max(round(len(eligible) / _ONE_IN), 1)
+    held_out = ids[eligible[((np.arange(count) + 0.5) * len(eligible) / count).astype(int)]]
+
+    crss = list(dict.fromkeys(grid.crs for grid in grids if grid.crs))
+    return Split(
+        block_m=block_m,
+        training=tuple(np.setdiff1d(ids, held_out).tolist()),
+        validation=tuple(sorted(held_out.tolist())),
+        crss=tuple(crs.to_wkt() for crs in crss),
+        footprints=tuple(
+            Footprint(crs=crss.index(grid.crs), transform=grid.transform[:6], shape=grid.shape) for grid in grids
+        ),
+    )
+
+
+class SeenGround:
+    """Which pixels of any grid a model was trained or validated on."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+
+    def masks(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+        covered = np.zeros(grid.shape, bool)
+        for position in self._index.query(lonlat_box(grid)):
+            if shared := grid.overlap(self._footprints[position]):
+                shared.view(covered, grid.window)[:] = True
+        if not covered.any():
+            return covered, covered
+        ids = block_ids(ground_positions(grid), self._split.block_m)
+        return covered & np.isin(ids, self._split.training), covered & np.isin(ids, self._split.validation)
+
+    @cached_property
+    def _footprints(self) -> list[Grid]:
+        crss = [CRS.from_wkt(text) for text in self._split.crss]
+        return [Grid(crss[part.crs], Affine(*part.transform), *part.shape) for part in self._split.footprints]
+
+    @cached_property
+    def _index(self) -> shapely.STRtree:
+        return shapely.STRtree([lonlat_box(grid) for grid in self._footprints])

@@ -1,0 +1,125 @@
+"""Training the calculator on image and height pairs, from survey to saved model."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import nn
+
+from landgauge import __version__
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.biomass import Biomass
+from landgauge.mapping.fit import pixel_size_m
+from landgauge.mapping.prediction import Predictor
+from landgauge.models.calculator import Calculator
+from landgauge.models.description import Description
+from landgauge.models.hardware import choose_device, choose_precision
+from landgauge.models.inference import WindowedNetwork
+from landgauge.models.storage import save_model
+from landgauge.training.blocks import block_ids, split_blocks
+from landgauge.training.checkpoint import Checkpoint
+from landgauge.training.crops import Batch, Crops
+from landgauge.training.design import describe, design_network, nominal_scale
+from landgauge.training.ground import footprint, survey
+from landgauge.training.loop import Budget, Trainer
+from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
+from landgauge.training.objective import quantile_loss
+from landgauge.training.pairs import Pair
+from landgauge.training.recipes import Recipe
+from landgauge.training.validation import score_pieces, validation_pieces
+
+_LEAST_EPOCH_STEPS = {True: 4, False: 50}  # a plateau cannot be judged on a handful of steps
+
+
+@dataclass(frozen=True)
+class Run:
+    recipe: Recipe
+    weights: bool | Path
+    minutes: float | None
+    steps: int | None
+    seed: int
+    device: str | None
+    started: float
+
+
+def train_calculator(
+    pairs: Sequence[Pair], biomass: Biomass, run: Run, output: Path, *, overwrite: bool
+) -> Description:
+    device = choose_device(run.device)
+    scale = nominal_scale(pairs, run.recipe)
+    size_m = float(f"{max(pixel_size_m(pair.imagery.grid) for pair in pairs):.3g}")
+    footprints = [grid[window] for grid, window in (footprint(pair, size_m) for pair in pairs)]
+    recipe, architecture, tiling = design_network(run.recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
+
+    ground = survey(pairs, size_m, biomass)
+    split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights)
+    in_training = np.isin(block_ids(ground.positions, split.block_m), split.training)
+    description = describe(
+        recipe, architecture, tiling, ground, in_training, split,
+        unit=pairs[0].imagery.unit, pixel_size_m=size_m, scale=scale, biomass=biomass,
+    )  # fmt: skip
+    settings: dict[str, Any] = {
+        "recipe": asdict(recipe),
+        "pretrained": run.weights.name if isinstance(run.weights, Path) else run.weights,
+        "seed": run.seed,
+    }
+    identity = f"{description.model_dump_json()}{settings}{run.minutes}{run.steps}"
+    checkpoint = Checkpoint(Checkpoint.path_for(output), hashlib.sha256(identity.encode()).hexdigest())
+    resume = checkpoint.is_resumable(overwrite=overwrite)
+
+    torch.manual_seed(run.seed)
+    network = Calculator(architecture, description.inputs, description.outputs, run.weights)
+    if recipe.freeze:
+        network.freeze_backbone()
+
+    def predictor(candidate: nn.Module) -> Predictor:
+        assert isinstance(candidate, Calculator)
+        return Predictor(WindowedNetwork(candidate, tiling, device, choose_precision(device)), description, biomass)
+
+    def loss(candidate: nn.Module, batch: Batch) -> torch.Tensor:
+        targets = {name: values.to(device) for name, values in batch.targets.items()}
+        return quantile_loss(candidate(batch.image.to(device)), targets, description.outputs, recipe.loss_weights)
+
+    def validation_metrics(candidate: nn.Module) -> Metrics:
+        return score_pieces(pieces, predictor(candidate)).metrics(biomass)
+
+    def validate(candidate: nn.Module) -> float:
+        metrics = validation_metrics(candidate)
+        if "height" not in metrics:
+            raise LandgaugeError(
+                f"No validation pixel of {pairs[0].heights} could be scored: its heights are above "
+                f"{TALLEST_SCORED_M:g} m, or training diverged. Check --height-unit and --learning-rate."
+            )
+        scored = [output for output in description.outputs if output.name in metrics]
+        return sum(recipe.loss_weights[o.name] * (metrics[o.name]["mae"] or 0.0) / o.deviation for o in scored)
+
+    held_out = np.unique(ground.owners[~in_training])
+    pieces = validation_pieces([ground.cells[position] for position in held_out], predictor(network))
+    labels = np.bincount(ground.owners, ground.weights * in_training, len(ground.cells))
+    cells = [cell for cell, count in zip(ground.cells, labels, strict=True) if count]
+    crops = Crops(cells, labels[labels > 0], description, biomass, recipe, run.seed)
+    del ground
+
+    trainer = Trainer(network, crops, loss, validate, recipe.optimisation, device, run.seed)
+    progress = trainer.run(_budget(run, recipe, labels.sum()), checkpoint, resume=resume)
+    record = {"landgauge": __version__, "timm": timm.__version__, "pixels": round(labels.sum()), **settings}
+    record |= {"steps": progress.step, "best_step": progress.best_step}
+    trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
+    save_model(output, network, trained)
+    checkpoint.path.unlink(missing_ok=True)
+    return trained
+
+
+def _budget(run: Run, recipe: Recipe, labelled_pixels: float) -> Budget:
+    """An epoch is as many crops as would cover the training ground once."""
+    settings = recipe.optimisation
+    covering = math.ceil(labelled_pixels / (recipe.batch_size * recipe.crop**2))
+    epoch_steps = max(covering, _LEAST_EPOCH_STEPS[settings.anneals])
+    minutes = run.minutes or (None if run.steps else settings.default_minutes)
+    return Budget(run.steps or settings.most_epochs * epoch_steps, epoch_steps, 60 * (minutes or math.inf), run.started)

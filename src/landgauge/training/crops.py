@@ -1,0 +1,99 @@
+"""Training batches of random crops. A batch depends only on the seed and its step, so a run can be resumed."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.utils.data import Dataset
+
+from landgauge.mapping.biomass import Biomass
+from landgauge.models.description import BANDS, Description
+from landgauge.raster.grid import Window
+from landgauge.training.blocks import block_ids, ground_positions
+from landgauge.training.ground import CELL, MEASURED, Cell
+from landgauge.training.recipes import Recipe
+from landgauge.training.targets import true_values
+
+_CACHE_BYTES = 512 << 20
+_CROPS_PER_NEW_CELL = 8
+
+
+class Batch(NamedTuple):
+    image: torch.Tensor
+    targets: dict[str, torch.Tensor]
+    """(batch, row, column) for each task, NaN where there is no label."""
+
+
+class _Loaded(NamedTuple):
+    layers: np.ndarray
+    held: Window
+    centres: np.ndarray
+    """Flat positions, within the cell, of its training pixels."""
+
+
+@dataclass
+class Crops(Dataset[Batch]):
+    cells: list[Cell]
+    weights: np.ndarray
+    description: Description
+    biomass: Biomass
+    recipe: Recipe
+    seed: int
+    _cache: OrderedDict[int, _Loaded] = field(default_factory=OrderedDict)
+
+    def __post_init__(self) -> None:
+        self._margin = int(self.recipe.crop * self.recipe.zoom) // 2 + 1
+        side = min(CELL, max(max(cell.window.shape) for cell in self.cells)) + 2 * self._margin
+        self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (len(BANDS) + len(MEASURED))), 4)
+        self._order = np.random.default_rng(self.seed).permutation(len(self.cells))
+
+    def __getitem__(self, step: int) -> Batch:
+        random = np.random.default_rng([self.seed, step])
+        pool = self._pool(step)
+        chosen = random.choice(pool, self.recipe.batch_size, p=self.weights[pool] / self.weights[pool].sum())
+        crops = np.stack([self._crop(position, random) for position in chosen], axis=1)
+        image, measured = crops[: len(BANDS)], dict(zip(MEASURED, crops[len(BANDS) :], strict=True))
+        targets = true_values(self.description.learned, image, measured, self.description.inputs.nominal_scale)
+        if jitter := self.recipe.jitter:
+            shared, each = (random.normal(size=(count, len(chosen), 1, 1)) for count in (1, len(BANDS)))
+            image = image * np.exp(jitter * (shared + each / 4), dtype=np.float32)
+        return Batch(torch.from_numpy(image).transpose(0, 1), {k: torch.from_numpy(v) for k, v in targets.items()})
+
+    def _pool(self, step: int) -> np.ndarray:
+        """The cells that this step draws from. When they do not all fit in memory, the pool rolls through them."""
+        if len(self.cells) <= self._capacity:
+            return self._order
+        start = step * self.recipe.batch_size // _CROPS_PER_NEW_CELL
+        return self._order.take(range(start, start + self._capacity * 3 // 4), mode="wrap")
+
+    def _crop(self, position: int, random: np.random.Generator) -> np.ndarray:
+        cell, loaded, size = self.cells[position], self._load(position), self.recipe.crop
+        row, col = divmod(int(random.choice(loaded.centres)), cell.window.width)
+        zooms = self.recipe.zoom > 1 and random.random() < 0.5
+        side = round(size * self.recipe.zoom ** random.uniform(-1, 1)) if zooms else size
+        window = Window(cell.window.row + row - side // 2, cell.window.col + col - side // 2, side, side)
+        crop = window.view(loaded.layers, loaded.held)
+        if side != size:
+            crop = functional.interpolate(torch.from_numpy(crop)[None], size, mode="bilinear")[0].numpy()
+        if self.recipe.turns:
+            crop = np.rot90(crop, int(random.integers(4)), (1, 2))
+        return crop[..., ::-1] if self.recipe.flips and random.random() < 0.5 else crop
+
+    def _load(self, position: int) -> _Loaded:
+        if position not in self._cache:
+            cell, split = self.cells[position], self.description.split
+            held = cell.window.padded(self._margin)
+            image, measured = cell.read(held, self.biomass)
+            in_training = np.isin(block_ids(ground_positions(cell.grid[held]), split.block_m), split.training)
+            np.copyto(measured, np.nan, where=~in_training)
+            centres = np.flatnonzero(~np.isnan(cell.window.view(measured[0], held))).astype(np.int32)
+            self._cache[position] = _Loaded(
+                np.concatenate([image, measured]), held, centres if len(centres) else np.zeros(1)
+            )
+            if len(self._cache) > self._capacity:
+                self._cache.popitem(last=False)
+        self._cache.move_to_end(position)
+        return self._cache[position]

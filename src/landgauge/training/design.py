@@ -1,0 +1,109 @@
+"""From a recipe and a survey of the ground to the description of a model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.biomass import Biomass
+from landgauge.models.backbone import inspect_backbone
+from landgauge.models.description import BANDS, Architecture, Description, Inputs, Output, Split, Tiling
+from landgauge.physics.units import Unit
+from landgauge.physics.variables import VARIABLES
+from landgauge.raster.grid import round_up
+from landgauge.sensors.composite import scenes_of
+from landgauge.training.ground import MEASURED, Survey
+from landgauge.training.pairs import Pair
+from landgauge.training.recipes import Recipe
+from landgauge.training.targets import true_values
+
+_MARGIN = 32  # of a window; docs/results.md shows what it leaves of the seams
+_LEAST_CROP = 48
+_DISPLAY_SCALE = 1 / 255
+
+
+def design_network(recipe: Recipe, largest_side: int) -> tuple[Recipe, Architecture, Tiling]:
+    """Fit the crop and the tiling to the backbone, and to tiles smaller than a crop."""
+    traits = inspect_backbone(recipe.backbone, recipe.coarsest_stage)
+    period = math.lcm(traits.period, recipe.token_stride)
+    if traits.is_local and recipe.attention_radius is not None:
+        crop = round_up(min(recipe.crop, max(2 * largest_side, _LEAST_CROP)), period)
+        tiling = Tiling(stride=period, margin=round_up(_MARGIN, period), fixed=False)
+    else:
+        crop = traits.required_size or round_up(recipe.crop, period)
+        tiling = Tiling(stride=crop - 2 * (crop // 4), margin=crop // 4, fixed=True)
+    architecture = Architecture(
+        backbone=recipe.backbone,
+        backbone_options=traits.options,
+        stages=traits.stages,
+        token_stride=recipe.token_stride,
+        width=recipe.width or round_up(traits.channels, 4),
+        decoder_width=recipe.decoder_width,
+        attention_radius=recipe.attention_radius,
+    )
+    return replace(recipe, crop=crop), architecture, tiling
+
+
+def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
+    """What makes SAVI and EVI targets of 8-bit display values, as the paper's data are."""
+    learns_scaled = any(VARIABLES[name].needs_reflectance for name in recipe.loss_weights)
+    if not learns_scaled or pairs[0].imagery.unit.is_reflectance:
+        return None
+    for scene in (scene for pair in pairs for scene in scenes_of(pair.imagery)):
+        band = scene.bands[0]
+        if band.file.header.bands[band.index - 1].dtype != "uint8":
+            raise LandgaugeError(
+                f"--preset {recipe.name} learns SAVI and EVI, which need reflectance, and {scene} is {scene.unit}. "
+                "Pass the --scale (and --offset) that turn its numbers into reflectance."
+            )
+    return _DISPLAY_SCALE
+
+
+def describe(
+    recipe: Recipe,
+    architecture: Architecture,
+    tiling: Tiling,
+    ground: Survey,
+    in_training: np.ndarray,
+    split: Split,
+    *,
+    unit: Unit,
+    pixel_size_m: float,
+    scale: float | None,
+    biomass: Biomass,
+) -> Description:
+    """Every statistic comes from the valid pixels of the training blocks alone."""
+    image, weights = ground.image[:, in_training], ground.weights[in_training]
+    measured = dict(zip(MEASURED, ground.measured[:, in_training], strict=True))
+    true = true_values(list(dict.fromkeys([*recipe.loss_weights, *MEASURED])), image, measured, scale)
+    summaries = {name: _summarise(values, weights) for name, values in true.items()}
+    means, deviations, _ = zip(*(_summarise(band, weights) for band in image), strict=True)
+    return Description(
+        preset=recipe.name,
+        architecture=architecture,
+        tiling=tiling,
+        inputs=Inputs(
+            bands=BANDS, unit=unit, mean=means, deviation=deviations, pixel_size_m=pixel_size_m, nominal_scale=scale
+        ),
+        outputs=tuple(
+            Output(name=name, quantiles=recipe.quantiles, mean=summaries[name][0], deviation=summaries[name][1])
+            for name in recipe.loss_weights
+        ),
+        split=split,
+        medians={name: summary[2] for name, summary in summaries.items()},
+        coefficients=biomass.record(),
+    )
+
+
+def _summarise(values: np.ndarray, weights: np.ndarray) -> tuple[float, float, float]:
+    """Mean, standard deviation (1 for a constant) and median."""
+    valid = ~np.isnan(values)
+    if not valid.any():
+        return 0.0, 1.0, 0.0
+    values, weights = values[valid].astype(np.float64), weights[valid]
+    mean = float(np.average(values, weights=weights))
+    deviation = math.sqrt(np.average((values - mean) ** 2, weights=weights))
+    median = float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    return mean, deviation if deviation > 1e-6 * abs(mean) else 1.0, median

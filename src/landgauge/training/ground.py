@@ -1,0 +1,94 @@
+"""The labelled ground, cut into cells, and a survey of it that does not grow with its size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.biomass import Biomass
+from landgauge.mapping.fit import grid_at
+from landgauge.models.description import BANDS
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.loop import run_blocks
+from landgauge.raster.resample import read_mirrored, resample
+from landgauge.training.blocks import ground_positions
+from landgauge.training.pairs import Pair
+
+CELL = 256
+_MOST_SURVEYED_PIXELS = 1 << 21
+_LEAST_SURVEYED_PER_CELL = 4
+MEASURED = ("height", "agb", "carbon")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A window of one pair, on a grid with the model's pixel size."""
+
+    pair: Pair
+    grid: Grid
+    window: Window
+
+    def read_image(self, window: Window) -> np.ndarray:
+        imagery = self.pair.imagery
+        return resample(partial(imagery.read_window, BANDS), len(BANDS), imagery.grid, self.grid[window])
+
+    def read(self, window: Window, biomass: Biomass) -> tuple[np.ndarray, np.ndarray]:
+        """The image, mirrored beyond its edges, and the `MEASURED` variables, NaN unless both rasters are valid."""
+        image = read_mirrored(self.read_image, self.grid, window)
+        measured = np.full((len(MEASURED), *window.shape), np.nan, np.float32)
+        inside = window.intersection(self.grid.window)
+        assert inside is not None
+        layers = self.pair.heights.read_onto(self.grid[inside], biomass)
+        inside.view(measured, window)[:] = [layers[name] for name in MEASURED]
+        np.copyto(measured, np.nan, where=np.isnan(image).any(axis=0))
+        return image, measured
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A random sample of the labelled pixels: all of them, up to two million. The last axis runs over pixels."""
+
+    cells: Sequence[Cell]
+    owners: np.ndarray
+    """The position in `cells` of each pixel's cell."""
+    weights: np.ndarray
+    """How many labelled pixels each one stands for."""
+    positions: np.ndarray
+    image: np.ndarray
+    measured: np.ndarray
+
+
+def footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, Window]:
+    grid = grid_at(pair.imagery.grid, pixel_size_m)
+    return grid, grid.overlap(pair.heights.file.grid) or grid.window
+
+
+def survey(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) -> Survey:
+    """Read every pair once, which also finds damaged files and wrong units before any training."""
+    cells = []
+    for pair in pairs:
+        grid, shared = footprint(pair, pixel_size_m)
+        cells += [Cell(pair, grid, window) for window in shared.split(CELL, CELL)]
+    quota = max(_MOST_SURVEYED_PIXELS // len(cells), _LEAST_SURVEYED_PER_CELL)
+
+    def sample(position: int) -> tuple[np.ndarray, ...]:
+        cell = cells[position]
+        image, measured = cell.read(cell.window, biomass)
+        labelled = np.flatnonzero(~np.isnan(measured[0]))
+        chosen = np.random.default_rng(position).permutation(labelled)[:quota]
+        layers = (ground_positions(cell.grid[cell.window]), image, measured)
+        weights = np.full(len(chosen), len(labelled) / max(len(chosen), 1))
+        return np.full(len(chosen), position), weights, *(part.reshape(len(part), -1)[:, chosen] for part in layers)
+
+    samples = list(run_blocks(sample, range(len(cells)), label="Reading"))
+    for pair in pairs:
+        pair.heights.verify()
+    found = Survey(cells, *(np.concatenate(parts, axis=-1) for parts in zip(*samples, strict=True)))
+    if not len(found.owners):
+        raise LandgaugeError(
+            f"No pixel is valid in both {pairs[0].imagery} and {pairs[0].heights}: where they overlap, one is all "
+            "cloud or nodata. Give heights under clear imagery."
+        )
+    return found

@@ -1,0 +1,176 @@
+"""The one training loop: any network, batches and loss, within a budget of minutes or steps."""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.hardware import autocast, choose_precision
+from landgauge.progress import progress_bar
+from landgauge.raster.loop import usable_cores
+from landgauge.training.checkpoint import Checkpoint, Progress, Tensors
+from landgauge.training.recipes import Optimisation
+
+CHECKPOINT_SECONDS = 10.0
+_VALIDATIONS = 16
+_WARM_UP = 0.04
+_AVERAGED_SHARE = 0.08  # of the steps so far
+_PLATEAU_PATIENCE, _STOP_PATIENCE = 1, 3
+_MOST_LOADERS = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The run ends at whichever limit comes first."""
+
+    steps: int
+    epoch_steps: int
+    seconds: float
+    started: float
+    """On the monotonic clock. Reading the data counts against the budget too."""
+
+
+class Trainer:
+    def __init__(
+        self,
+        network: nn.Module,
+        batches: Dataset[Any],
+        loss: Callable[[nn.Module, Any], torch.Tensor],
+        validate: Callable[[nn.Module], float],
+        settings: Optimisation,
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        """`batches[step]` is a whole batch. `validate` gives a score for which lower is better."""
+        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.batches, self.loss, self.validate = batches, loss, validate
+        self.settings, self.device, self.seed = settings, device, seed
+        self.scored = copy.deepcopy(network).eval() if settings.averages_weights else network
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.optimiser = torch.optim.AdamW(groups, settings.learning_rate, fused=True)
+        self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            self.optimiser, factor=0.5, patience=_PLATEAU_PATIENCE
+        )
+        self.progress = Progress(learning_rate=settings.learning_rate)
+        self.best: Tensors = {}
+
+    def run(self, budget: Budget, checkpoint: Checkpoint, *, resume: bool) -> Progress:
+        """Train, and leave the weights that validated best in the network."""
+        if resume:
+            self._restore(checkpoint)
+        progress = self.progress
+        origin = budget.started - progress.seconds
+        # The schedule starts when training does, however long the data took to read.
+        setup = 0.0 if resume else time.monotonic() - origin
+        next_save = time.monotonic() + CHECKPOINT_SECONDS
+        precision = choose_precision(self.device, training=True)
+        share = self._share(budget, setup)
+        with progress_bar("Training") as report, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            for batch in self._loader(budget.steps):
+                self._step(batch, share, precision)
+                progress.seconds = time.monotonic() - origin
+                report(share := self._share(budget, setup))
+                if self.settings.anneals:
+                    due = int(share * _VALIDATIONS) > progress.validations
+                else:
+                    due = progress.step % budget.epoch_steps == 0
+                if due or share >= 1:
+                    self._validate()
+                    progress.validations = max(progress.validations + 1, int(share * _VALIDATIONS))
+                if share >= 1 or (not self.settings.anneals and progress.stale_validations >= _STOP_PATIENCE):
+                    break
+                if (now := time.monotonic()) >= next_save:
+                    self._save(checkpoint)
+                    next_save = time.monotonic() + CHECKPOINT_SECONDS * max(1, 3 * (time.monotonic() - now))
+        self.network.load_state_dict(self.best, strict=False)
+        self.network.eval()
+        return progress
+
+    def _share(self, budget: Budget, setup: float) -> float:
+        """How much of the budget is spent, keeping time back for the last validation and for saving."""
+        available = budget.seconds - setup - 3 * self.progress.validation_seconds
+        by_clock = max(self.progress.seconds - setup, 0) / available if available > 0 else 1.0
+        return min(max(self.progress.step / budget.steps, by_clock), 1.0)
+
+    def _loader(self, steps: int) -> DataLoader[Any]:
+        # On a CPU, loading processes would only take cores from the network.
+        workers = 0 if self.device.type == "cpu" else min(usable_cores() - 1, _MOST_LOADERS)
+        return DataLoader(self.batches, None, sampler=range(self.progress.step, steps), num_workers=workers)
+
+    def _step(self, batch: Any, share: float, precision: torch.dtype) -> None:
+        progress = self.progress
+        if self.settings.anneals:
+            warm = min(share / _WARM_UP + 0.02, 1)
+            progress.learning_rate = self.settings.learning_rate * warm * (1 + math.cos(math.pi * share)) / 2
+        for group in self.optimiser.param_groups:
+            group["lr"] = progress.learning_rate
+        torch.default_generator.manual_seed(self.seed * 1_000_003 + progress.step)
+        with autocast(self.device, precision):
+            loss = self.loss(self.network.train(), batch)
+        if not loss.isfinite():
+            raise LandgaugeError(f"Training diverged at step {progress.step}. Try a lower --learning-rate.")
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+        progress.step += 1
+        if self.scored is not self.network:
+            pull = min(1 / (_AVERAGED_SHARE * progress.step), 1.0)
+            for average, value in zip(_changing(self.scored).values(), _changing(self.network).values(), strict=True):
+                average.lerp_(value, pull) if value.is_floating_point() else average.copy_(value)
+
+    def _validate(self) -> None:
+        progress, started = self.progress, time.monotonic()
+        score = self.validate(self.scored.eval())
+        progress.stale_validations += 1
+        if score < progress.best_score or not self.best:
+            progress.best_score, progress.best_step, progress.stale_validations = score, progress.step, 0
+            self.best = {name: value.clone() for name, value in _changing(self.scored).items()}
+        if not self.settings.anneals:
+            self.plateau.step(score)
+            progress.plateau, progress.learning_rate = self.plateau.state_dict(), self.optimiser.param_groups[0]["lr"]
+        progress.validation_seconds = time.monotonic() - started
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        moments = {
+            f"{position}/{name}": value
+            for position, parameter in enumerate(self.parameters)
+            for name, value in self.optimiser.state[parameter].items()
+        }
+        groups = {"network": _changing(self.network), "moments": moments, "best": self.best}
+        checkpoint.save(
+            self.progress, groups | ({} if self.scored is self.network else {"average": _changing(self.scored)})
+        )
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        self.progress, groups = checkpoint.load()
+        self.network.load_state_dict(groups["network"], strict=False)
+        self.scored.load_state_dict(groups.get("average", {}), strict=False)
+        self.best = groups.get("best", {})
+        self.plateau.load_state_dict(self.progress.plateau)
+        for key, value in groups["moments"].items():
+            position, name = key.split("/")
+            parameter = self.parameters[int(position)]
+            # The fused optimiser needs its moments laid out in memory as the parameter is.
+            moment = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(self.device)
+            self.optimiser.state[parameter][name] = moment
+
+
+def _changing(network: nn.Module) -> Tensors:
+    """The weights and running statistics that training alters."""
+    state = network.state_dict(keep_vars=True)
+    return {
+        name: value.detach()
+        for name, value in state.items()
+        if value.requires_grad or not isinstance(value, nn.Parameter)
+    }

@@ -1,0 +1,115 @@
+"""Imagery and heights, paired by their overlap on the ground."""
+
+import datetime as dt
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from landgauge import parsing
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.heights import HeightRaster
+from landgauge.raster.file import RASTER_SUFFIXES, RasterFile
+from landgauge.raster.grid import LONLAT, Grid, transform_points
+from landgauge.sensors.composite import Imagery, combine, require_one_unit, scenes_of
+from landgauge.sensors.scene import Scene
+
+_LEAST_SHARED = 2  # pixels each way; tiles that merely touch stay apart
+
+
+@dataclass(frozen=True)
+class Pair:
+    imagery: Imagery
+    heights: HeightRaster
+
+
+def raster_paths(value: parsing.SomePaths) -> list[Path]:
+    """The rasters in these files, folders and wildcards. A VRT stands for its own sources."""
+    found = []
+    for path in parsing.expanded(value):
+        if not path.is_dir():
+            found.append(path)
+            continue
+        files = sorted(f for f in path.rglob("*") if f.suffix.lower() in RASTER_SUFFIXES and not f.name.startswith("."))
+        if not files:
+            raise LandgaugeError(f"{path} holds no rasters. Give a GeoTIFF, or a folder of them.")
+        mosaics = [RasterFile(file) for file in files if file.suffix.lower() == ".vrt"]
+        sources = {source.resolve() for mosaic in mosaics for source in mosaic.paths[1:]}
+        found += [file for file in files if file.resolve() not in sources]
+    return list({path.resolve(): path for path in found}.values())
+
+
+def pair_up(
+    scenes: Sequence[Scene],
+    heights: Sequence[HeightRaster],
+    *,
+    period: parsing.Period | None,
+    cloud_buffer_m: float,
+    max_years: float,
+) -> list[Pair]:
+    """Scenes that overlap each other are composited, as `map` would; each result is paired with its heights."""
+    require_one_unit(scenes)
+    stacks = [combine(group, period, cloud_buffer_m) for group in _overlapping_groups(scenes)]
+    pairs = [
+        Pair(stacks[first], heights[second])
+        for first, second in _candidates([stack.grid for stack in stacks], [raster.file.grid for raster in heights])
+        if stacks[first].grid.overlap(heights[second].file.grid)
+    ]
+    if not pairs:
+        raise LandgaugeError(
+            f"No image overlaps any heights: {stacks[0]} covers {stacks[0].grid.describe()}, and {heights[0]} covers "
+            f"{heights[0].file.grid.describe()}. Give rasters of the same ground, and check the CRS of each."
+        )
+    for pair in pairs:
+        for scene in scenes_of(pair.imagery):
+            _require_close_dates(scene, pair.heights, max_years)
+    return pairs
+
+
+def _require_close_dates(scene: Scene, heights: HeightRaster, max_years: float) -> None:
+    if scene.date and heights.date and scene.grid.overlap(heights.file.grid):
+        years = abs(scene.date - heights.date) / dt.timedelta(days=365.25)
+        if years > max_years:
+            raise LandgaugeError(
+                f"{heights} ({heights.date}) is {years:.1f} years from {scene} ({scene.date}), and trees grow and are "
+                f"felled in that time. Use closer dates, or accept the gap with --max-years {int(years) + 1}."
+            )
+
+
+def _overlapping_groups(scenes: Sequence[Scene]) -> list[list[Scene]]:
+    grids = [scene.grid for scene in scenes]
+    leaders = list(range(len(scenes)))
+
+    def leader(position: int) -> int:
+        while leaders[position] != position:
+            leaders[position] = leaders[leaders[position]]
+            position = leaders[position]
+        return position
+
+    for first, second in _candidates(grids, grids):
+        if leader(first) != leader(second):
+            shared = grids[first].overlap(grids[second])
+            if shared and min(shared.shape) > _LEAST_SHARED:
+                leaders[leader(second)] = leader(first)
+    groups = defaultdict(list)
+    for position, scene in enumerate(scenes):
+        groups[leader(position)].append(scene)
+    return list(groups.values())
+
+
+def _candidates(first: Sequence[Grid], second: Sequence[Grid]) -> Iterator[tuple[int, int]]:
+    """Positions of grids that may overlap, found without comparing every one with every other."""
+    found = shapely.STRtree([lonlat_box(grid) for grid in second]).query([lonlat_box(grid) for grid in first])
+    yield from sorted(zip(*found.tolist(), strict=True))
+
+
+def lonlat_box(grid: Grid) -> shapely.Polygon:
+    """A box that holds the grid. One across the antimeridian circles the globe, which is merely slower."""
+    lons, lats = transform_points(grid.crs, LONLAT, *grid.outline())
+    if not np.isfinite([lons, lats]).all():
+        return shapely.box(-180, -90, 180, 90)
+    wraps = np.ptp(lons) > 180 or lons.max() > 180
+    return shapely.box(-180 if wraps else lons.min(), lats.min(), 180 if wraps else lons.max(), lats.max())

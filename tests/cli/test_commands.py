@@ -1,0 +1,73 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+from rasterio.shutil import copy
+
+import landgauge
+from landgauge.cli import commands
+from tests.rasters import flat, read, write, write_scene
+
+
+def run(*arguments, before="pass", cwd=None):
+    program = f"{before}; from landgauge.cli import main; main()"
+    return subprocess.run(
+        [sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True, cwd=cwd
+    )
+
+
+def assert_one_message(result, *parts):
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1), result.stderr
+    assert all(part in result.stderr for part in parts), result.stderr
+
+
+@pytest.mark.parametrize("command", commands.app.registered_commands, ids=lambda command: command.callback.__name__)
+def test_each_command_is_a_function_with_the_same_options(command):
+    function = getattr(landgauge, command.callback.__name__)
+    assert set(inspect.signature(command.callback).parameters) - {"as_json"} == set(
+        inspect.signature(function).parameters
+    )
+
+
+def test_work_with_no_model_never_loads_torch(tmp_path, model):
+    scene, heights = write_scene(tmp_path / "Forêt [1] a.tif"), write(tmp_path / "heights.tif", flat(20))
+    no_torch = "import sys; sys.modules['torch'] = None"
+    mapped = run("map", scene, "--height", heights, "-o", tmp_path / "map.tif", "--json", before=no_torch)
+    assert json.loads(mapped.stdout)["statistics"]["ndvi"]["mean"] == pytest.approx(0.6)
+    for path, text in [(scene, "reflectance"), (tmp_path / "map.tif", "t C/ha"), (model, "test_resnet")]:
+        assert text in run("info", path, before=no_torch).stdout
+    assert "evaluate" in run("--help", before="import sys; sys.modules['numpy'] = None").stdout
+
+
+def test_info_names_the_options_for_what_it_cannot_know(tmp_path):
+    result = landgauge.info(write(tmp_path / "scene.tif", flat(1, 2, 3, 4)))
+    assert (result["unit"], result["variables"]) == ("uncalibrated", [])
+    assert ["--bands" in result["notes"][0], "--scale" in result["notes"][1]] == [True, True]
+
+
+@pytest.mark.parametrize("kept", [0.0001, 0.6])
+def test_a_truncated_file(site, tmp_path, kept):
+    copy(site / "scene.tif", tmp_path / "cut.tif", driver="COG")
+    whole = (tmp_path / "cut.tif").read_bytes()
+    (tmp_path / "cut.tif").write_bytes(whole[: int(len(whole) * kept)])
+    assert_one_message(run("map", tmp_path / "cut.tif", "-o", tmp_path / "map.tif"), "cut.tif", "truncated")
+    assert [path.name for path in tmp_path.iterdir()] == ["cut.tif"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="limits file sizes through POSIX")
+@pytest.mark.parametrize("command", ["map", "train"])
+def test_a_disk_that_fills_up(site, tmp_path, command):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    training = ["--image", site / "scene.tif", "--height", site / "west.tif", "--backbone", "test_resnet"]
+    arguments = [site / "scene.tif"] if command == "map" else [*training, "--no-pretrained", "--steps", 1]
+    assert_one_message(run(command, *arguments, "-o", tmp_path / "out.tif", before=limit), "out.tif", "disk space")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_demo_runs_offline_and_says_that_it_is_simulated(tmp_path):
+    result = run("demo", "--steps", 5, before="import os; os.environ['HF_HUB_OFFLINE'] = '1'", cwd=tmp_path)
+    assert "simulated" in result.stdout, result.stderr
+    assert len(read(tmp_path / "landgauge-demo" / "map.tif")) == 8
+    assert (tmp_path / "landgauge-demo" / "map.png").stat().st_size > 100_000
