@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from landgauge.errors import LandgaugeError
 from landgauge.sensors.plain import nanometres
+from landgauge.vector.tables import readings
 
 _RANGE_NM = (200, 20_000)
 _WORD = r"wave ?lengths?|wvl|wl|lambda|cent(?:re|er|ral)|nm|[uμ]m|nanomet(?:re|er)s?|micro(?:met(?:re|er)|n)s?"
 _OTHER_QUANTITY = r"fwhm|\w*width|min|max|start|end|uncertainty|error|esun|irradiance|resolution"
-_NUMBER = re.compile(r"\+?(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?|[.,]\d+)", re.I)
-_GROUPED = re.compile(r"[1-9]\d?([,.' ])\d{3}(?!\1)[.,]\d+|[1-9]\d?[' ]\d{3}")
 
 
 class _Row(NamedTuple):
@@ -161,8 +160,5 @@ def _cell(row: _Row, column: int) -> float:
 
 def _number(cell: str) -> float | None:
     """`1,650` needs no decision: as 1650 nm and as 1.650 micrometres it is the same wavelength."""
-    cell = re.sub(r"(?<=\d) ?(nm|[uμ]m)$", "", cell)
-    if _GROUPED.fullmatch(cell):
-        cell = re.sub(r"\D", "", cell, count=1)
-    found = _NUMBER.fullmatch(cell)
-    return float(found[1].replace(",", ".")) if found else None
+    found = readings(re.sub(r"(?<=\d) ?(nm|[uμ]m)$", "", cell)).values()
+    return min((number for number in found if number >= 0), default=None)

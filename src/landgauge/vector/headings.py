@@ -1,0 +1,121 @@
+"""Which column of a plot table holds what, and in which unit."""
+
+import re
+
+from landgauge.errors import LandgaugeError
+from landgauge.vector.tables import Table, words
+
+_HECTARES_IN_ACRE = 0.40468564224
+_TONNES = {"t|mg|tonnes?|(metric )?tons?": 1.0, "kg": 1e-3, "g": 1e-6, "lbs?": 0.45359237e-3}
+_HECTARES = {"ha|hectares?|hm ?2": 1.0, "m ?2|sq ?m": 1e-4, "ac|acres?": _HECTARES_IN_ACRE}
+_METRES = {"|m|met(re|er)s?": 1.0, "cm": 0.01, "ft|feet": 0.3048}
+
+_BIOMASS = r"(total )?agbd?|(above ?ground ?|ag )?((live|dry|tree|woody) )*biomass[ea]?"
+_QUALIFIER = r"plot|field|measured|observed|mean|live|dry|density|dm|in|(19|20)\d\d"
+_DENSITY = rf"\b(?P<mass>{'|'.join(_TONNES)}) ?(dm )?(per )?(?P<area>{'|'.join(_HECTARES)})( ?1)?\b"
+_CARBON = r"\b(carbon\w*|agcd?|acd|(t|mg|kg|g)?c(ha|m2)?|\w*co2\w*)\b"
+_OTHER_UNIT = rf"\b({'|'.join([*_TONNES, *_HECTARES])}|[kc]?m ?\d?|ft ?\d?|kt|gg|yr|year|10+|per)\b"
+
+_BEFORE = r"(plot|gps|cent(re|er)|decimal|point|utm|coord)*"
+_AFTER = r"(dd|deg|(decimal)?(degrees?)?|wgs(84)?|lowestmode|coord(inate)?|m|utm\d*[ns]?|l93|[en])"
+_AXES = {
+    "lon": "lon|long|lng|longitude?",
+    "lat": "lat|latitude?",
+    "x": "x|east|easting|(?<=utm)e",
+    "y": "y|north|northing|(?<=utm)n",
+}
+_NAMES = ("plot(id|name|no|nr|number|code)?|idplot", "shotnumber", "id", "name", "(site|point|sample)(id|name)?")
+
+
+def coordinate_columns(headings: list[str], *axes: str) -> list[list[int]]:
+    """The candidates for each axis, or nothing unless every axis has one."""
+    columns = [_matching(headings, rf"{_BEFORE}({_AXES[axis]}){_AFTER}{{0,3}}") for axis in axes]
+    return columns if all(columns) else []
+
+
+def is_header(headings: list[str]) -> bool:
+    return bool(coordinate_columns(headings, "lon", "lat") or coordinate_columns(headings, "x", "y"))
+
+
+def only(table: Table, columns: list[int], meaning: str, remedy: str = "Rename or remove all but one") -> int:
+    if len(columns) > 1:
+        named = " and ".join(repr(table.headings[column]) for column in columns)
+        raise LandgaugeError(f"{table.source}: {named} could each be {meaning}. {remedy}.")
+    return columns[0]
+
+
+def name_column(table: Table) -> int | None:
+    return next((column for pattern in _NAMES for column in _matching(table.headings, pattern)), None)
+
+
+def biomass_column(table: Table, field: str | None) -> tuple[int, float | None]:
+    """The column, and its factor to t/ha if the heading states a unit."""
+    worded = [re.sub(r"\b(agbd?+|biomass[ea]?+)(?=\w)", r"\1 ", words(heading)) for heading in table.headings]
+    if field:
+        columns = [column for column, heading in enumerate(table.headings) if heading == field]
+        columns = columns or _matching(table.headings, re.escape(words(field).replace(" ", "")))
+    else:
+        bare = [" ".join(re.sub(rf"{_DENSITY}|\b({_QUALIFIER})\b", "", each).split()) for each in worded]
+        columns = [column for column, each in enumerate(bare) if re.fullmatch(rf"({_BIOMASS})( (per )?ha)?", each)]
+    if not columns:
+        for column, each in enumerate(worded):  # a near miss explains more than a list of columns
+            if not field and re.match(rf"({_BIOMASS}|carbon|agc)\b", each):
+                _biomass_factor(table, column, each)
+        listed = ", ".join(heading for heading in table.headings[:40] if heading) or "none"
+        raise LandgaugeError(
+            f"{table.source} has no column {f'named {field!r}' if field else 'of biomass, such as agb_t_ha'} "
+            f"(it has {listed}). Name the column of above-ground biomass per area with --agb-field."
+        )
+    column = only(table, columns, "the biomass", "Give them different names, and choose one with --agb-field")
+    return column, _biomass_factor(table, column, worded[column])
+
+
+def size_column(table: Table) -> tuple[int, float, bool] | None:
+    """The column of plot sizes, its factor to metres or square metres, and whether it is an area."""
+    sizes = (("radius|rayon", _METRES, 1.0), ("(?<=plot)diameter", _METRES, 0.5), ("area|size", _HECTARES, 1e4))
+    for name, units, scale in sizes:
+        start = rf"(plot)?({name})(in)?"
+        columns = _matching(table.headings, start + r"\w{0,8}")
+        columns = [column for column in columns if any(re.match(r"\W*\d", row.text(column)) for row in table.rows)]
+        factors = {
+            column: factor
+            for column in columns
+            if (factor := _factor(units, re.sub(start, "", words(table.headings[column]).replace(" ", ""))))
+        }
+        if factors:
+            column = only(table, list(factors), "the plot size", "Remove all but one, or give --radius")
+            return column, factors[column] * scale, units is _HECTARES
+        if columns:
+            raise LandgaugeError(
+                f"{table.source}: the unit of {table.headings[columns[0]]!r} is not known. "
+                "Head the column radius_m, area_m2 or area_ha, or give --radius."
+            )
+    return None
+
+
+def _biomass_factor(table: Table, column: int, heading: str) -> float | None:
+    start = f"{table.source}: {table.headings[column]!r}"
+    if re.search(_CARBON, heading):
+        raise LandgaugeError(
+            f"{start} is carbon, not biomass. Give dry biomass (carbon divided by its fraction, usually 0.47) "
+            "in a column headed agb_t_ha."
+        )
+    unit = re.search(_DENSITY, heading)
+    if re.search(_OTHER_UNIT, re.sub(_DENSITY if unit else r"\b(per )?ha$", "", heading, count=1)):
+        raise LandgaugeError(
+            f"{start} is not in a known unit of biomass per area. Give t/ha, Mg/ha, kg/ha or kg/m2, "
+            "dividing a plot's total by its area."
+        )
+    if not unit:
+        return None
+    if unit["area"].startswith("ac") and unit["mass"] in ("t", "ton", "tons"):
+        raise LandgaugeError(f"{start} could be in short or metric tons. Convert it to t/ha or lb/acre.")
+    return _factor(_TONNES, unit["mass"]) / _factor(_HECTARES, unit["area"])
+
+
+def _factor(units: dict[str, float], unit: str) -> float:
+    return next((factor for pattern, factor in units.items() if re.fullmatch(pattern, unit)), 0.0)
+
+
+def _matching(headings: list[str], pattern: str) -> list[int]:
+    return [column for column, each in enumerate(headings) if re.fullmatch(pattern, words(each).replace(" ", ""))]
