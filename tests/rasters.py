@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import pyogrio
 import pytest
 import rasterio
+import shapely
 from affine import Affine
 
 BGRN = ("blue", "green", "red", "nir")
@@ -42,6 +44,22 @@ def write_scene(path, values=None, *, shape=(8, 8), **options):
     """By default blue 0.05, green 0.08, red 0.1 and near-infrared 0.4 everywhere."""
     values = flat(500, 800, 1000, 4000, shape=shape) if values is None else values
     return write(path, values, **{"names": BGRN, "scale": 1e-4, "nodata": 0, **options})
+
+
+def write_shapes(path, shapes, crs=UTM, fields=None, **options):
+    columns = [np.array(column, object if isinstance(column[0], str) else None) for column in (fields or {}).values()]
+    kinds = {shape.geom_type for shape in shapes} or {"Polygon"}
+    kind = kinds.pop() if len(kinds) == 1 else "Unknown"
+    encoded = np.array([shape.wkb for shape in shapes], object)
+    options |= {"driver": "KML"} if path.suffix == ".kml" else {}
+    pyogrio.raw.write(path, encoded, columns, list(fields or {}), crs=crs, geometry_type=kind, **options)
+    return path
+
+
+def square(col, row, width, height=None, size=10):
+    """A box given in the pixels of `placed(size)`."""
+    west, north = placed(size) @ (col, row)
+    return shapely.box(west, north - size * (height or width), west + size * width, north)
 
 
 def read(path):

@@ -9,6 +9,8 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "calibrate": "api.calibrate",
+    "report": "api.report",
     "demo": "api.demo",
     "evaluate": "api.evaluate",
     "info": "api.info",

@@ -28,12 +28,20 @@ def paths(value: SomePaths) -> list[Path]:
 
 
 def expanded(value: SomePaths) -> list[Path]:
-    """As `paths`, with the wildcards that a Windows shell leaves to the program."""
-    found = []
-    for path in paths(value):
-        matches = [] if path.exists() else sorted(glob.glob(str(path)))  # noqa: PTH207 (the pattern may be absolute)
-        found += [Path(match) for match in matches] or [path]
-    return found
+    """Paths that exist, with the wildcards that a Windows shell leaves to the program."""
+    return [match for each in paths(value) for match in _matches(each)]
+
+
+def _matches(named: Path) -> list[Path]:
+    if os.path.lexists(named):
+        return [named]
+    if re.match(r"[a-z][a-z0-9]+:[/\\]|[/\\]vsi", str(named)):
+        raise LandgaugeError(f"{named} is not a local path. Download it, and name the file or folder.")
+    # Brackets are more often part of a name than a wildcard, so they are tried as written first.
+    for pattern in (str(named).replace("[", "[[]"), str(named)):
+        if matches := sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207
+            return [Path(match) for match in matches]
+    raise LandgaugeError(f"{named} does not exist. Check the path.")
 
 
 def words(value: SomeWords) -> list[str]:

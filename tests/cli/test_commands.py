@@ -69,5 +69,6 @@ def test_a_disk_that_fills_up(site, tmp_path, command):
 def test_the_demo_runs_offline_and_says_that_it_is_simulated(tmp_path):
     result = run("demo", "--steps", 5, before="import os; os.environ['HF_HUB_OFFLINE'] = '1'", cwd=tmp_path)
     assert "simulated" in result.stdout, result.stderr
-    assert len(read(tmp_path / "landgauge-demo" / "map.tif")) == 8
+    assert len(read(tmp_path / "landgauge-demo" / "map.tif")) == 13
+    assert "Stand 1" in (tmp_path / "landgauge-demo" / "report.html").read_text("utf-8")
     assert (tmp_path / "landgauge-demo" / "map.png").stat().st_size > 100_000

@@ -1,5 +1,4 @@
 import numpy as np
-import pyogrio
 import pytest
 import rasterio
 import rasterio.shutil
@@ -8,15 +7,14 @@ from rasterio.warp import transform
 
 import landgauge
 from landgauge import LandgaugeError
-from tests.rasters import UTM, placed, read, write_scene
+from tests.rasters import UTM, placed, read, write_scene, write_shapes
 
 # Metres east and south of the scene's corner: an L that leaves out the south-east quarter of its box.
 CORNERS = np.array([(102, 102), (298, 102), (298, 198), (198, 198), (198, 298), (102, 298)])
 
 
 def save_shape(path, shape, crs, **options):
-    pyogrio.raw.write(path, shapely.to_wkb([shape]), [], [], crs=crs, geometry_type=shape.geom_type, **options)
-    return path
+    return write_shapes(path, [shape], crs, **options)
 
 
 @pytest.mark.parametrize(("name", "crs"), [("a.gpkg", UTM), ("a.geojson", "EPSG:4326"), ("a.shp", "EPSG:3857")])

@@ -24,7 +24,13 @@ def scene(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
-@given(arrays(np.float32, st.tuples(st.integers(1, 7), st.just(2), st.just(5)), elements=st.sampled_from([np.nan, 1, 2, 5, -3])))
+@given(
+    arrays(
+        np.float32,
+        st.tuples(st.integers(1, 7), st.just(2), st.just(5)),
+        elements=st.sampled_from([np.nan, 1, 2, 5, -3]),
+    )
+)
 def test_median_agrees_with_numpy(looks):
     np.testing.assert_array_equal(median(list(looks)), np.nanmedian(looks, axis=0))
 
@@ -67,7 +73,9 @@ def test_clouds_are_buffered_and_fill_is_not(scene, tmp_path):
     expected = np.full((40, 40), 2)
     expected[4:17, 4:17] = expected[30, 30] = 1
     for window in composite.grid.window.split(8, 8):
-        np.testing.assert_array_equal(composite.read_counted(["nir"], window)[1], window.view(expected, composite.grid.window))
+        np.testing.assert_array_equal(
+            composite.read_counted(["nir"], window)[1], window.view(expected, composite.grid.window)
+        )
 
 
 def test_one_overpass_across_midnight_counts_once(scene):

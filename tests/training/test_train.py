@@ -10,7 +10,7 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.models.description import read_description
 from landgauge.training import calculator, crops, loop, recipes
-from landgauge.training.blocks import SeenGround
+from landgauge.training.split import SeenGround
 from tests.rasters import BGRN, SHARED, flat, needs_shared, placed, read, write, write_scene
 
 
@@ -154,4 +154,4 @@ def test_twenty_pixel_lidar_plots_train_and_map_to_all_eight(train_tiny, tmp_pat
     scores = landgauge.evaluate(tmp_path / "model", **data)
     assert scores["metrics"]["height"]["mae"] < scores["baseline"]["height"]["mae"]
     result = landgauge.map(plots / "image" / "OSBS_9.tif", tmp_path / "map.tif", model=tmp_path / "model", scale=0.0001)
-    assert [band["valid_percent"] for band in result["statistics"].values()] == [100] * 8
+    assert [band["valid_percent"] for band in result["statistics"].values()] == [100] * 13

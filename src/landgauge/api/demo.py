@@ -5,14 +5,16 @@ from typing import Any
 from landgauge import parsing
 from landgauge.api.evaluate import evaluate
 from landgauge.api.map import map
+from landgauge.api.report import report
 from landgauge.api.train import train
 from landgauge.mapping.picture import draw_map
 from landgauge.outputs import check_output
 from landgauge.raster.file import reading
-from landgauge.simulation.files import save_heights, save_image
+from landgauge.simulation.files import save_heights, save_image, save_parcels
 from landgauge.simulation.landscape import simulate
 
 _SIZE, _SURVEYED_COLUMNS = 640, 416
+_PARCELS = 14
 _BACKBONE = "test_resnet"  # timm's smallest ResNet
 _STEPS, _MINUTES = 600, 1.0  # the clock ends it first only on a slow machine
 _FILES = {
@@ -22,13 +24,17 @@ _FILES = {
     "model": "model.safetensors",
     "map": "map.tif",
     "picture": "map.png",
+    "parcels": "simulated-parcels.geojson",
+    "report": "report.html",
+    "csv": "report.csv",
+    "geopackage": "report.gpkg",
 }
 
 
 def demo(
     output: parsing.SomePath = "landgauge-demo", *, steps: int = _STEPS, overwrite: bool = False
 ) -> dict[str, Any]:
-    """Simulate a landscape, train on its west, score on its east, and map and draw all of it. Downloads nothing."""
+    """Simulate a landscape, train on its west, score on its east, then map it and report on it. Downloads nothing."""
     folder = parsing.path(output)
     files = {role: folder / name for role, name in _FILES.items()}
     for path in files.values():
@@ -38,6 +44,7 @@ def demo(
     save_image(landscape, files["scene"])
     save_heights(landscape, files["training_heights"], slice(0, _SURVEYED_COLUMNS))
     save_heights(landscape, files["test_heights"], slice(_SURVEYED_COLUMNS, _SIZE))
+    save_parcels(landscape, files["parcels"], _PARCELS)
     train(
         image=files["scene"],
         height=files["training_heights"],
@@ -53,6 +60,7 @@ def demo(
     map(files["scene"], files["map"], model=files["model"], overwrite=True)
     with reading():
         draw_map(files["map"], files["picture"], "landgauge demo: a simulated landscape")
+    report(files["map"], zones=files["parcels"], output=files["report"], overwrite=True)
     return {
         "simulated": True,
         **{role: str(path) for role, path in files.items()},

@@ -1,6 +1,5 @@
 """`landgauge info`."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from landgauge import parsing
 from landgauge.api.inputs import check_stated_scaling
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import INDICES
+from landgauge.raster.container import decoded_tag
 from landgauge.raster.file import RasterFile, reading, require_georeferencing
 from landgauge.raster.grid import Grid, crs_name
 from landgauge.sensors.bands import BROAD_BANDS_NM, bands_for
@@ -100,14 +100,8 @@ def _map(file: RasterFile) -> dict[str, Any]:
             }
             for band in header.bands
         ],
-        "metadata": {key: _decoded(value) for key, value in header.tags.items() if not key.isupper()},
+        "metadata": {key: decoded_tag(value) for key, value in header.tags.items() if not key.isupper()},
     }
-
-
-def _decoded(text: str) -> Any:
-    with suppress(ValueError):
-        return json.loads(text)
-    return text
 
 
 def _model(path: Path) -> dict[str, Any]:

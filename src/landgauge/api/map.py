@@ -36,6 +36,7 @@ def map(
     height_unit: str | None = None,
     forest_type: parsing.SomePath | None = None,
     forest_codes: parsing.SomeWords | None = None,
+    allometry: parsing.SomePath | None = None,
     agb_a: float | None = None,
     agb_b: float | None = None,
     carbon_fraction: float | None = None,
@@ -60,7 +61,7 @@ def map(
         raise LandgaugeError(f"{target} would be a GeoTIFF. End its name in .tif; --preview adds a picture.")
     if model and height:
         raise LandgaugeError("--model and --height both give heights. Pass one of them.")
-    coefficients = BiomassOptions(forest_type, forest_codes, agb_a, agb_b, carbon_fraction)
+    coefficients = BiomassOptions(forest_type, forest_codes, agb_a, agb_b, carbon_fraction, allometry)
     if coefficients and not (model or height):
         raise LandgaugeError("Biomass and carbon need heights. Pass --model or --height too.")
     if isinstance(index, Mapping):
@@ -83,11 +84,16 @@ def map(
             source = MeasuredHeights(heights, biomass, imagery.grid)
             notes += heights.notes
             inputs += heights.file.paths
-        inputs += [Path(path) for path in (model, wavelengths, forest_type, aoi) if isinstance(path, str | Path)]
+        inputs += [
+            Path(path) for path in (model, wavelengths, forest_type, allometry, aoi) if isinstance(path, str | Path)
+        ]
         for path in [target, picture] if preview else [target]:
             check_output(path, overwrite=overwrite, inputs=inputs)
         if model:
             source = _model_source(parsing.path(model), imagery, coefficients, device, precision, notes)
+
+        if biomass.fitted and source:
+            biomass.fitted.require_same_heights(source.tags, imagery.grid, allometry)
 
         asked = None if variables is None else parsing.words(variables)
         chosen, left_out = select_variables(imagery, asked, own, source.names if source else ())
@@ -157,4 +163,4 @@ def _model_source(
     from landgauge.mapping.prediction import Predictions, Predictor
 
     predictor = Predictor.load(path, coefficients.resolve(description.coefficients), device, precision)
-    return Predictions(predictor, imagery.grid)
+    return Predictions(predictor.for_imagery(imagery), imagery.grid)

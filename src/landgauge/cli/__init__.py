@@ -1,11 +1,14 @@
 """The command line: parse, call `api`, print."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
 
 from landgauge.errors import LandgaugeError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _PROCESS_DEFAULTS = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors, which spares a page fault every 4 kB
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin on the cores that blocks need
@@ -18,6 +21,9 @@ def main() -> None:
 
     for name, value in _PROCESS_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # Loading torch makes a million objects that live to the end. Searching them for garbage costs over a second.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
     try:
         app(prog_name="landgauge")

@@ -84,6 +84,7 @@ def map(
     forest_codes: Annotated[
         str | None, option("That raster's codes (default 1=conifer,2=broadleaf,3=mixed).", "CODES")
     ] = None,
+    allometry: Annotated[Path | None, option("An allometry from `calibrate`.", "FILE")] = None,
     agb_a: shared.AgbA = None,
     agb_b: shared.AgbB = None,
     carbon_fraction: shared.CarbonFraction = None,
@@ -151,7 +152,7 @@ def evaluate(
     mask: Annotated[
         list[Path] | None, option("Score only where this raster, or folder of them, is not 0.", "PATH")
     ] = None,
-    classes: Annotated[str | None, option("Score only these codes of --mask, as in 6,7.", "CODES")] = None,
+    classes: shared.Classes = None,
     include_training: Annotated[
         bool, option("Also score ground that the model trained on.", None, "--include-training")
     ] = False,
@@ -171,3 +172,44 @@ def evaluate(
 ) -> None:
     """Score a model against measured heights."""
     _run("evaluate", printing.evaluate, locals())
+
+
+@app.command()
+def calibrate(
+    map: Annotated[Path, typer.Argument(metavar="MAP")],
+    plots: Annotated[str, option("Measured biomass: a CSV, Excel or vector file, or GEDI L4A.", "FILE")],
+    output: shared.Output,
+    crs: Annotated[
+        str | None, option("The CRS of a table's x and y (default: the map's).", "EPSG:CODE", "--crs")
+    ] = None,
+    radius: Annotated[float | None, option("Of plots that state none (default 12.5).", "METRES")] = None,
+    agb_field: Annotated[str | None, option("The column of biomass in t/ha, if its name is unusual.", "NAME")] = None,
+    overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Fit an allometry to field plots, for `map --allometry`."""
+    _run("calibrate", printing.calibrate, locals())
+
+
+@app.command()
+def report(
+    map: Annotated[Path, typer.Argument(metavar="MAP")],
+    zones: Annotated[str, option("Parcels as GeoPackage, Shapefile, GeoJSON or KML, in any CRS.", "VECTOR")],
+    output: shared.Output,
+    id_field: Annotated[str | None, option("The field that names each zone.", "NAME")] = None,
+    mask: Annotated[
+        str | None, option("Count only ground in these polygons, or where this raster is not 0.", "PATH")
+    ] = None,
+    classes: shared.Classes = None,
+    roots: Annotated[
+        str | None, option("Add roots: a ratio such as 0.24, or a forest such as boreal.", "RATIO")
+    ] = None,
+    since: Annotated[Path | None, option("Add the change since this map.", "EARLIER_MAP")] = None,
+    stable: Annotated[
+        str | None, option("Forest known not to have changed (default: found from the maps).", "PATH")
+    ] = None,
+    overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Total carbon by zone, with intervals, as a page, a CSV and a GeoPackage."""
+    _run("report", printing.report, locals())

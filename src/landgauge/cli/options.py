@@ -34,5 +34,7 @@ AgbA = Annotated[float | None, option("Your own a, in biomass (t/ha) = a x heigh
 AgbB = Annotated[float | None, option("Your own b.", "NUMBER")]
 CarbonFraction = Annotated[float | None, option("The share of biomass that is carbon (default 0.47).", "NUMBER")]
 
+Classes = Annotated[str | None, option("Keep only these codes of --mask, as in 6,7.", "CODES")]
+
 Device = Annotated[str | None, option("cpu, cuda or cuda:N (default: a GPU if there is one).", "NAME")]
 Precision = Annotated[str | None, option("float32, bfloat16 or float16 (default: the fastest here).", "NAME")]

@@ -16,6 +16,7 @@ _METRICS = {
     "psnr": "PSNR dB",
 }
 _MOST_BANDS_LISTED = 16
+_MOST_DROPPED_LISTED = 50
 
 
 def map(result: Result) -> str:
@@ -39,10 +40,36 @@ def evaluate(result: Result) -> str:
     return f"Scores on {result['pixels']:,} pixels:\n{_scores(result['metrics'], result['baseline'])}"
 
 
+def calibrate(result: Result) -> str:
+    (_, _), (_, of_b) = result["covariance"]
+    scores = result["cross_validation"]
+    lines = [
+        f"Wrote {result['output']}: biomass = {result['a']:.4g} x height ^ {result['b']:.3f} (b +/- {of_b**0.5:.2f}), "
+        f"from {result['plots']} {result['source']} and {result['heights']} heights.",
+        f"Cross-validated: RMSE {scores['rmse_t_ha']:.1f} t/ha, bias {scores['bias_t_ha']:+.1f} t/ha "
+        f"({scores['bias_percent']:+.1f}%), R2 {scores['r2']:.2f}.",
+        *(f"Dropped {plot['plot']}: {plot['reason']}." for plot in result["dropped"][:_MOST_DROPPED_LISTED]),
+    ]
+    unlisted = len(result["dropped"]) - _MOST_DROPPED_LISTED
+    return "\n".join([*lines, *([f"The file lists {unlisted} more that were dropped."] if unlisted > 0 else [])])
+
+
+def report(result: Result) -> str:
+    total = result["total"]
+    lines = [f"{len(result['zones'])} zones, {total['area_ha']:,.2f} ha, of which {total['mapped_ha']:,.2f} ha mapped."]
+    for key, label in (("carbon_t", "Above-ground carbon"), ("change_t", "Net change")):
+        if total.get(key) is not None:
+            low, high = total[f"{key}_low"], total[f"{key}_high"]
+            interval = "no interval" if low is None else f"90% interval {low:,.1f} to {high:,.1f}"
+            lines.append(f"{label}: {total[key]:,.1f} t C ({interval}); allometry {total['allometry']}.")
+    return "\n".join([*lines, f"Wrote {result['output']}, {result['csv']} and {result['geopackage']}."])
+
+
 def demo(result: Result) -> str:
     return (
         f"Trained on the west of a simulated landscape, and tested on its east.\n{evaluate(result)}\n"
-        f"Wrote {result['map']} and its picture, {result['picture']}."
+        f"Wrote {result['map']} and its picture, {result['picture']}.\n"
+        f"Open {result['report']} for the carbon of each simulated parcel."
     )
 
 
@@ -59,7 +86,7 @@ def info(result: Result) -> str:
         fields["bands"] = f"{len(bands)} (--json lists them)"
     else:
         tables.append(_table(bands))
-    fields |= result.get("metadata", {})
+    fields |= {key: value for key, value in result.get("metadata", {}).items() if key != "model_uncertainty"}
     return "\n".join([*(f"{key.replace('_', ' '):<18}{_text(value)}" for key, value in fields.items()), *tables])
 
 

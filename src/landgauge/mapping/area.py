@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import shapely
@@ -14,6 +13,7 @@ from rasterio.crs import CRS
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import LONLAT, Grid, Window
+from landgauge.vector.features import in_pixels, read_polygons
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,13 @@ class Area:
     shapes: np.ndarray
     crs: CRS | None
     """None for a box given in the scene's own coordinates."""
-    path: Path | None = None
 
     @classmethod
     def parse(cls, value: parsing.SomePath | Sequence[float]) -> "Area":
         """A file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789+-.,; ")):
-            from landgauge.vector.features import read_polygons, split_layer
-
-            return cls(str(value), *read_polygons(str(value)), split_layer(str(value))[0])
+            found = read_polygons(str(value))
+            return cls(str(value), found.shapes, found.crs)
         box = parsing.numbers(value.replace(" ", ",") if isinstance(value, str) else value, "--aoi")
         in_degrees = len(box) == 4 and max(map(abs, box[::2])) <= 180 and max(map(abs, box[1::2])) <= 90
         if in_degrees and box[0] > box[2]:
@@ -41,11 +39,7 @@ class Area:
 
     def on(self, grid: Grid) -> "Outline | None":
         """The area in the pixels of a grid; None if it misses the grid."""
-        from landgauge.vector.features import reproject
-
-        shapes = reproject(self.shapes, self.crs, grid.crs) if self.crs else self.shapes
-        shapes = shapely.transform(shapes, lambda points: grid.pixels_of(points[:, 0], points[:, 1], grid.crs).T)
-        shapes = shapely.intersection(shapely.make_valid(shapes), _box(grid.window))
+        shapes = shapely.intersection(in_pixels(self.shapes, self.crs, grid), shapely.box(*grid.window.bounds))
         shapes = shapes[shapely.area(shapes) > 1e-6]
         if not len(shapes):
             return None
@@ -63,12 +57,8 @@ class Outline:
 
     def touches(self, window: Window) -> np.ndarray:
         """Pixels that lie at least partly inside, so that a parcel's total can use its edge pixels."""
-        near = self.shapes.geometries[self.shapes.query(_box(window))]
+        near = self.shapes.geometries[self.shapes.query(shapely.box(*window.bounds))]
         if not len(near):
             return np.zeros(window.shape, bool)
         placed = Affine.translation(window.col, window.row)
         return features.geometry_mask(near, window.shape, placed, all_touched=True, invert=True)
-
-
-def _box(window: Window) -> shapely.Polygon:
-    return shapely.box(window.col, window.row, window.col + window.width, window.row + window.height)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from landgauge.physics.allometry import CARBON_FRACTION, FOREST_TYPES, Allometry
 from landgauge.raster.file import RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid
 from landgauge.raster.resample import resample
+
+if TYPE_CHECKING:
+    from landgauge.mapping.fitted import FittedAllometry
 
 _STANDARD_CODES = dict(enumerate(FOREST_TYPES))
 
@@ -25,6 +28,7 @@ class Biomass:
     carbon_fraction: float = CARBON_FRACTION
     types: RasterFile | None = None
     codes: Mapping[int, str] = field(default_factory=lambda: _STANDARD_CODES)
+    fitted: "FittedAllometry | None" = None
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Biomass":
@@ -36,7 +40,8 @@ class Biomass:
         types: dict[str, Any] = (
             {"forest_types": Path(self.types.uri).name, "codes": dict(self.codes)} if self.types else {}
         )
-        return {"allometries": allometries, "carbon_fraction": self.carbon_fraction, **types}
+        fitted = {"fitted": self.fitted.model_dump()} if self.fitted else {}
+        return {"allometries": allometries, "carbon_fraction": self.carbon_fraction, **types, **fitted}
 
     def require_overlap(self, grid: Grid, name: object) -> None:
         if self.types:
@@ -46,8 +51,8 @@ class Biomass:
         """Biomass under each allometry, to be resampled if need be and then passed to `choose`."""
         return [allometry.agb(height_m) for allometry in self.allometries.values()]
 
-    def choose(self, candidates: list[np.ndarray], grid: Grid) -> dict[str, np.ndarray]:
-        """`agb` and `carbon`, from the candidate of each pixel's forest type."""
+    def choose(self, candidates: list[np.ndarray], grid: Grid) -> np.ndarray:
+        """The candidate of each pixel's forest type."""
         agb = candidates[0]
         if self.types:
             codes = read_classes(self.types, grid)
@@ -60,7 +65,7 @@ class Biomass:
             by_name = dict(zip(self.allometries, candidates, strict=True))
             for code, name in self.codes.items():
                 agb = np.where(codes == code, by_name[name], agb)
-        return {"agb": agb, "carbon": agb * self.carbon_fraction}
+        return agb
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class BiomassOptions:
     agb_a: float | None = None
     agb_b: float | None = None
     carbon_fraction: float | None = None
+    allometry: parsing.SomePath | None = None
 
     def __bool__(self) -> bool:
         return self != BiomassOptions()
@@ -82,6 +88,13 @@ class BiomassOptions:
         fraction = base.carbon_fraction if self.carbon_fraction is None else self.carbon_fraction
         if not 0 < fraction <= 1:
             raise LandgaugeError(f"--carbon-fraction is {fraction}. Give a share from 0 to 1, such as 0.47.")
+        if self.allometry:
+            from landgauge.mapping.fitted import read_allometry
+
+            if self != BiomassOptions(carbon_fraction=self.carbon_fraction, allometry=self.allometry):
+                raise LandgaugeError("--allometry sets a and b. Leave out --forest-type, --agb-a and --agb-b.")
+            fitted = read_allometry(parsing.path(self.allometry))
+            return Biomass({"fitted": Allometry(fitted.a, fitted.b)}, fraction, fitted=fitted)
         name = str(self.forest_type or "general").lower()
         if self.forest_codes and name in FOREST_TYPES:
             raise LandgaugeError("--forest-codes explains a raster. Give that raster as --forest-type.")

@@ -65,9 +65,13 @@ class HeightRaster:
         return str(self.file)
 
     def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
-        """`height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling."""
+        """`height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling.
+
+        A fitted allometry is the exception: it was fitted to a map's resampled heights, and holds for those.
+        """
         layers = resample(partial(self._read, biomass), 1 + len(biomass.allometries), self.file.grid, grid)
-        return {"height": layers[0], **biomass.choose(list(layers[1:]), grid)}
+        agb = biomass.choose(biomass.candidates(layers[0]) if biomass.fitted else list(layers[1:]), grid)
+        return {"height": layers[0], "agb": agb, "carbon": agb * biomass.carbon_fraction}
 
     def verify(self) -> None:
         """Refuse the file if the values read so far cannot be canopy heights in its unit."""

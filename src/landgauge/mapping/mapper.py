@@ -1,6 +1,5 @@
 """Imagery to a map file, block by block."""
 
-import json
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -113,14 +112,14 @@ class Mapper:
 
     def _cache_bytes(self) -> int:
         """Room for one row of the stored blocks of every file whose blocks straddle the map's."""
-        rows = self.block_shape[0]
+        block = Window(0, 0, *self.block_shape)
+        margins = self.source is not None and self.source.reach(block) != block.intersection(self.imagery.grid.window)
         files = [*self.imagery.files_for(self._read_bands), *(self.source.files if self.source else ())]
-        return sum(file.row_bytes(rows) for file in files if self._straddles(file)) * 9 // 8
+        return sum(file.row_bytes(block.height) for file in files if margins or self._straddles(file)) * 9 // 8
 
     def _straddles(self, file: RasterFile) -> bool:
         if isinstance(self.imagery, Composite) or file.header.driver == "VRT":
             return True
-        # A model's margins reach into neighbouring tiles, but decoding those again costs little beside the network.
         placed = file.grid.aligned_window(self.imagery.grid[self.window])
         return placed is None or any(
             start % stored or length % stored
@@ -140,9 +139,9 @@ class Mapper:
     def _blank(self, window: Window) -> dict[str, np.ndarray]:
         return {variable.name: np.full(window.shape, np.nan, np.float32) for variable in self.outputs}
 
-    def _tags(self) -> dict[str, str]:
+    def _tags(self) -> dict[str, object]:
         scenes = scenes_of(self.imagery)
-        tags = {
+        return {
             "landgauge_version": __version__,
             "scenes": [
                 {
@@ -161,8 +160,4 @@ class Mapper:
                 if variable.name not in VARIABLES
             },
             **(self.source.tags if self.source else {}),
-        }
-        return {
-            key: json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
-            for key, value in tags.items()
         }

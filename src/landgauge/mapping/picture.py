@@ -1,50 +1,72 @@
 """A map's bands side by side in one PNG, with colour bars and units."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from landgauge.outputs import atomic
-from landgauge.physics.variables import CLEAR_COUNT, VARIABLES, Variable
+from landgauge.physics.variables import CLEAR_COUNT, UNCERTAINTY, VARIABLES, Variable
 from landgauge.raster.file import RasterFile
+from landgauge.raster.grid import Grid, Window
 
-_PANEL_PIXELS = 600
+_PANEL_PIXELS = 700
 _NO_DATA_COLOUR = "0.75"
 
 
 def draw_map(source: Path, target: Path, title: str) -> None:
+    """The bands that describe uncertainty are drawn only if the map has no others."""
     file = RasterFile(source)
-    bands, grid = file.header.bands, file.grid
-    shrink = max(*grid.shape, _PANEL_PIXELS) / _PANEL_PIXELS
-    with file.dataset() as dataset:
-        layers = dataset.read(out_shape=(len(bands), *(math.ceil(side / shrink) for side in grid.shape)))
+    grid, further = file.grid, {variable.name for variable in UNCERTAINTY}
+    bands = [band for band in file.header.bands if band.description not in further] or list(file.header.bands)
+    layers, _ = read_overview(file, [band.index for band in bands], grid.window)
 
     rows = math.ceil(len(bands) / 4)
     cols = math.ceil(len(bands) / rows)
-    across_m, down_m = grid.pixel_size_m
-    tallness = min(max(grid.height * down_m / (grid.width * across_m), 0.4), 2)
+    width_km, height_km = np.multiply(grid.pixel_size_m, (grid.width, grid.height)) / 1000
+    tallness = min(max(height_km / width_km, 0.4), 2)
     figure = Figure(figsize=(max(3.6 * cols, 6), (2.8 * tallness + 0.4) * rows + 0.7), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    figure.supxlabel(
-        f"{grid.width * across_m / 1000:.3g} km by {grid.height * down_m / 1000:.3g} km. Grey: no data or cloud.",
-        fontsize="small",
-    )
+    figure.supxlabel(f"{width_km:.3g} km by {height_km:.3g} km. Grey: no data, cloud or shadow.", fontsize="small")
     known = VARIABLES | {CLEAR_COUNT.name: CLEAR_COUNT}
     for position, (band, layer) in enumerate(zip(bands, layers, strict=True), 1):
         variable = known.get(band.description) or Variable(band.description, band.description)
-        valid = layer[np.isfinite(layer)]
-        low, high = np.percentile(valid, [1, 99]) if valid.size else (0, 1)
-        axes = figure.add_subplot(rows, cols, position, title=variable.title, xticks=[], yticks=[])
-        shown = axes.imshow(
-            layer,
-            colormaps[variable.colours].with_extremes(bad=_NO_DATA_COLOUR),
-            vmin=0 if variable.unit else low,
-            vmax=max(high, 1e-3) if variable.unit else high,
-            aspect=down_m / across_m,
-        )
-        figure.colorbar(shown, cax=axes.inset_axes((1.03, 0, 0.05, 1)), label=variable.unit or "index")
+        draw_layer(figure.add_subplot(rows, cols, position), layer, variable, grid, grid.window)
     with atomic(target) as scratch:
         figure.savefig(scratch, format="png", dpi=100)
+
+
+def read_overview(file: RasterFile, indexes: Sequence[int], window: Window) -> tuple[np.ndarray, Grid]:
+    """A window at no more pixels than a picture shows, and the grid of those pixels."""
+    shrink = max(*window.shape, _PANEL_PIXELS) / _PANEL_PIXELS
+    height, width = (math.ceil(side / shrink) for side in window.shape)
+    with file.dataset() as dataset:
+        layers = dataset.read(list(indexes), window=window.ranges, out_shape=(len(indexes), height, width), masked=True)
+    return layers.astype(np.float32).filled(np.nan), file.grid[window].rescaled(
+        window.width / width, window.height / height
+    )
+
+
+def draw_layer(
+    axes: Axes, layer: np.ndarray, variable: Variable, grid: Grid, window: Window, *, centred: bool = False
+) -> None:
+    """The axes take the grid's pixel coordinates, so that outlines can be drawn over them."""
+    valid = layer[np.isfinite(layer)]
+    low, high = np.percentile(valid, [1, 99]) if valid.size else (0, 1)
+    if variable.unit:
+        high = max(high, -low, 1e-3)
+        low = -high if centred else 0
+    shown = axes.imshow(
+        layer,
+        colormaps[variable.colours].with_extremes(bad=_NO_DATA_COLOUR),
+        vmin=low,
+        vmax=high,
+        aspect=grid.pixel_size_m[1] / grid.pixel_size_m[0],
+        extent=(window.col, window.col + window.width, window.row + window.height, window.row),
+    )
+    axes.set(title=variable.title, xticks=[], yticks=[])
+    axes.figure.colorbar(shown, cax=axes.inset_axes((1.03, 0, 0.05, 1)), label=variable.unit or "index")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,20 +11,24 @@ import torch
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.fit import grid_at
+from landgauge.mapping.novelty import remoteness, remoteness_of_dates, unfamiliar
 from landgauge.models.acceleration import accelerate
-from landgauge.models.description import Description
+from landgauge.models.description import Description, checksum
 from landgauge.models.hardware import choose_device, choose_precision
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import load_model
 from landgauge.physics.allometry import expectation
-from landgauge.physics.variables import STRUCTURE
+from landgauge.physics.intervals import Z90, Stretch, novelty, widening
+from landgauge.physics.variables import STRUCTURE, UNCERTAINTY
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import usable_cores
 from landgauge.raster.resample import Reader, read_mirrored, resample
+from landgauge.sensors.composite import Imagery, scenes_of
 
 _MOST_WINDOWS_AT_ONCE = 4  # each takes some 300 MB; further cores work inside the windows
 _RESAMPLING_REACH = 3
+_QUANTILE_LAYERS = ("height_low", "height", "height_high")
 _STRUCTURE = tuple(variable.name for variable in STRUCTURE)
 
 
@@ -33,7 +37,9 @@ class Predictor:
     network: WindowedNetwork
     description: Description
     biomass: Biomass
-    name: str = ""
+    file: Mapping[str, str] = field(default_factory=dict)
+    """The name and checksum of the model's file, for a map's metadata."""
+    least_remoteness: float = 0.0
 
     @classmethod
     def load(
@@ -43,10 +49,16 @@ class Predictor:
         where = choose_device(device)
         arithmetic = choose_precision(where, precision)
         windowed = WindowedNetwork(accelerate(network, where, arithmetic), description.tiling, where, arithmetic)
-        return cls(windowed, description, biomass or Biomass.from_record(description.coefficients), path.name)
+        file = {"model": path.name, "model_sha256": checksum(path)}
+        return cls(windowed, description, biomass or Biomass.from_record(description.coefficients), file)
+
+    def for_imagery(self, imagery: Imagery) -> "Predictor":
+        dates = [scene.date for scene in scenes_of(imagery)]
+        return replace(self, least_remoteness=remoteness_of_dates(dates, self.description.inputs.dates))
 
     @property
-    def names(self) -> list[str]:
+    def variables(self) -> list[str]:
+        """Those that can be scored against measurements."""
         return list(dict.fromkeys([*self.description.learned, *_STRUCTURE]))
 
     def context(self, window: Window) -> Window:
@@ -56,34 +68,44 @@ class Predictor:
         return core.padded(self.description.tiling.margin)
 
     def predict(self, read: Reader, grid: Grid, window: Window) -> dict[str, np.ndarray]:
-        """The learned variables, then the height's candidates for biomass unless that is learned too.
+        """What the network says, and how familiar the imagery is to it.
 
         `grid` has the model's pixel size. Missing pixels get values too, which the caller discards.
         """
         context = self.context(window)
         image = read_mirrored(read, grid, context)
         core = context.padded(-self.description.tiling.margin)
-        layers = {}
+        layers: dict[str, np.ndarray] = {}
         for name, predicted in self.network(image).items():
             quantiles = window.view(predicted, core)
             if name in _STRUCTURE:
                 np.maximum(quantiles, 0, out=quantiles)
-            layers[name] = quantiles[len(quantiles) // 2]
-            if name == "height" and "agb" not in self.description.learned:
-                # The quantiles are learned separately, and can cross.
-                np.fmin(quantiles[0], quantiles[1], out=quantiles[0])
-                np.fmax(quantiles[2], quantiles[1], out=quantiles[2])
-                layers |= dict(
-                    zip(self.biomass.allometries, map(expectation, self.biomass.candidates(quantiles)), strict=True)
-                )
+            layers |= dict(zip(_QUANTILE_LAYERS if len(quantiles) > 1 else [name], quantiles, strict=True))
+        if self.description.uncertainty:
+            layers["unfamiliar"] = unfamiliar(image, context, window, self.description)
+            layers["remoteness"] = remoteness(grid, window, self.description, self.least_remoteness)
         return layers
 
     def finish(self, layers: dict[str, np.ndarray], grid: Grid) -> dict[str, np.ndarray]:
         """Turn what `predict` gave, resampled or not, into variables."""
         if "agb" in layers:
             return layers
-        candidates = [layers.pop(name) for name in self.biomass.allometries]
-        return layers | self.biomass.choose(candidates, grid)
+        quantiles, uncertainty = quantiles_of(layers), self.description.uncertainty
+        low, high = (uncertainty.distribution if uncertainty else Stretch()).apply(quantiles)
+        at_quantiles = self.biomass.choose(self.biomass.candidates(np.stack([low, quantiles[1], high])), grid)
+        agb = expectation(at_quantiles)
+        result = layers | {"agb": agb, "carbon": agb * self.biomass.carbon_fraction}
+        if uncertainty:
+            result["unfamiliar"] = np.round(layers["unfamiliar"])
+            wider = widening(novelty(result["unfamiliar"], layers["remoteness"]))
+            result["height_low"], result["height_high"] = uncertainty.interval.apply(quantiles, wider)
+            factor = uncertainty.biomass.factor if uncertainty.biomass else 1.0
+            result["agb_sd"] = (at_quantiles[2] - at_quantiles[0]) * wider * (factor / (2 * Z90))
+        return result
+
+
+def quantiles_of(layers: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.stack([layers[name] for name in _QUANTILE_LAYERS])
 
 
 @dataclass(frozen=True)
@@ -95,7 +117,8 @@ class Predictions:
 
     @property
     def names(self) -> Sequence[str]:
-        return self.predictor.names
+        further = UNCERTAINTY if self.predictor.description.uncertainty else ()
+        return [*self.predictor.variables, *(variable.name for variable in further)]
 
     @property
     def bands(self) -> Sequence[str]:
@@ -112,14 +135,15 @@ class Predictions:
     @property
     def tags(self) -> Mapping[str, object]:
         description = self.predictor.description
-        nominal = description.inputs.nominal_scale
+        nominal, errors = description.inputs.nominal_scale, description.uncertainty
         return {
-            "model": self.predictor.name,
+            **self.predictor.file,
             "model_preset": description.preset,
             "model_backbone": description.architecture.backbone,
             "model_learned": description.learned,
             "model_validation": description.validation,
             "coefficients": self.predictor.biomass.record(),
+            **({"model_uncertainty": errors.model_dump(exclude={"familiarity"})} if errors else {}),
             **({"nominal_scale": nominal} if nominal else {}),
         }
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.variables import VARIABLES, Variable
+from landgauge.physics.variables import STRUCTURE, VARIABLES, Variable
 from landgauge.sensors.composite import Imagery
 
 
@@ -26,7 +26,8 @@ def select_variables(
             chosen.append(variable)
         elif variable.formula is None:
             if asked is not None:
-                raise LandgaugeError(f"{name} cannot be computed from {imagery} alone. Pass --model or --height.")
+                remedy = "--model or --height" if variable in STRUCTURE else "a --model of the default preset"
+                raise LandgaugeError(f"{name} cannot be computed from {imagery} alone. Pass {remedy}.")
         elif variable.needs_reflectance and not imagery.unit.is_reflectance:
             unscaled.append(name.upper())
         else:

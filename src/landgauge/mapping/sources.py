@@ -61,6 +61,7 @@ class MeasuredHeights:
     @property
     def tags(self) -> Mapping[str, object]:
         source = {"heights": Path(str(self.heights)).name, "heights_unit": self.heights.unit}
+        source |= {"heights_date": str(self.heights.date)} if self.heights.date else {}
         return {**source, "coefficients": self.biomass.record()}
 
     def running(self) -> AbstractContextManager[int | None]:

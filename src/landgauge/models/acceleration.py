@@ -32,7 +32,14 @@ def _use_winograd(network: Calculator) -> None:
         elif reached and name.startswith("backbone."):
             layer.to(memory_format=torch.contiguous_format)
         elif isinstance(layer, nn.MaxPool2d):
-            layer.register_forward_hook(lambda _layer, _inputs, pooled: pooled.contiguous())
+            layer.register_forward_hook(lambda _layer, _inputs, pooled: _channels_first(pooled))
+
+
+def _channels_first(features: torch.Tensor) -> torch.Tensor:
+    """As `contiguous`, but through torch's blocked transpose of a matrix, which is twice as fast."""
+    if len(features) > 1 or not features.is_contiguous(memory_format=torch.channels_last):
+        return features.contiguous()
+    return features.permute(0, 2, 3, 1).flatten(0, 2).t().contiguous().view(features.shape)
 
 
 def _winograd_pays() -> bool:
@@ -55,7 +62,7 @@ class _WinogradConvolution(nn.Module):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         # With more than one image NNPACK would pick its slower training kernels.
         images = [
-            torch._nnpack_spatial_convolution(image.contiguous(), self.weight, self.bias, [1, 1])
-            for image in features.split(1)
+            torch._nnpack_spatial_convolution(image, self.weight, self.bias, [1, 1])
+            for image in _channels_first(features).split(1)
         ]
         return images[0] if len(images) == 1 else torch.cat(images)

@@ -68,14 +68,17 @@ class Tokeniser(nn.Module):
 
     def forward(self, stages: Sequence[torch.Tensor]) -> torch.Tensor:
         """Tokens as (batch, row, column, channel)."""
-        projected = [projection(stage) for projection, stage in zip(self.projections, stages, strict=True)]
+        projected = [
+            projection(stage.contiguous(memory_format=torch.channels_last))
+            for projection, stage in zip(self.projections, stages, strict=True)
+        ]
         tokens = projected.pop()
         for finer in reversed(projected):
             if tokens.shape != finer.shape:
                 tokens = functional.interpolate(tokens, finer.shape[-2:], mode="bilinear")
             tokens = tokens + finer
         if self.mix is not None:
-            tokens = tokens + self.mix(tokens.relu())
+            tokens = tokens + self.mix(tokens.relu()).contiguous(memory_format=torch.channels_last)
         return tokens.permute(0, 2, 3, 1).contiguous()
 
 

@@ -1,5 +1,7 @@
 """Everything besides weights that is needed to use a model rightly. Reading it does not load torch."""
 
+import datetime as dt
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, Posit
 from safetensors import SafetensorError, safe_open
 
 from landgauge.errors import LandgaugeError
+from landgauge.physics.correlation import ErrorModel
+from landgauge.physics.intervals import Stretch
 from landgauge.physics.units import Unit
 
 FORMAT_VERSION = 1
@@ -47,6 +51,7 @@ class Inputs(Record):
     mean: tuple[float, ...]
     deviation: tuple[PositiveFloat, ...]
     pixel_size_m: PositiveFloat
+    dates: tuple[dt.date, ...] = ()
     nominal_scale: float | None = None
     """What stood in for a calibration when SAVI and EVI targets were made from display values."""
 
@@ -75,6 +80,25 @@ class Split(Record):
     footprints: tuple[Footprint, ...]
 
 
+class Familiarity(Record):
+    """Examples of what patches of the training imagery look like, each feature divided by its `scale`."""
+
+    scale: list[PositiveFloat]
+    examples: list[list[float]]
+    reach: PositiveFloat
+
+
+class Uncertainty(Record):
+    distribution: Stretch
+    """Gives the quantiles over which biomass is averaged."""
+    interval: Stretch
+    biomass: ErrorModel | None
+    familiarity: Familiarity | None
+    scatter_top_m: float
+    scatter: list[list[int]]
+    """Validation pixels by measured height (rows) and predicted height, in equal bins from 0 to `scatter_top_m`."""
+
+
 class Description(Record):
     format_version: int = FORMAT_VERSION
     preset: str
@@ -87,12 +111,19 @@ class Description(Record):
     """Of each variable on the training ground: the predictor that a model has to beat."""
     coefficients: dict[str, Any]
     """The allometry and carbon fraction behind the biomass and carbon of training and validation."""
+    uncertainty: Uncertainty | None = None
     training: dict[str, Any] = {}
     validation: dict[str, dict[str, float | None]] = {}
 
     @property
     def learned(self) -> list[str]:
         return [output.name for output in self.outputs]
+
+
+def checksum(path: Path) -> str:
+    """Tells one model from another, whatever their files are called."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_description(path: Path) -> Description:

@@ -35,5 +35,12 @@ STRUCTURE = (
     Variable("agb", "Above-ground biomass", "t/ha", colours="YlGn"),
     Variable("carbon", "Above-ground carbon", "t C/ha", colours="YlOrBr"),
 )
+UNCERTAINTY = (
+    Variable("height_low", "Height, low end of 90%", "m"),
+    Variable("height_high", "Height, high end of 90%", "m"),
+    Variable("agb_sd", "Standard error of biomass", "t/ha", colours="magma"),
+    Variable("unfamiliar", "Unlike the training imagery", "flag", colours="Reds"),
+    Variable("remoteness", "Far from the training ground", "share", colours="Reds"),
+)
 CLEAR_COUNT = Variable("clear_count", "Clear observations", "count", colours="cividis")
-VARIABLES = {variable.name: variable for variable in (*INDICES, *STRUCTURE)}
+VARIABLES = {variable.name: variable for variable in (*INDICES, *STRUCTURE, *UNCERTAINTY)}

@@ -1,8 +1,10 @@
 """The GeoTIFF around a map's tiles. GDAL words the geographic tags and tifffile lays out the directories."""
 
 import io
+import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
@@ -86,7 +88,7 @@ class Container:
         profile = {"driver": "GTiff", "height": 1, "width": 1, "count": len(self.bands), "dtype": "float32"}
         with MemoryFile() as memory:
             with memory.open(**profile, crs=self.grid.crs, transform=self.grid.transform, nodata=np.nan) as sample:
-                sample.update_tags(**self.tags)
+                sample.update_tags(**{key: _encoded_tag(value) for key, value in self.tags.items()})
                 sample.descriptions = [band.name for band in self.bands]
                 sample.units = [band.unit for band in self.bands]
                 for index, band in enumerate(self.bands, 1):
@@ -97,6 +99,17 @@ class Container:
                     for tag in tiff.pages.first.tags
                     if tag.code in _GEO_TAGS
                 }
+
+
+def decoded_tag(text: str) -> Any:
+    """A tag that holds a JSON list or object as that; any other as text."""
+    with suppress(ValueError):
+        return json.loads(text) if text.startswith(("{", "[")) else text
+    return text
+
+
+def _encoded_tag(value: object) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
 
 
 def _raw(value: Any) -> Any:

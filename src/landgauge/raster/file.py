@@ -1,5 +1,6 @@
 """One raster file: its header, and stored numbers read safely from any thread."""
 
+import math
 import os
 import threading
 import warnings
@@ -19,6 +20,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid, Window
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc")
+_HUGE = 1e30
 _OPEN_FILES = 128  # below macOS's default limit of 256
 _LEAST_CACHE_BYTES = 16 << 20
 _MOST_CACHE_BYTES = 1 << 30
@@ -117,26 +119,31 @@ class RasterFile:
         with self.dataset(private=self._on_whole_blocks(window)) as source:
             dtypes = {self.header.bands[index - 1].dtype for index in indexes}
             if len(dtypes) == 1:
-                return source.read(list(indexes), window=_ranges(window))
-            return np.stack([source.read(index, window=_ranges(window)) for index in indexes])
+                return source.read(list(indexes), window=window.ranges)
+            return np.stack([source.read(index, window=window.ranges) for index in indexes])
 
     def read_values(self, indexes: Sequence[int], window: Window, fill: Iterable[float] = ()) -> np.ndarray:
         """Stored numbers as floats, NaN at nodata, at `fill`, under the mask band and where not finite."""
         stored = self.read(indexes, window)
         with np.errstate(over="ignore"):
-            values = stored.astype(np.float32)
+            values = stored.astype(np.float32, copy=False)
         for layer, numbers, index in zip(values, stored, indexes, strict=True):
             nodata = self.header.bands[index - 1].nodata
-            for code in {*fill, *([] if nodata is None else [nodata])}:
+            for code in {*fill, *([] if nodata is None or math.isnan(nodata) else [nodata])}:
                 # A whole code is compared as an integer, which spares widening the band.
                 with np.errstate(over="ignore"):
                     np.copyto(layer, np.nan, where=numbers == (int(code) if _is_small_whole(code) else code))
-        if stored.dtype.kind == "f":
-            np.copyto(values, np.nan, where=np.abs(values) > 1e30)  # infinities, and fill that nobody declared
+            # Infinities, and fill that nobody declared.
+            if stored.dtype.kind == "f" and max(np.fmax.reduce(layer, None), -np.fmin.reduce(layer, None)) > _HUGE:
+                np.copyto(layer, np.nan, where=np.abs(layer) > _HUGE)
         if self.header.has_mask_band:
             with self.dataset() as source:
-                np.copyto(values, np.nan, where=source.read_masks(1, window=_ranges(window)) == 0)
+                np.copyto(values, np.nan, where=source.read_masks(1, window=window.ranges) == 0)
         return values
+
+    @property
+    def is_striped(self) -> bool:
+        return self.header.block_shape[1] == self.grid.width
 
     def row_bytes(self, rows: int) -> int:
         """Decoded size of the stored blocks that a full-width stripe of this many rows can touch."""
@@ -196,10 +203,6 @@ def close_files() -> None:
 @lru_cache(maxsize=_OPEN_FILES)
 def _open(file: RasterFile, lane: int) -> tuple[rasterio.DatasetReader, threading.Lock]:
     return rasterio.open(file.uri), threading.Lock()
-
-
-def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
-    return (window.row, window.row + window.height), (window.col, window.col + window.width)
 
 
 def _is_small_whole(code: float) -> bool:

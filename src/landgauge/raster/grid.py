@@ -35,6 +35,16 @@ class Window(NamedTuple):
     def area(self) -> int:
         return self.height * self.width
 
+    @property
+    def ranges(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """As rasterio takes a window."""
+        return (self.row, self.row + self.height), (self.col, self.col + self.width)
+
+    @property
+    def bounds(self) -> tuple[int, int, int, int]:
+        """As shapely takes a box, in pixel coordinates."""
+        return self.col, self.row, self.col + self.width, self.row + self.height
+
     def padded(self, margin: int) -> "Window":
         return Window(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
 

@@ -1,12 +1,9 @@
 """From paths to scenes."""
 
 import datetime as dt
-import glob
 import os
-import re
 from collections.abc import Hashable
 from dataclasses import replace
-from pathlib import Path
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
@@ -43,7 +40,7 @@ def open_scene(
 
 def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
     """Every scene in these files, folders and archives, once each."""
-    named = [match for path in parsing.paths(paths) for match in _existing(path)]
+    named = parsing.expanded(paths)
     if not named:
         raise LandgaugeError("No scene was given. Name a product or a raster.")
     # `folder/*` also names the sidecars.
@@ -55,18 +52,6 @@ def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
         for identity, scene in found.items():
             scenes.setdefault(identity, replace(scene, path=path) if len(found) == 1 else scene)
     return [overrides.apply(scene) for scene in without_vrt_twins(list(scenes.values()))]
-
-
-def _existing(path: Path) -> list[Path]:
-    if os.path.lexists(path):
-        return [path]
-    if re.match(r"[a-z][a-z0-9]+:[/\\]|[/\\]vsi", str(path)):
-        raise LandgaugeError(f"{path} is not a local path. Download the scene, and name the file or folder.")
-    # Brackets are more often part of a name than a wildcard, so they are tried as written first.
-    for pattern in (str(path).replace("[", "[[]"), str(path)):
-        if matches := sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207
-            return [Path(match) for match in matches]
-    raise LandgaugeError(f"{path} does not exist. Check the path.")
 
 
 def _identity(scene: Scene) -> Hashable:

@@ -23,6 +23,7 @@ class Landscape:
     height_m: np.ndarray
     cloud: np.ndarray
     """True under the cloud and under its shadow."""
+    parcels: np.ndarray
 
 
 def simulate(size: int, seed: int, *, cloudy: bool = True) -> Landscape:
@@ -55,7 +56,7 @@ def simulate(size: int, seed: int, *, cloudy: bool = True) -> Landscape:
         reflectance[shadow] *= _SKYLIGHT
         reflectance[cloud] = 0.7
         cloud |= shadow
-    return Landscape(reflectance.transpose(2, 0, 1).astype(np.float32), height, cloud)
+    return Landscape(reflectance.transpose(2, 0, 1).astype(np.float32), height, cloud, parcels)
 
 
 def _nearest_site(rows: np.ndarray, cols: np.ndarray, sites: np.ndarray) -> np.ndarray:

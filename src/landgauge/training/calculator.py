@@ -22,7 +22,8 @@ from landgauge.models.description import Description
 from landgauge.models.hardware import choose_device, choose_precision
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import save_model
-from landgauge.training.blocks import block_ids, split_blocks
+from landgauge.raster.blocks import block_ids
+from landgauge.sensors.composite import scenes_of
 from landgauge.training.checkpoint import Checkpoint
 from landgauge.training.crops import Batch, Crops
 from landgauge.training.design import describe, design_network, nominal_scale
@@ -32,6 +33,8 @@ from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
 from landgauge.training.objective import quantile_loss
 from landgauge.training.pairs import Pair
 from landgauge.training.recipes import Recipe
+from landgauge.training.split import split_blocks
+from landgauge.training.uncertainty import measure_uncertainty
 from landgauge.training.validation import score_pieces, validation_pieces
 
 _LEAST_EPOCH_STEPS = {True: 4, False: 50}  # a plateau cannot be judged on a handful of steps
@@ -60,9 +63,10 @@ def train_calculator(
     ground = survey(pairs, size_m, biomass)
     split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights)
     in_training = np.isin(block_ids(ground.positions, split.block_m), split.training)
+    dates = sorted({scene.date for pair in pairs for scene in scenes_of(pair.imagery) if scene.date})
     description = describe(
         recipe, architecture, tiling, ground, in_training, split,
-        unit=pairs[0].imagery.unit, pixel_size_m=size_m, scale=scale, biomass=biomass,
+        unit=pairs[0].imagery.unit, dates=dates, pixel_size_m=size_m, scale=scale, biomass=biomass,
     )  # fmt: skip
     settings: dict[str, Any] = {
         "recipe": asdict(recipe),
@@ -110,6 +114,9 @@ def train_calculator(
     progress = trainer.run(_budget(run, recipe, labels.sum()), checkpoint, resume=resume)
     record = {"landgauge": __version__, "timm": timm.__version__, "pixels": round(labels.sum()), **settings}
     record |= {"steps": progress.step, "best_step": progress.best_step}
+    if len(recipe.quantiles) > 1:
+        uncertainty = measure_uncertainty(predictor(network), pieces, crops)
+        description = description.model_copy(update={"uncertainty": uncertainty})
     trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
     save_model(output, network, trained)
     checkpoint.path.unlink(missing_ok=True)

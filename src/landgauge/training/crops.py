@@ -11,8 +11,8 @@ from torch.utils.data import Dataset
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.models.description import BANDS, Description
+from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import Window
-from landgauge.training.blocks import block_ids, ground_positions
 from landgauge.training.ground import CELL, MEASURED, Cell
 from landgauge.training.recipes import Recipe
 from landgauge.training.targets import true_values
@@ -78,9 +78,7 @@ class Crops(Dataset[Batch]):
         crop = window.view(loaded.layers, loaded.held)
         if side != size:
             crop = functional.interpolate(torch.from_numpy(crop)[None], size, mode="bilinear")[0].numpy()
-        if self.recipe.turns:
-            crop = np.rot90(crop, int(random.integers(4)), (1, 2))
-        return crop[..., ::-1] if self.recipe.flips and random.random() < 0.5 else crop
+        return np.rot90(crop, int(random.integers(4)), (1, 2)) if self.recipe.turns else crop
 
     def _load(self, position: int) -> _Loaded:
         if position not in self._cache:

@@ -1,5 +1,6 @@
 """From a recipe and a survey of the ground to the description of a model."""
 
+import datetime as dt
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -70,6 +71,7 @@ def describe(
     split: Split,
     *,
     unit: Unit,
+    dates: Sequence[dt.date],
     pixel_size_m: float,
     scale: float | None,
     biomass: Biomass,
@@ -85,7 +87,13 @@ def describe(
         architecture=architecture,
         tiling=tiling,
         inputs=Inputs(
-            bands=BANDS, unit=unit, mean=means, deviation=deviations, pixel_size_m=pixel_size_m, nominal_scale=scale
+            bands=BANDS,
+            unit=unit,
+            mean=means,
+            deviation=deviations,
+            pixel_size_m=pixel_size_m,
+            dates=tuple(dates),
+            nominal_scale=scale,
         ),
         outputs=tuple(
             Output(name=name, quantiles=recipe.quantiles, mean=summaries[name][0], deviation=summaries[name][1])

@@ -12,9 +12,9 @@ from landgauge.models.description import BANDS
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
-from landgauge.training.blocks import SeenGround
 from landgauge.training.metrics import Scores
 from landgauge.training.pairs import Pair
+from landgauge.training.split import SeenGround
 from landgauge.training.targets import true_values
 
 
@@ -66,14 +66,14 @@ def evaluate_pairs(
         if not include_training:
             scored &= ~trained
         if scored.any():
-            true = true_values(predictor.names, image, measured, description.inputs.nominal_scale)
+            true = true_values(predictor.variables, image, measured, description.inputs.nominal_scale)
             result.model.add(source.layers(window, read), true, scored)
             result.baseline.add(description.medians, true, scored)
         return result
 
     blocks = []
     for pair in pairs:
-        source = Predictions(predictor, pair.imagery.grid)
+        source = Predictions(predictor.for_imagery(pair.imagery), pair.imagery.grid)
         shared = source.grid.overlap(pair.heights.file.grid) or source.grid.window
         blocks += [(pair, source, window) for window in shared.split(*source.block_shape)]
     total = Evaluation()

@@ -10,10 +10,10 @@ from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.fit import grid_at
 from landgauge.models.description import BANDS
+from landgauge.raster.blocks import ground_positions
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
 from landgauge.raster.resample import read_mirrored, resample
-from landgauge.training.blocks import ground_positions
 from landgauge.training.pairs import Pair
 
 CELL = 256

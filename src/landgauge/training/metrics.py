@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from landgauge.mapping.biomass import Biomass
+from landgauge.physics.intervals import TREE_M
 
-TREE_M = 2.0
 TALLEST_SCORED_M = 60.0
 _INDEX_RANGE = 2.0
 

@@ -34,8 +34,8 @@ class Recipe:
     batch_size: int
     zoom: float = 1.0
     """Half of the crops are scaled by a factor between this and its inverse."""
-    turns: bool = True
-    flips: bool = False
+    turns: bool = False
+    """Quarter turns. They hide which way shadows fall, and shadows are the best clue to height."""
     jitter: float = 0.0
     """Standard deviation of the logarithm of a crop's random gain."""
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"height": 1.0})
@@ -54,7 +54,6 @@ DEFAULT = Recipe(
     optimisation=Optimisation(2e-3, 0.05, anneals=True, averages_weights=True, most_epochs=400, default_minutes=10),
     crop=96,
     batch_size=8,
-    flips=True,
     jitter=0.05,
 )
 
@@ -72,6 +71,7 @@ PAPER = Recipe(
     crop=224,
     batch_size=8,
     zoom=2.0,
+    turns=True,
     loss_weights={  # the paper's table II
         "ndvi": 0.0386,
         "gndvi": 0.0440,

@@ -7,8 +7,8 @@ import numpy as np
 
 from landgauge.mapping.prediction import Predictor
 from landgauge.models.description import Description
+from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import Grid, Window
-from landgauge.training.blocks import block_ids, ground_positions
 from landgauge.training.ground import MEASURED, Cell
 from landgauge.training.metrics import Scores
 from landgauge.training.targets import true_values
@@ -46,7 +46,7 @@ def validation_pieces(cells: Sequence[Cell], predictor: Predictor) -> list[Piece
         image, measured = cell.read(held, predictor.biomass)
         labels = np.where(window.view(held_out, cell.window), window.view(measured, held), np.nan)
         true = true_values(
-            predictor.names,
+            predictor.variables,
             window.view(image, held),
             dict(zip(MEASURED, labels, strict=True)),
             description.inputs.nominal_scale,

@@ -1,6 +1,8 @@
-"""Polygons from any vector file that GDAL reads, and their move to another CRS."""
+"""Features from any vector file that GDAL reads, and their move to another CRS."""
 
 import warnings
+import zipfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.grid import transform_points
+from landgauge.raster.grid import Grid, transform_points
 
 _LAYER_MARK = "|layername="  # as QGIS writes it
 _LONGEST_EDGE_DEGREES, _LONGEST_EDGE_UNITS = 0.01, 1000.0
@@ -21,32 +23,68 @@ def split_layer(source: str) -> tuple[Path, str | None]:
     return Path(name), layer or None
 
 
-def read_polygons(source: str) -> tuple[np.ndarray, CRS]:
-    """One valid, flat shape for each feature, empty where it has no area."""
+@dataclass(frozen=True)
+class Features:
+    shapes: np.ndarray
+    crs: CRS
+    fields: dict[str, np.ndarray]
+
+
+def read_features(source: str, *, with_fields: bool = True, areas_only: bool = False) -> Features:
+    """Flat shapes of any type, None where a feature has none."""
     path, layer = split_layer(source)
     if not path.exists():
         raise LandgaugeError(f"{path} does not exist. Check the path.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            meta, _, encoded, _ = pyogrio.raw.read(path, layer=layer or _only_layer(path), columns=[], force_2d=True)
-    except (DataSourceError, DataLayerError, ValueError) as error:
+            name = _gdal_name(path)
+            parts = [
+                pyogrio.raw.read(name, layer=each, columns=None if with_fields else [], force_2d=True)
+                for each in ([layer] if layer else _layers(name, path, areas_only))
+            ]
+    except (DataSourceError, DataLayerError, ValueError, zipfile.BadZipFile) as error:
         raise LandgaugeError(
             f"Cannot read {source} as a vector file ({str(error).split(';')[0].rstrip('.')}). "
             "Give a GeoPackage, Shapefile, GeoJSON or KML."
         ) from error
-    shapes = shapely.from_wkb([] if encoded is None else encoded, on_invalid="fix")
-    shapes = np.where(shapely.get_dimensions(shapes) == 2, shapes, shapely.Polygon())
-    shapes = shapely.make_valid(shapes, method="structure", keep_collapsed=False)
+    parts = [part for part in parts if part[2] is not None and len(part[2])]
+    if not parts:
+        raise LandgaugeError(f"{source} holds no features. Give a layer that has some.")
+    shapes = shapely.from_wkb(np.concatenate([part[2] for part in parts]), on_invalid="fix")
+    tables = [dict(zip(part[0]["fields"], part[3], strict=True)) for part in parts]
+    shared = [field for field in tables[0] if all(field in table for table in tables)]
+    return Features(
+        shapes,
+        _crs(source, parts[0][0]["crs"], shapes),
+        {field: np.concatenate([table[field] for table in tables]) for field in shared},
+    )
+
+
+def read_polygons(source: str, *, with_fields: bool = False) -> Features:
+    """One valid shape for each feature, empty where it has no area."""
+    features = read_features(source, with_fields=with_fields, areas_only=True)
+    shapes = np.where(shapely.get_dimensions(features.shapes) == 2, features.shapes, shapely.Polygon())
+    shapes = repaired(shapes)
     if not shapely.area(shapes).any():
         raise LandgaugeError(f"{source} holds no polygons. Give a layer of areas, not of points or lines.")
-    if not meta["crs"]:
-        raise LandgaugeError(f"{source} has no CRS. Restore its .prj file, or assign one (ogr2ogr -a_srs).")
-    crs = CRS.from_user_input(meta["crs"])
-    if crs.is_geographic and np.abs(shapely.total_bounds(shapes)[1::2]).max() > 90:
-        raise LandgaugeError(
-            f"{source} is declared in degrees, but its coordinates are not. Assign its real CRS (ogr2ogr -a_srs)."
-        )
-    return shapes, crs
+    return replace(features, shapes=shapes)
+
+
+def repaired(shapes: np.ndarray) -> np.ndarray:
+    """Valid polygons: crossed rings are untangled, overlapping parts joined, and stray lines dropped."""
+    shapes = shapes.copy()
+    invalid = ~shapely.is_valid(shapes)
+    shapes[invalid] = shapely.make_valid(shapes[invalid], method="structure", keep_collapsed=False)
+    for position in np.flatnonzero(shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION):
+        parts = shapely.get_parts(shapes[position])
+        shapes[position] = shapely.union_all([shapely.Polygon(), *parts[shapely.get_dimensions(parts) == 2]])
+    return shapes
+
+
+def in_pixels(shapes: np.ndarray, crs: CRS | None, grid: Grid) -> np.ndarray:
+    """Polygons with x as the column and y as the row of a grid. No `crs` means the grid's own."""
+    moved = reproject(shapes, crs, grid.crs) if crs else shapes
+    return repaired(shapely.transform(moved, lambda points: grid.pixels_of(points[:, 0], points[:, 1], grid.crs).T))
 
 
 def reproject(shapes: np.ndarray, source: CRS, target: CRS | None) -> np.ndarray:
@@ -62,10 +100,36 @@ def reproject(shapes: np.ndarray, source: CRS, target: CRS | None) -> np.ndarray
     return result
 
 
-def _only_layer(path: Path) -> str | None:
-    layers = [name for name, kind in pyogrio.list_layers(path) if kind and "Point" not in kind and "Line" not in kind]
-    if len(layers) > 1:
+def _gdal_name(path: Path) -> str:
+    """GDAL looks for a shapefile only at the top of a zip, and people zip whole folders."""
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            members = [Path(name) for name in archive.namelist() if not Path(name).name.startswith(".")]
+        if folders := sorted({member.parent for member in members if member.suffix.lower() == ".shp"}):
+            if len(folders) > 1:
+                raise LandgaugeError(f"{path} has shapefiles in several folders. Unpack it, and name one.")
+            return f"/vsizip/{{{path}}}/{folders[0].as_posix()}".removesuffix("/.")
+    return str(path)
+
+
+def _layers(name: str, path: Path, areas_only: bool) -> list[str]:
+    """The one layer to read, or all of a KML file's, which are only its folders."""
+    kinds = {layer: kind for layer, kind in pyogrio.list_layers(name) if kind}
+    areas = [layer for layer, kind in kinds.items() if "Point" not in kind and "Line" not in kind]
+    layers = areas if areas and areas_only else list(kinds)
+    if len(layers) > 1 and path.suffix.lower() not in (".kml", ".kmz"):
         raise LandgaugeError(
             f"{path} has several layers: {', '.join(layers)}. Choose one, as in '{path}{_LAYER_MARK}{layers[0]}'."
         )
-    return layers[0] if layers else None
+    return layers
+
+
+def _crs(source: str, declared: str | None, shapes: np.ndarray) -> CRS:
+    crs = CRS.from_user_input(declared) if declared else None
+    if crs is None or not (crs.is_geographic or crs.is_projected) or "undefined" in crs.to_wkt()[:40].lower():
+        raise LandgaugeError(f"{source} has no CRS. Restore its .prj file, or assign one (ogr2ogr -a_srs).")
+    if crs.is_geographic and (np.abs(shapely.get_coordinates(shapes)[:, 1]) > 90).any():
+        raise LandgaugeError(
+            f"{source} is declared in degrees, but its coordinates are not. Assign its real CRS (ogr2ogr -a_srs)."
+        )
+    return crs

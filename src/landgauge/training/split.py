@@ -1,4 +1,4 @@
-"""Square blocks of ground for validation. They are fixed to the Earth, so every date and CRS agrees on them."""
+"""The split of the ground into training and validation blocks, and where it lies on any other grid."""
 
 from functools import cached_property
 
@@ -9,25 +9,13 @@ from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import Footprint, Split
-from landgauge.raster.grid import METRES_PER_DEGREE, Grid
+from landgauge.raster.blocks import block_ids, ground_positions
+from landgauge.raster.grid import Grid
 from landgauge.training.pairs import lonlat_box
 
 _BLOCK_PIXELS, _LEAST_BLOCK_PIXELS = 128, 16
 _FEWEST_BLOCKS, _MOST_BLOCKS = 30, 4000
 _ONE_IN = 7
-
-
-def ground_positions(grid: Grid) -> np.ndarray:
-    """Metres east and north, stacked, of each pixel's centre. Interpolated, so meant for one window at a time."""
-    corners = np.reshape(grid.lonlat([0, grid.width] * 2, [0, 0, grid.height, grid.height]), (2, 2, 2))
-    down, across = ((np.arange(length) + 0.5) / length for length in grid.shape)
-    lon, lat = np.stack([1 - down, down], axis=1) @ corners @ np.stack([1 - across, across])
-    return np.stack([((lon + 180) % 360 - 180) * np.cos(np.radians(np.round(lat))), lat]) * METRES_PER_DEGREE
-
-
-def block_ids(positions: np.ndarray, block_m: float) -> np.ndarray:
-    east, north = np.floor(positions / block_m).astype(np.int64)
-    return north * 2**31 + east
 
 
 def split_blocks(

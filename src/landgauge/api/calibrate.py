@@ -1,0 +1,95 @@
+"""`landgauge calibrate`."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from landgauge import parsing
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.fit import pixel_size_m
+from landgauge.mapping.fitted import FittedAllometry
+from landgauge.outputs import atomic, check_output
+from landgauge.physics.variables import UNCERTAINTY
+from landgauge.raster.file import reading
+from landgauge.reporting.calibration import FEWEST_PLOTS, fit_allometry
+from landgauge.reporting.footprints import Footprint, read_footprints
+from landgauge.reporting.maps import MapFile
+from landgauge.vector.features import split_layer
+from landgauge.vector.plots import read_plots
+
+_CACHE_BYTES = 128 << 20
+_MOST_POINTS_KEPT = 300
+
+
+def calibrate(
+    map: parsing.SomePath,
+    *,
+    plots: parsing.SomePath,
+    output: parsing.SomePath,
+    crs: str | None = None,
+    radius: float | None = None,
+    agb_field: str | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Fit an allometry to measured biomass against a map's heights, for `map --allometry`."""
+    target = parsing.path(output)
+    check_output(target, overwrite=overwrite, inputs=[parsing.path(map), split_layer(str(plots))[0]])
+    with reading(_CACHE_BYTES):
+        source = MapFile(parsing.path(map))
+        needed = ["height", *(variable.name for variable in UNCERTAINTY if source.uncertainty)]
+        if missing := [name for name in needed if name not in source.bands]:
+            raise LandgaugeError(
+                f"{source} has no band {missing[0]}. Make it with --model or --height, and no --variables."
+            )
+        if source.tags.get("model_preset") == "paper":
+            raise LandgaugeError(
+                f"{source} is from a --preset paper model, whose allometry is fixed. Use a default model."
+            )
+        assert source.grid.crs is not None
+        given = read_plots(
+            str(plots), map_crs=source.grid.crs, bounds=source.grid.bounds, crs=crs, radius=radius, agb_field=agb_field
+        )
+        found = read_footprints(source, given)
+
+    dropped = given.dropped + [
+        (name, why) for name, why in zip(given.names, found, strict=True) if isinstance(why, str)
+    ]
+    footprints = [plot for plot in found if isinstance(plot, Footprint)]
+    if len(footprints) < FEWEST_PLOTS:
+        example = f" {len(dropped)} were dropped, such as {dropped[-1][0]}: {dropped[-1][1]}." if dropped else ""
+        raise LandgaugeError(
+            f"{plots} has {len(footprints)} usable plots on {source}, and a fit needs {FEWEST_PLOTS}.{example} "
+            "Give more plots, and check their --crs."
+        )
+    agb = given.agb[[isinstance(plot, Footprint) for plot in found]]
+    fit = fit_allometry(footprints, agb, plots)
+    errors, heights = fit.held_out - agb, [plot.mean_height_m for plot in footprints]
+    fitted = FittedAllometry(
+        a=fit.a,
+        b=fit.b,
+        covariance=fit.covariance.tolist(),
+        scatter_t=fit.scatter_t,
+        heights="predicted" if "model" in source.tags else "measured",
+        model=source.tags.get("model"),
+        model_sha256=source.tags.get("model_sha256"),
+        pixel_size_m=pixel_size_m(source.grid),
+        scenes=source.scenes,
+        source=given.kind if "plots" in given.kind else f"{given.kind} footprints",
+        plots=len(footprints),
+        height_range_m=(min(heights), max(heights)),
+        cross_validation={
+            "rmse_t_ha": math.sqrt(np.mean(errors**2)),
+            "mae_t_ha": np.abs(errors).mean(),
+            "bias_t_ha": errors.mean(),
+            "bias_percent": 100 * errors.sum() / agb.sum(),
+            "r2": 1 - np.mean(errors**2) / agb.var(),
+        },
+        points=np.column_stack([agb, fit.held_out])[:: math.ceil(len(agb) / _MOST_POINTS_KEPT)].round(1).tolist(),
+    )
+    record = fitted.model_dump(mode="json") | {"dropped": [{"plot": name, "reason": why} for name, why in dropped]}
+    with atomic(target) as scratch:
+        scratch.write_text(json.dumps(record, indent=1))
+    del record["points"]
+    return {"output": str(target), **record, "notes": given.notes}

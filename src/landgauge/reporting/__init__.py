@@ -1,0 +1,1 @@
+"""Calibration, totals by zone, their uncertainty, and the report."""

@@ -1,0 +1,57 @@
+"""The ground that counts in a report, from a raster of classes or from polygons."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import shapely
+
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.biomass import require_overlap
+from landgauge.raster.file import RASTER_SUFFIXES, RasterFile, require_georeferencing
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.resample import resample
+from landgauge.vector.coverage import cover
+from landgauge.vector.features import in_pixels, read_polygons
+
+
+class RasterMask:
+    def __init__(self, source: str, classes: Sequence[float], grid: Grid, map_name: object) -> None:
+        self._file, self._classes, self._grid = RasterFile(source), classes, grid
+        require_georeferencing(self._file.grid, source)
+        require_overlap(self._file, grid, map_name)
+
+    def kept(self, window: Window) -> np.ndarray:
+        """The share of each pixel that counts; NaN beyond the mask, where nobody has said."""
+        finer = np.prod(self._file.grid.pixel_size_m) < np.prod(self._grid.pixel_size_m) / 2
+        return resample(self._read, 1, self._file.grid, self._grid[window], "smooth" if finer else "nearest")[0]
+
+    def _read(self, window: Window) -> np.ndarray:
+        codes = self._file.read_values([1], window)
+        return (np.isin(codes, self._classes) if self._classes else np.nan_to_num(codes) != 0).astype(np.float32)
+
+
+class VectorMask:
+    def __init__(self, source: str, grid: Grid, map_name: object) -> None:
+        features = read_polygons(source)
+        joined = shapely.union_all(in_pixels(features.shapes, features.crs, grid))
+        if not joined.intersects(shapely.box(0, 0, grid.width, grid.height)):
+            raise LandgaugeError(f"No polygon of the mask {source} lies on {map_name}. Check the CRS of each.")
+        self._parts = shapely.STRtree(shapely.get_parts(joined))
+
+    def kept(self, window: Window) -> np.ndarray:
+        near = self._parts.query(shapely.box(*window.bounds))
+        shares = np.zeros(window.shape, np.float32)
+        for _, part, fractions in cover(self._parts.geometries[near], window):
+            part.view(shares, window)[:] += fractions
+        return shares
+
+
+Mask = RasterMask | VectorMask
+
+
+def open_mask(source: str, classes: Sequence[float], grid: Grid, map_name: object) -> Mask:
+    if source.lower().endswith(RASTER_SUFFIXES):
+        return RasterMask(source, classes, grid, map_name)
+    if classes:
+        raise LandgaugeError(f"--classes selects from a raster, and {source} is not one. Leave --classes out.")
+    return VectorMask(source, grid, map_name)

@@ -1,0 +1,60 @@
+"""The report's rows as CSV and GeoPackage."""
+
+import csv
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyogrio
+import shapely
+
+from landgauge.reporting.zones import Zones
+
+Row = dict[str, Any]
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def rows_of(table: Mapping[str, Any]) -> list[Row]:
+    """With None for a missing value."""
+    lists = [[_plain(value) for value in np.asarray(column).tolist()] for column in table.values()]
+    return [dict(zip(table, values, strict=True)) for values in zip(*lists, strict=True)]
+
+
+def as_csv(rows: Sequence[Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(rows[0])
+    writer.writerows([_cell(value) for value in row.values()] for row in rows)
+    written = text.getvalue()
+    return written.encode("ascii" if written.isascii() else "utf-8-sig")  # Excel needs the mark to read accents
+
+
+def as_geopackage(table: Mapping[str, Any], zones: Zones) -> bytes:
+    """The zones in their own CRS. `table` may end with the union, which is left out."""
+    columns = [np.asarray(column)[: len(zones.names)] for column in table.values()]
+    file = io.BytesIO()
+    pyogrio.raw.write(
+        file,
+        shapely.to_wkb(zones.shapes),
+        [column if column.dtype.kind == "f" else column.astype(object) for column in columns],
+        list(table),
+        layer="zones",
+        driver="GPKG",
+        geometry_type="MultiPolygon",
+        promote_to_multi=True,
+        crs=zones.crs.to_wkt(),
+    )
+    return file.getvalue()
+
+
+def _plain(value: Any) -> Any:
+    return None if value == "" or (isinstance(value, float) and math.isnan(value)) else value
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.9g}"
+    # A leading apostrophe keeps a spreadsheet from running a name as a formula.
+    return "'" + value if value and value.lstrip().startswith(_FORMULA_STARTS) else value or ""
