@@ -2,7 +2,7 @@
 
 python -m benchmarks.seams MODEL IMAGE HEIGHTS
 
-Windows here are 256 pixels, a quarter as wide as `map`'s, so that a small scene has many edges.
+Windows here are 256 pixels, far smaller than `map`'s, so that a small scene has many edges.
 """
 
 import sys

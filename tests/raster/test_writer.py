@@ -55,7 +55,8 @@ def test_overviews_and_statistics_skip_missing_pixels(tmp_path, missing):
     save(tmp_path / "map.tif", values)
     expected = values
     for level in range(2):
-        expected = np.nanmean(expected.reshape(2, expected.shape[1] // 2, 2, -1, 2), axis=(2, 4))
+        expected = np.nanmean(expected.reshape(2, expected.shape[1] // 2, 2, -1, 2), axis=2)
+        expected = np.nanmean(expected, axis=-1)
         with rasterio.open(tmp_path / "map.tif", overview_level=level) as overview:
             np.testing.assert_allclose(overview.read(), expected, rtol=1e-6)
     with rasterio.open(tmp_path / "map.tif") as source:

@@ -112,10 +112,10 @@ class Mapper:
 
     def _cache_bytes(self) -> int:
         """Room for one row of the stored blocks of every file whose blocks straddle the map's."""
-        block = Window(0, 0, *self.block_shape)
-        margins = self.source is not None and self.source.reach(block) != block.intersection(self.imagery.grid.window)
         files = [*self.imagery.files_for(self._read_bands), *(self.source.files if self.source else ())]
-        return sum(file.row_bytes(block.height) for file in files if margins or self._straddles(file)) * 9 // 8
+        if self.source and self.source.bands:  # beside a network, decoding a tile again costs little
+            return sum(file.row_bytes(self.block_shape[0]) for file in files if file.is_striped) * 5 // 4
+        return sum(file.row_bytes(self.block_shape[0]) for file in files if self._straddles(file)) * 9 // 8
 
     def _straddles(self, file: RasterFile) -> bool:
         if isinstance(self.imagery, Composite) or file.header.driver == "VRT":

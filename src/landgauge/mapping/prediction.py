@@ -130,7 +130,7 @@ class Predictions:
 
     @property
     def block_shape(self) -> tuple[int, int]:
-        return (1024, 1024) if self.predictor.network.device.type == "cpu" else (2048, 2048)
+        return (512, 1024) if self.predictor.network.device.type == "cpu" else (2048, 2048)
 
     @property
     def tags(self) -> Mapping[str, object]:

@@ -14,9 +14,9 @@ _FEWEST_PIXELS = 50
 
 # What a model gets wrong on ground unlike its own cannot be measured on its own ground. These two were set by
 # leaving whole sites out of training (docs/uncertainty.md).
-TRANSFER_WIDENING = 1.0
+TRANSFER_WIDENING = 0.25
 """The share by which a pixel's interval grows on wholly new ground."""
-TRANSFER_BIAS = 0.7
+TRANSFER_BIAS = 0.6
 """The standard error of the logarithm of a total there."""
 
 

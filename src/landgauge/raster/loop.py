@@ -7,8 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+import numpy as np
+from threadpoolctl import threadpool_limits
+
 from landgauge.progress import progress_bar
 
+_REUSED_BYTES = 30 << 20
 Block = TypeVar("Block")
 Result = TypeVar("Result")
 
@@ -24,11 +28,13 @@ def run_blocks(
 
     Each thread reads, computes and writes its own block, so one thread's I/O overlaps another's arithmetic.
     """
-    threads = threads or usable_cores()
+    threads = threads or usable_cores() + 1  # the spare one works while another waits for a file
+    np.empty(_REUSED_BYTES, np.uint8)  # once this is freed, glibc reuses smaller arrays' memory instead of remapping it
     waiting = iter(blocks)
     pool = ThreadPoolExecutor(threads)
     try:
-        with progress_bar(label) as report:
+        # BLAS would start threads of its own for small products, and they would spin on the blocks' cores.
+        with progress_bar(label) as report, threadpool_limits(1, "blas"):
             running: deque[Future[Result]] = deque(pool.submit(work, block) for block in islice(waiting, 3 * threads))
             for done in range(1, len(blocks) + 1):
                 result = running.popleft().result()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import imagecodecs
 import numpy as np
@@ -10,8 +11,26 @@ TILE = 256
 
 
 def encode(tile: np.ndarray) -> bytes | bytearray:
-    """ZSTD after TIFF's floating-point predictor, which NumPy applies twice as fast as imagecodecs."""
-    planes = np.ascontiguousarray(tile.view(np.uint8).reshape(TILE, TILE, 4)[:, :, ::-1].transpose(0, 2, 1))
+    words = tile.view(np.uint32)
+    if words[0, 0] == words[-1, -1] == words[0, -1] and words.min() == words.max():
+        return _encode_constant(int(words[0, 0]))
+    return _encode_words(words)
+
+
+@lru_cache(maxsize=256)
+def _encode_constant(word: int) -> bytes | bytearray:
+    return _encode_words(np.full((TILE, TILE), word, np.uint32))
+
+
+def _encode_words(words: np.ndarray) -> bytes | bytearray:
+    """ZSTD after TIFF's floating-point predictor, which NumPy applies several times as fast as imagecodecs."""
+    padded = np.zeros(TILE * TILE + 1, np.uint32)
+    padded[:-1].reshape(TILE, TILE)[:] = words
+    planes = np.empty((TILE, 4, TILE), np.uint8)
+    for byte in range(4):
+        # Narrowing words that start at this byte picks it out with vector instructions; a strided copy has none.
+        shifted = padded.view(np.uint8)[byte : byte + words.nbytes].view(np.uint32)
+        planes[:, 3 - byte] = shifted.astype(np.uint8).reshape(TILE, TILE)
     rows = planes.reshape(TILE, -1)
     differences = np.empty_like(rows)
     np.subtract(rows.ravel()[1:], rows.ravel()[:-1], out=differences.ravel()[1:])
@@ -20,24 +39,18 @@ def encode(tile: np.ndarray) -> bytes | bytearray:
 
 
 def halve(layer: np.ndarray) -> np.ndarray:
-    """The mean of the valid pixels in each 2 x 2 square."""
-    means = _sum_squares(layer)
+    """The mean of each 2 x 2 square, down and then across, skipping missing pixels at each step."""
+    pairs = _twice_the_mean(layer[0::2], layer[1::2])
+    means = _twice_the_mean(pairs[:, 0::2].copy(), pairs[:, 1::2].copy())
     means *= 0.25
-    rows, cols = np.divmod(np.flatnonzero(np.isnan(means)), means.shape[1])
-    if len(rows) > means.size // 16:
-        valid = ~np.isnan(layer)
-        with np.errstate(invalid="ignore"):
-            return _sum_squares(np.where(valid, layer, 0)) / _sum_squares(valid.view(np.uint8))
-    if len(rows):
-        squares = layer.reshape(len(means), 2, -1, 2)[rows, :, cols]
-        with np.errstate(invalid="ignore"):
-            means[rows, cols] = np.nansum(squares, axis=(1, 2)) / (squares == squares).sum(axis=(1, 2))
     return means
 
 
-def _sum_squares(layer: np.ndarray) -> np.ndarray:
-    pairs = layer[0::2] + layer[1::2]
-    return pairs[:, 0::2] + pairs[:, 1::2]
+def _twice_the_mean(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """fmin and fmax skip NaN without a branch, so clouds cost nothing."""
+    total = np.fmin(first, second)
+    total += np.fmax(first, second)
+    return total
 
 
 @dataclass(frozen=True)
@@ -53,17 +66,16 @@ class Statistics:
     @classmethod
     def of(cls, layer: np.ndarray) -> "Statistics":
         values = layer.ravel()
-        if np.isnan(least := values.min()):
-            values = values[values == values]
-            if not values.size:
-                return cls()
-            least = values.min()
-        # Squares about the block's own mean keep float32 from cancelling.
-        mean = float(np.einsum("i->", values)) / values.size
-        deviations = values - mean
-        drift, spread = float(np.einsum("i->", deviations)), float(np.einsum("i,i->", deviations, deviations))
-        total, squares = mean * values.size + drift, spread + 2 * mean * drift + mean**2 * values.size
-        return cls(values.size, total, squares, float(least), float(values.max()))
+        least, most = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+        if math.isnan(least):
+            return cls()
+        count = np.count_nonzero(values == values)
+        # Measured from the minimum, which keeps float32 from cancelling and lets fmax turn NaN into 0.
+        above = values - least
+        rows = above.reshape(len(layer), -1)
+        np.fmax(rows, np.zeros_like(rows[0]), out=rows)
+        drift, spread = (float(np.vecdot(rows, other).sum(dtype=float)) for other in (np.ones_like(rows[0]), rows))
+        return cls(int(count), least * count + drift, spread + 2 * least * drift + least**2 * count, least, most)
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return Statistics(
