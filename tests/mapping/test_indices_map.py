@@ -6,6 +6,7 @@ import pytest
 import rasterio
 from affine import Affine
 from matplotlib.image import imread
+from rasterio.shutil import copy
 
 import landgauge
 from landgauge import LandgaugeError
@@ -130,13 +131,15 @@ def test_outputs_never_replace_inputs_or_earlier_work(tmp_path):
     ],
     ids=["striped", "odd tiles", "tiles", "jpeg 2000"],
 )
-def test_each_stored_block_is_read_once(tmp_path, layout):
+@pytest.mark.parametrize("through_vrt", [False, True])
+def test_each_stored_block_is_read_once(tmp_path, layout, through_vrt):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
 
     numbers = np.random.default_rng(0).integers(1, 4000, (4, 900, 4200), np.uint16)
     scene = write(tmp_path / ("scene.jp2" if "driver" in layout else "scene.tif"), numbers, **layout)
     landgauge.map(write_scene(tmp_path / "warm.tif"), tmp_path / "warm-map.tif")  # imports read files too
+    copy(scene, tmp_path / "scene.vrt", driver="VRT")
     before = bytes_read()
-    landgauge.map(scene, tmp_path / "map.tif", bands=BGRN)
+    landgauge.map(tmp_path / "scene.vrt" if through_vrt else scene, tmp_path / "map.tif", bands=BGRN)
     assert bytes_read() - before < 1.15 * scene.stat().st_size

@@ -75,7 +75,7 @@ def calibrate(
         model=source.tags.get("model"),
         model_sha256=source.tags.get("model_sha256"),
         pixel_size_m=pixel_size_m(source.grid),
-        scenes=source.scenes,
+        scenes=source.scene_ids,
         source=given.kind if "plots" in given.kind else f"{given.kind} footprints",
         plots=len(footprints),
         height_range_m=(min(heights), max(heights)),

@@ -24,6 +24,8 @@ from landgauge.sensors.scene import Scene
 if TYPE_CHECKING:
     from landgauge.mapping.area import Outline
 
+_NOTABLY_UNFAMILIAR = 0.3
+
 
 def map(
     scenes: parsing.SomePaths,
@@ -56,7 +58,7 @@ def map(
 ) -> dict[str, Any]:
     """Write one GeoTIFF of indices and, given a `model` or a `height` raster, of height, biomass and carbon."""
     target = parsing.path(output)
-    picture = target.with_suffix(".png")
+    picture = target.parent / f"{target.stem}.png"
     if target.suffix.lower() in (".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".nc"):
         raise LandgaugeError(f"{target} would be a GeoTIFF. End its name in .tif; --preview adds a picture.")
     if model and height:
@@ -110,6 +112,11 @@ def map(
     grid = imagery.grid[mapper.window]
     if empty := [name for name, found in statistics.items() if not found.count]:
         notes.append(f"{', '.join(empty)}: no pixel is valid. The inputs are all cloud or nodata on this ground.")
+    if (flags := statistics.get("unfamiliar")) and flags.total > _NOTABLY_UNFAMILIAR * flags.count:
+        notes.append(
+            f"{flags.total / flags.count:.0%} of the scene is unlike the model's training imagery (band unfamiliar). "
+            "Check --bands, or train on imagery like this."
+        )
     return {
         "output": str(target),
         "preview": str(picture) if preview else None,

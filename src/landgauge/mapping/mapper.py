@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from landgauge.mapping.area import Outline
 
 MOST_PIXELS = 100_000_000_000
-_BLOCK_WIDTH = _TALLEST_BLOCK = 1024
+_BLOCK_PIXELS, _LONGEST_SIDE = 512 * 512, 1024
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,12 @@ class Mapper:
 
     @cached_property
     def block_shape(self) -> tuple[int, int]:
-        """As tall as the imagery's stored blocks, so that none is decoded for two rows of the map."""
+        """Whole stored blocks of the imagery where they are not too large, so that none is decoded twice."""
         if self.source and self.source.block_shape:
             return self.source.block_shape
-        stored = scenes_of(self.imagery)[0].files_for(self._read_bands)[0].header.block_shape[0]
-        return min(round_up(stored, TILE), _TALLEST_BLOCK), _BLOCK_WIDTH
+        file = scenes_of(self.imagery)[0].files_for(self._read_bands)[0]
+        rows, cols = (min(round_up(side, TILE), _LONGEST_SIDE) for side in file.header.block_shape)
+        return rows, max(cols, round_up(_BLOCK_PIXELS // rows, TILE))
 
     def _cache_bytes(self) -> int:
         """Room for one row of the stored blocks of every file whose blocks straddle the map's."""
@@ -148,6 +149,7 @@ class Mapper:
                     "name": scene.path.name,
                     "sensor": scene.sensor,
                     "date": scene.date,
+                    "bounds": scene.grid.bounds,
                     "scale_offset": {name: scene.calibration(name) for name in self.bands},
                 }
                 for scene in scenes

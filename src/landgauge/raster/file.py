@@ -100,7 +100,7 @@ class RasterFile:
                 Grid(source.crs if located else None, source.transform, source.height, source.width),
                 bands,
                 source.tags(),
-                source.block_shapes[0],
+                _stored_block_shape(source),
                 source.mask_flag_enums[0] == [MaskFlags.per_dataset],
                 tuple(source.files),
             )
@@ -203,6 +203,14 @@ def close_files() -> None:
 @lru_cache(maxsize=_OPEN_FILES)
 def _open(file: RasterFile, lane: int) -> tuple[rasterio.DatasetReader, threading.Lock]:
     return rasterio.open(file.uri), threading.Lock()
+
+
+def _stored_block_shape(source: rasterio.DatasetReader) -> tuple[int, int]:
+    """A VRT's own blocks say nothing of what must be decoded; its first source's do."""
+    sources = [name for name in source.files[1:] if name.lower().endswith((".tif", ".tiff", ".jp2"))]
+    if source.driver == "VRT" and sources and Path(sources[0]).is_file():
+        return RasterFile(sources[0]).header.block_shape
+    return source.block_shapes[0]
 
 
 def _is_small_whole(code: float) -> bool:

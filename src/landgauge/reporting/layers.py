@@ -28,7 +28,7 @@ class ReportLayers:
     @property
     def bias_is_calibrated(self) -> bool:
         """Plots on this very imagery have measured the model's bias here, and the allometry has absorbed it."""
-        return self.source.fitted is not None and self.source.fitted.scenes == self.source.scenes
+        return self.source.fitted is not None and self.source.fitted.scenes == self.source.scene_ids
 
     @property
     def correlations(self) -> dict[str, Correlation]:

@@ -23,7 +23,7 @@ _VALIDATIONS = 16
 _WARM_UP = 0.04
 _AVERAGED_SHARE = 0.08  # of the steps so far
 _PLATEAU_PATIENCE, _STOP_PATIENCE = 1, 3
-_CLOSING_VALIDATIONS = 5  # the last one, then measuring errors and saving
+_CLOSING_VALIDATIONS, _CLOSING_SECONDS = 5, 1.5  # the last one, then measuring errors and saving
 _MOST_LOADERS = 8
 
 
@@ -100,7 +100,7 @@ class Trainer:
 
     def _share(self, budget: Budget, setup: float) -> float:
         """How much of the budget is spent, keeping time back for the last validation and for saving."""
-        available = budget.seconds - setup - _CLOSING_VALIDATIONS * self.progress.validation_seconds
+        available = budget.seconds - setup - _CLOSING_SECONDS - _CLOSING_VALIDATIONS * self.progress.validation_seconds
         by_clock = max(self.progress.seconds - setup, 0) / available if available > 0 else 1.0
         return min(max(self.progress.step / budget.steps, by_clock), 1.0)
 
