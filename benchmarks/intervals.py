@@ -30,7 +30,7 @@ SCRATCH = WORK / "intervals"
 def wooded_squares(true: np.ndarray) -> list[Window]:
     random, whole, squares = np.random.default_rng(0), Window(0, 0, *true.shape), []
     for _ in range(20_000):
-        side = round(math.exp(random.uniform(math.log(16), math.log(160))))
+        side = min(round(math.exp(random.uniform(math.log(16), math.log(160)))), min(true.shape) - 1)
         square = Window(*(int(random.integers(length - side)) for length in true.shape), side, side)
         heights = square.view(true, whole)
         if np.isfinite(heights).mean() >= 0.5 and (heights >= TREE_M).sum() >= 0.3 * np.isfinite(heights).sum():

@@ -1,5 +1,6 @@
 """Outputs appear whole or not at all, and never replace an input."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -50,6 +51,8 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise LandgaugeError(
-            f"Cannot write {path}: {error.strerror or error}. Free some disk space, or write to another folder."
-        ) from error
+        in_the_way = isinstance(error, FileExistsError | NotADirectoryError)
+        cause = "a file stands where its folder should be" if in_the_way else error.strerror or error
+        lacks_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)
+        remedy = "Free some disk space, or write" if lacks_room else "Write"
+        raise LandgaugeError(f"Cannot write {path}: {cause}. {remedy} to another folder.") from error

@@ -64,7 +64,7 @@ def test_counts_give_the_ratios_and_say_why_not_the_rest(tmp_path):
         landgauge.map(scene, tmp_path / "evi.tif", variables="evi")
 
 
-@pytest.mark.parametrize("options", [{"scale": 1}, {"scale": 0.0001, "offset": -1}])
+@pytest.mark.parametrize("options", [{"scale": 1}, {"scale": 0.0001, "offset": -1}, {"scale": 0.0001, "offset": -0.15}])
 def test_a_scale_that_cannot_give_reflectance_is_refused(tmp_path, options):
     with pytest.raises(LandgaugeError, match="reflectance runs from 0 to 1"):
         landgauge.map(write_scene(tmp_path / "scene.tif", scale=None), tmp_path / "map.tif", **options)

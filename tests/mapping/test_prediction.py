@@ -33,6 +33,12 @@ def test_a_model_maps_all_eight_with_one_footprint(reference, numbers):
     assert np.nansum(reference["agb"]) > np.nansum(0.067 * reference["height"] ** 2.58)  # the formula is convex
 
 
+def test_the_token_grid_does_not_show(reference):
+    for height in (reference["height"], reference["height"].T):
+        steps = np.nanmean(abs(np.diff(height))[:, :-3].reshape(-1, 4), axis=0)
+        assert steps[3] < 1.1 * steps[:3].max()
+
+
 def test_bands_are_matched_by_name(reference, numbers, model, tmp_path):
     scene = write_scene(tmp_path / "scene.tif", numbers[::-1], names=BGRN[::-1], transform=placed(1))
     landgauge.map(scene, tmp_path / "map.tif", model=model)
@@ -73,6 +79,15 @@ def test_a_finer_scene_is_resampled_for_the_model(reference, numbers, model, tmp
     height = read(tmp_path / "map.tif")["height"]
     assert np.isnan(height).sum() == 9 * (numbers[0] == 0).sum()
     assert np.nanmean(abs(height[1::3, 1::3] - reference["height"])) < 0.1
+
+
+def test_a_cloud_does_not_lower_the_trees_around_it(reference, numbers, model, tmp_path):
+    rows, cols = np.indices(numbers.shape[1:])
+    clouded = np.where((rows // 40 + cols // 40) % 3 == 0, 0, numbers).astype(np.uint16)
+    landgauge.map(write_scene(tmp_path / "scene.tif", clouded, transform=placed(1)), tmp_path / "map.tif", model=model)
+    height = read(tmp_path / "map.tif")["height"]
+    clear = ~np.isnan(height)
+    assert height[clear].mean() == pytest.approx(reference["height"][clear].mean(), rel=0.04)
 
 
 def test_bfloat16_stays_near_float32(reference, site, model, tmp_path):

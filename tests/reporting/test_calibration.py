@@ -2,9 +2,11 @@ import math
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import landgauge
 from landgauge import LandgaugeError
+from landgauge.physics.correlation import correlation_of_points
 from landgauge.reporting.calibration import fit_allometry
 from landgauge.reporting.footprints import EXPONENTS, Footprint
 from tests.rasters import placed, read, square, write, write_scene, write_shapes
@@ -40,11 +42,17 @@ def test_exact_plots_give_the_exact_coefficients_and_dropped_ones_are_named(surv
 def test_the_covariance_is_the_spread_of_repeated_surveys():
     random = np.random.default_rng(0)
     heights = random.uniform(3, 35, 60)
-    footprints = [Footprint(height**EXPONENTS, height, 0.05, (place, 0)) for place, height in enumerate(heights)]
+    footprints = [
+        Footprint(height**EXPONENTS, height, height, 0.05, (50 * place, 0)) for place, height in enumerate(heights)
+    ]
     fits = [fit_allometry(footprints, A * heights**B * random.gamma(25, 1 / 25, 60), "plots") for _ in range(400)]
     estimates = np.array([[math.log(fit.a), fit.b] for fit in fits])
     np.testing.assert_allclose(estimates.mean(axis=0), [math.log(A), B], atol=0.04)
-    np.testing.assert_allclose(np.mean([fit.covariance for fit in fits], axis=0), np.cov(estimates.T), rtol=0.25)
+    mean, design = A * heights**B, np.column_stack([np.ones(60), np.log(heights)])
+    inverse = np.linalg.inv(design.T @ (design * mean[:, None]))
+    exact = inverse @ design.T @ (design * (mean**2 / 25)[:, None]) @ inverse
+    np.testing.assert_allclose(np.mean([fit.covariance for fit in fits], axis=0), exact, rtol=0.08)
+    np.testing.assert_allclose(np.cov(estimates.T), exact, rtol=0.3)
 
 
 def test_a_fitted_allometry_labels_the_report_and_gives_it_an_interval(surveyed, tmp_path, report):
@@ -83,6 +91,31 @@ def test_circular_plots_on_a_models_map_give_back_its_own_allometry(site, model,
         )
 
 
+def test_a_typing_error_is_named_and_tall_trees_beyond_the_plots_widen_the_interval(surveyed, tmp_path, report):
+    inputs, shapes, agb = surveyed
+    given = {"map": tmp_path / "map.tif", "output": tmp_path / "fit.json"}
+    mistyped = np.where(np.arange(100) == 41, 100, 1) * agb
+    with pytest.raises(LandgaugeError, match="furthest plot is feature 42"):
+        landgauge.calibrate(**given, plots=write_shapes(tmp_path / "typo.gpkg", shapes, fields={"agb": mistyped}))
+    low = np.argsort(agb)[:15]
+    landgauge.calibrate(
+        **given, plots=write_shapes(tmp_path / "low.gpkg", np.array(shapes)[low], fields={"agb": agb[low]})
+    )
+    landgauge.map(**inputs, output=tmp_path / "fitted.tif", allometry=tmp_path / "fit.json")
+    result = report(tmp_path / "fitted.tif", [square(0, 0, 50), shapes[low[0]]])
+    assert [row["agb_t_high"] / row["agb_t"] > 1.3 for row in result["zones"]] == [True, False]
+    assert "taller than any in the plots" in result["notes"][0]
+
+
+def test_the_correlation_between_plots_is_found():
+    random = np.random.default_rng(0)
+    positions = random.uniform(0, 3000, (1500, 2))
+    covariance = 0.6 * np.exp(-cdist(positions, positions) / 100) + 0.4 * np.eye(1500)
+    found = correlation_of_points(positions, np.linalg.cholesky(covariance) @ random.normal(size=1500), 25)
+    distances = np.array([50, 100, 300])
+    np.testing.assert_allclose(found(distances), 0.6 * np.exp(-distances / 100), atol=0.1)
+
+
 def test_unusable_surveys_and_allometries(surveyed, tmp_path):
     inputs, shapes, agb = surveyed
     given = {"map": tmp_path / "map.tif", "output": tmp_path / "fit.json"}
@@ -96,3 +129,6 @@ def test_unusable_surveys_and_allometries(surveyed, tmp_path):
     coarse = write_scene(tmp_path / "coarse.tif", transform=placed(30))
     with pytest.raises(LandgaugeError, match="fitted to 10 m pixels"):
         landgauge.map(coarse, tmp_path / "other.tif", height=inputs["height"], allometry=tmp_path / "fit.json")
+    flattened = write(tmp_path / "flattened.tif", np.full((10, 10), 9, np.float32), transform=placed(50))
+    with pytest.raises(LandgaugeError, match="these heights have 50 m"):
+        landgauge.map(inputs["scenes"], tmp_path / "other.tif", height=flattened, allometry=tmp_path / "fit.json")

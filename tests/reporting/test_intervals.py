@@ -102,7 +102,7 @@ def test_a_models_intervals_cover_and_widen_where_it_has_not_been(site, model, t
     for name, values, east in [("home", numbers, 500_000), ("odd", odd, 500_000), ("far", numbers, 520_000)]:
         scene = write_scene(tmp_path / f"{name}.tif", values, crs="EPSG:32632", transform=placed(1, east, 5_200_000))
         landgauge.map(scene, tmp_path / "map.tif", model=model, overwrite=True)
-        zone = square(east / 10 - 50_000 + 22, -20_000, 10, 32)
+        zone = square(east / 10 - 50_000 + 5, -20_000, 10, 32)
         found[name] = read(tmp_path / "map.tif"), report(tmp_path / "map.tif", [zone], "EPSG:32632")["total"]
 
     (home, near), (far, distant), (odd, _) = found["home"], found["far"], found["odd"]

@@ -147,6 +147,18 @@ def test_a_mask_keeps_ground_out(stand, report, tmp_path, kind):
     assert (row["coverage"], row["height_top_m"]) == ("whole", 20)
 
 
+def test_a_table_that_no_report_wrote_is_never_replaced(stand, report, tmp_path):
+    (tmp_path / "report.csv").write_text("plot,agb")
+    with pytest.raises(LandgaugeError, match="not part of an earlier report"):
+        report(stand, [square(0, 0, 10)])
+    assert (tmp_path / "report.csv").read_text() == "plot,agb"
+
+
+def test_a_mask_that_keeps_nothing_is_refused(stand, report, tmp_path):
+    with pytest.raises(LandgaugeError, match="keeps no ground"):
+        report(stand, [square(0, 0, 8)], mask=write(tmp_path / "mask.tif", flat(6)), classes=66)
+
+
 def test_a_zipped_folder_of_shapefiles(stand, tmp_path):
     (tmp_path / "sent" / "parcels").mkdir(parents=True)
     write_shapes(tmp_path / "sent" / "parcels" / "p.shp", [square(0, 0, 10)], fields={"Code": [12]})

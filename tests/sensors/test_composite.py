@@ -96,6 +96,13 @@ def test_several_years_must_be_asked_for(scene, tmp_path):
         assert result["statistics"]["ndvi"]["mean"] == pytest.approx(ndvi)
 
 
+def test_one_date_is_not_forced_on_a_series(scene, tmp_path):
+    with pytest.raises(LandgaugeError, match="pass --dates"):
+        landgauge.map(
+            [scene("a_2021-01-01", 3000), scene("b_2021-07-01", 4000)], tmp_path / "map.tif", date="2021-07-01"
+        )
+
+
 def test_units_are_not_mixed(scene, tmp_path):
     with pytest.raises(LandgaugeError, match="cannot be mixed"):
         landgauge.map([scene("a", 3000), scene("b", 3000, scale=None)], tmp_path / "map.tif")

@@ -8,8 +8,7 @@ import numpy as np
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
-from landgauge.mapping.fit import pixel_size_m
-from landgauge.mapping.fitted import FittedAllometry
+from landgauge.mapping.fitted import FittedAllometry, height_detail_m
 from landgauge.outputs import atomic, check_output
 from landgauge.physics.variables import UNCERTAINTY
 from landgauge.raster.file import reading
@@ -63,28 +62,40 @@ def calibrate(
             f"{plots} has {len(footprints)} usable plots on {source}, and a fit needs {FEWEST_PLOTS}.{example} "
             "Give more plots, and check their --crs."
         )
-    agb = given.agb[[isinstance(plot, Footprint) for plot in found]]
+    used = np.flatnonzero([isinstance(plot, Footprint) for plot in found])
+    agb = given.agb[used]
     fit = fit_allometry(footprints, agb, plots)
-    errors, heights = fit.held_out - agb, [plot.mean_height_m for plot in footprints]
+    errors = fit.held_out - agb
+    explained = 1 - np.mean(errors**2) / agb.var()
+    worst = f"{given.names[used[fit.worst]]} ({agb[fit.worst]:.4g} t/ha, predicted {fit.held_out[fit.worst]:.4g})"
+    if not explained > 0:
+        raise LandgaugeError(
+            f"The heights of {source} predict the biomass in {plots} no better than its mean (cross-validated R2 "
+            f"{explained:.2f}), so they cannot be calibrated. The furthest plot is {worst}. Check it for a typing "
+            "error, check the coordinates, or use a better model."
+        )
     fitted = FittedAllometry(
         a=fit.a,
         b=fit.b,
         covariance=fit.covariance.tolist(),
         scatter_t=fit.scatter_t,
+        scatter_correlation=fit.correlation,
+        plot_area_ha=np.median([plot.area_ha for plot in footprints]),
+        file=split_layer(str(plots))[0].name,
         heights="predicted" if "model" in source.tags else "measured",
         model=source.tags.get("model"),
         model_sha256=source.tags.get("model_sha256"),
-        pixel_size_m=pixel_size_m(source.grid),
+        pixel_size_m=height_detail_m(source.tags, source.grid),
         scenes=source.scene_ids,
         source=given.kind if "plots" in given.kind else f"{given.kind} footprints",
         plots=len(footprints),
-        height_range_m=(min(heights), max(heights)),
+        height_range_m=(min(plot.mean_height_m for plot in footprints), max(plot.tallest_m for plot in footprints)),
         cross_validation={
             "rmse_t_ha": math.sqrt(np.mean(errors**2)),
             "mae_t_ha": np.abs(errors).mean(),
             "bias_t_ha": errors.mean(),
             "bias_percent": 100 * errors.sum() / agb.sum(),
-            "r2": 1 - np.mean(errors**2) / agb.var(),
+            "r2": explained,
         },
         points=np.column_stack([agb, fit.held_out])[:: math.ceil(len(agb) / _MOST_POINTS_KEPT)].round(1).tolist(),
     )
@@ -92,4 +103,4 @@ def calibrate(
     with atomic(target) as scratch:
         scratch.write_text(json.dumps(record, indent=1))
     del record["points"]
-    return {"output": str(target), **record, "notes": given.notes}
+    return {"output": str(target), **record, "furthest_plot": worst, "notes": given.notes}

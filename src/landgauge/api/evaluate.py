@@ -76,11 +76,7 @@ def evaluate(
             )
         raise LandgaugeError(
             f"No pixel can be scored: none is valid in {pairs[0].imagery} and {pairs[0].heights}"
-            + (
-                f" and selected by {masks[0]}. Check --mask and --classes."
-                if masks
-                else ". Give heights under clear imagery."
-            )
+            + (" and selected by --mask. Check it and --classes." if masks else ". Give heights under clear imagery.")
         )
     if found.training_pixels:
         fate = "are included, which flatters the scores" if include_training else "were left out"

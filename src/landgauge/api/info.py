@@ -80,7 +80,9 @@ def _scene(scene: Scene, overrides: Overrides) -> dict[str, Any]:
         "variables": [
             index.name
             for index in INDICES
-            if set(index.bands) <= set(present) and (scene.unit.is_reflectance or not index.needs_reflectance)
+            if scene.grid.crs
+            and set(index.bands) <= set(present)
+            and (scene.unit.is_reflectance or not index.needs_reflectance)
         ],
         "notes": notes,
     }

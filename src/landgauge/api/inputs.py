@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from landgauge import parsing
+from landgauge.errors import LandgaugeError
 from landgauge.mapping.heights import HeightRaster
 from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
@@ -20,12 +21,20 @@ Dates = str | tuple[parsing.SomeDate, parsing.SomeDate]
 def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Overrides) -> None:
     """A vendor's own constants need no check; those from a user or a plain file do."""
     for scene in scenes_of(imagery):
+        if any(overrides.offset) and not scene.unit.is_reflectance:
+            raise LandgaugeError(f"--offset is added after scaling, and {scene} has no scale. Pass --scale too.")
         if bands and (overrides.scale or overrides.offset or scene.sensor == "raster"):
             require_plausible_reflectance(scene, bands)
 
 
 def scene_notes(imagery: Imagery) -> list[str]:
-    return list(dict.fromkeys(note for scene in scenes_of(imagery) for note in scene.notes))
+    scenes = scenes_of(imagery)
+    notes = list(dict.fromkeys(note for scene in scenes for note in scene.notes))
+    if len(scenes) > 1 and (unmasked := [scene for scene in scenes if not scene.quality]):
+        notes.append(f"{len(unmasked)} of {len(scenes)} scenes have no cloud mask, so their clouds count as clear.")
+    if len(scenes) > 1 and (undated := [scene for scene in scenes if not scene.date]):
+        notes.append(f"{undated[0]} has no date, so nothing shows that the scenes are from one period.")
+    return notes
 
 
 def open_pairs(
@@ -53,6 +62,8 @@ def open_pairs(
         check_stated_scaling(imagery, BANDS, overrides)
 
     notes = [note for raster in heights for note in raster.notes][:1]
+    if flown and (undated := [scene for scene in scenes if not scene.date]):
+        notes.append(f"{undated[0]} has no date to check --height-date against. Pass --date.")
     used = {id(scene) for pair in pairs for scene in scenes_of(pair.imagery)} | {id(pair.heights) for pair in pairs}
     for kind, other, given in (("images", "heights", scenes), ("height rasters", "image", heights)):
         if unused := [item for item in given if id(item) not in used]:

@@ -24,11 +24,12 @@ from landgauge.sensors.scene import Scene
 if TYPE_CHECKING:
     from landgauge.mapping.area import Outline
 
+_OTHER_FORMATS = (".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".nc", ".gpkg", ".img", ".html", ".csv")
 _NOTABLY_UNFAMILIAR = 0.3
 
 
 def map(
-    scenes: parsing.SomePaths,
+    scenes: parsing.SomePaths | Scene,
     output: parsing.SomePath,
     *,
     variables: parsing.SomeWords | None = None,
@@ -37,7 +38,7 @@ def map(
     height: parsing.SomePath | None = None,
     height_unit: str | None = None,
     forest_type: parsing.SomePath | None = None,
-    forest_codes: parsing.SomeWords | None = None,
+    forest_codes: parsing.SomeWords | Mapping[int, str] | None = None,
     allometry: parsing.SomePath | None = None,
     agb_a: float | None = None,
     agb_b: float | None = None,
@@ -59,10 +60,12 @@ def map(
     """Write one GeoTIFF of indices and, given a `model` or a `height` raster, of height, biomass and carbon."""
     target = parsing.path(output)
     picture = target.parent / f"{target.stem}.png"
-    if target.suffix.lower() in (".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".nc"):
+    if target.suffix.lower() in _OTHER_FORMATS:
         raise LandgaugeError(f"{target} would be a GeoTIFF. End its name in .tif; --preview adds a picture.")
     if model and height:
         raise LandgaugeError("--model and --height both give heights. Pass one of them.")
+    if isinstance(forest_codes, Mapping):
+        forest_codes = [f"{code}={name}" for code, name in forest_codes.items()]
     coefficients = BiomassOptions(forest_type, forest_codes, agb_a, agb_b, carbon_fraction, allometry)
     if coefficients and not (model or height):
         raise LandgaugeError("Biomass and carbon need heights. Pass --model or --height too.")
@@ -73,7 +76,7 @@ def map(
     period = parsing.period(dates)
 
     with reading():
-        opened = open_scenes(scenes, overrides)
+        opened = [overrides.apply(scenes)] if isinstance(scenes, Scene) else open_scenes(scenes, overrides)
         inputs = [path for scene in opened for path in scene.paths]
         imagery, outline = _cut(select(opened, period), aoi, period, cloud_buffer)
         biomass = coefficients.resolve()
@@ -112,6 +115,8 @@ def map(
     grid = imagery.grid[mapper.window]
     if empty := [name for name, found in statistics.items() if not found.count]:
         notes.append(f"{', '.join(empty)}: no pixel is valid. The inputs are all cloud or nodata on this ground.")
+    if statistics.keys() & {"agb", "carbon"} and not (biomass.fitted or agb_a):
+        notes.append("Biomass and carbon rest on an uncalibrated formula. `landgauge calibrate` fits one to plots.")
     if (flags := statistics.get("unfamiliar")) and flags.total > _NOTABLY_UNFAMILIAR * flags.count:
         notes.append(
             f"{flags.total / flags.count:.0%} of the scene is unlike the model's training imagery (band unfamiliar). "

@@ -93,8 +93,10 @@ def train(
         from landgauge.training.calculator import Run, train_calculator
 
         run = Run(recipe, Path(weights) if weights else pretrained, minutes, steps, seed, device, started)
-        description = train_calculator(pairs, biomass, run, target, overwrite=overwrite)
+        description, resumed = train_calculator(pairs, biomass, run, target, overwrite=overwrite)
 
+    if resumed:
+        notes.append("The run was resumed from its checkpoint.")
     if description.inputs.nominal_scale:
         notes.append("The images are 8-bit display values: SAVI and EVI were learned with a nominal scale of 1/255.")
     return {

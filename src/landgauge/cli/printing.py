@@ -48,6 +48,8 @@ def calibrate(result: Result) -> str:
         f"from {result['plots']} {result['source']} and {result['heights']} heights.",
         f"Cross-validated: RMSE {scores['rmse_t_ha']:.1f} t/ha, bias {scores['bias_t_ha']:+.1f} t/ha "
         f"({scores['bias_percent']:+.1f}%), R2 {scores['r2']:.2f}.",
+        f"A typical footprint is {result['plot_area_ha'] * 1e4:.0f} m2.",
+        f"Furthest from the curve: {result['furthest_plot']}.",
         *(f"Dropped {plot['plot']}: {plot['reason']}." for plot in result["dropped"][:_MOST_DROPPED_LISTED]),
     ]
     unlisted = len(result["dropped"]) - _MOST_DROPPED_LISTED
@@ -56,12 +58,16 @@ def calibrate(result: Result) -> str:
 
 def report(result: Result) -> str:
     total = result["total"]
-    lines = [f"{len(result['zones'])} zones, {total['area_ha']:,.2f} ha, of which {total['mapped_ha']:,.2f} ha mapped."]
+    masked = f" and {total['excluded_ha']:,.2f} ha masked out" if "excluded_ha" in total else ""
+    lines = [
+        f"Zones: {len(result['zones'])}, on {total['area_ha']:,.2f} ha, "
+        f"of which {total['mapped_ha']:,.2f} ha are mapped{masked}."
+    ]
     for key, label in (("carbon_t", "Above-ground carbon"), ("change_t", "Net change")):
         if total.get(key) is not None:
             low, high = total[f"{key}_low"], total[f"{key}_high"]
-            interval = "no interval" if low is None else f"90% interval {low:,.1f} to {high:,.1f}"
-            lines.append(f"{label}: {total[key]:,.1f} t C ({interval}); allometry {total['allometry']}.")
+            interval = "no interval" if low is None else f"90% interval {low:z,.1f} to {high:z,.1f}"
+            lines.append(f"{label}: {total[key]:z,.1f} t C ({interval}); allometry {total['allometry']}.")
     return "\n".join([*lines, f"Wrote {result['output']}, {result['csv']} and {result['geopackage']}."])
 
 

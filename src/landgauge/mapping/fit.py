@@ -50,5 +50,7 @@ def pixel_size_m(grid: Grid) -> float:
 
 def grid_at(grid: Grid, size_m: float) -> Grid:
     """The grid itself if its pixels are near this size on the ground, else a rescaled one."""
-    across, down = (size_m / side for side in grid.pixel_size_m)
+    factors = [size_m / side for side in grid.pixel_size_m]
+    # Whole pixels average without blur, and a projection's scale keeps the factor from being exactly whole.
+    across, down = (round(factor) if abs(round(factor) / factor - 1) < 0.02 else factor for factor in factors)
     return grid if max(across, down, 1 / across, 1 / down) <= _SAME_SIZE else grid.rescaled(across, down)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from landgauge.errors import LandgaugeError
+from landgauge.physics.correlation import Correlation
 from landgauge.raster.grid import Grid
 
 FORMAT_VERSION = 1
@@ -24,15 +25,20 @@ class FittedAllometry(BaseModel):
     """Of the logarithm of `a`, and `b`."""
     scatter_t: float
     """The variance of a plot's biomass in tonnes about the curve, for each tonne on it."""
+    scatter_correlation: Correlation
+    """Of that scatter between plots."""
+    plot_area_ha: float
     heights: str
     """`predicted` or `measured`."""
     model: str | None
     model_sha256: str | None
     pixel_size_m: float
     scenes: list[str]
+    file: str
     source: str
     plots: int
     height_range_m: tuple[float, float]
+    """The lowest plot's mean height, and the tallest pixel in any plot."""
     cross_validation: dict[str, float]
     points: list[tuple[float, float]]
     """Measured and cross-validated biomass of up to 300 plots."""
@@ -46,12 +52,17 @@ class FittedAllometry(BaseModel):
                 f"{name} was fitted to {fitted_to}, and does not hold for {given}. "
                 "Make a map with these heights, and run `landgauge calibrate` on it."
             )
-        size = math.sqrt(math.prod(grid.pixel_size_m))
+        size = height_detail_m(tags, grid)
         if not 1 / _SAME_PIXEL_SIZE <= size / self.pixel_size_m <= _SAME_PIXEL_SIZE:
             raise LandgaugeError(
-                f"{name} was fitted to {self.pixel_size_m:.3g} m pixels, and this map has {size:.3g} m. Coarser "
+                f"{name} was fitted to {self.pixel_size_m:.3g} m pixels, and these heights have {size:.3g} m. Coarser "
                 "pixels flatten heights, so run `landgauge calibrate` on a map with this pixel size."
             )
+
+
+def height_detail_m(tags: Mapping[str, object], grid: Grid) -> float:
+    """The pixel size of a map's heights: its own, or that of a coarser raster that they came from."""
+    return max(math.sqrt(math.prod(grid.pixel_size_m)), float(str(tags.get("heights_pixel_m", 0))))
 
 
 def read_allometry(path: Path) -> FittedAllometry:

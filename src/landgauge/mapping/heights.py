@@ -57,6 +57,8 @@ class HeightRaster:
         self.notes = []
         if unit and _metres(unit) != self._metres:
             self.notes.append(f"{path} states its own unit, {own}, so --height-unit {unit} was not applied to it.")
+        if not (unit or self._has_own_unit):
+            self.notes.append(f"{path} states no unit, so metres were assumed. If it is in feet, pass --height-unit.")
         self.date = date or find_date(path.name, header.tags)
         self._fill = (*_UNDECLARED_FILL, *([255] if band.dtype == "uint8" and self._metres == 1 else []))
         self._counts = np.zeros(3, np.int64)

@@ -20,6 +20,7 @@ from landgauge.raster.loop import run_blocks
 from landgauge.raster.tiles import TILE, Statistics
 from landgauge.raster.writer import write_map
 from landgauge.sensors.composite import Composite, Imagery, scenes_of
+from landgauge.sensors.sampling import typical_value
 
 if TYPE_CHECKING:
     from landgauge.mapping.area import Outline
@@ -150,6 +151,9 @@ class Mapper:
                     "sensor": scene.sensor,
                     "date": scene.date,
                     "bounds": scene.grid.bounds,
+                    "typical_value": typical_value(scene, self.source.bands)
+                    if self.source and self.source.bands
+                    else None,
                     "scale_offset": {name: scene.calibration(name) for name in self.bands},
                 }
                 for scene in scenes

@@ -13,7 +13,7 @@ PATCH = 8
 _EXAMPLES = 256
 _FAMILIAR_SHARE = 0.99
 _REMOTE_CELL = 32
-_REMOTE_BLOCKS = 16  # at this many validation blocks from the training ground, remoteness is 63%
+_REMOTE_BLOCKS = 0.25  # validation speaks for ground one block from training; errors 100 m on were a new site's
 _SAME_SEASON = dt.timedelta(days=45)
 _OTHER_DATE_REMOTENESS = 0.5
 

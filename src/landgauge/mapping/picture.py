@@ -31,7 +31,7 @@ def draw_map(source: Path, target: Path, title: str) -> None:
     tallness = min(max(height_km / width_km, 0.4), 2)
     figure = Figure(figsize=(max(3.6 * cols, 6), (2.8 * tallness + 0.4) * rows + 0.7), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    figure.supxlabel(f"{width_km:.3g} km by {height_km:.3g} km. Grey: no data, cloud or shadow.", fontsize="small")
+    figure.supxlabel(f"{width_km:.3g} km by {height_km:.3g} km. Grey: no data, or masked as cloud.", fontsize="small")
     known = VARIABLES | {CLEAR_COUNT.name: CLEAR_COUNT}
     for position, (band, layer) in enumerate(zip(bands, layers, strict=True), 1):
         variable = known.get(band.description) or Variable(band.description, band.description)
@@ -60,6 +60,10 @@ def draw_layer(
     if variable.unit:
         high = max(high, -low, 1e-3)
         low = -high if centred else 0
+    elif variable.name in VARIABLES:
+        # Zero keeps its neutral colour, so that forest is never drawn as bare or as water.
+        high = max(high, -low, 0.1)
+        low = -high
     shown = axes.imshow(
         layer,
         colormaps[variable.colours].with_extremes(bad=_NO_DATA_COLOUR),

@@ -23,7 +23,7 @@ from landgauge.physics.variables import STRUCTURE, UNCERTAINTY
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import usable_cores
-from landgauge.raster.resample import Reader, read_mirrored, resample
+from landgauge.raster.resample import Reader, mirror_into_gaps, read_mirrored, resample
 from landgauge.sensors.composite import Imagery, scenes_of
 
 _MOST_WINDOWS_AT_ONCE = 4  # each takes some 300 MB; further cores work inside the windows
@@ -76,7 +76,7 @@ class Predictor:
         image = read_mirrored(read, grid, context)
         core = context.padded(-self.description.tiling.margin)
         layers: dict[str, np.ndarray] = {}
-        for name, predicted in self.network(image).items():
+        for name, predicted in self.network(mirror_into_gaps(image)).items():
             quantiles = window.view(predicted, core)
             if name in _STRUCTURE:
                 np.maximum(quantiles, 0, out=quantiles)

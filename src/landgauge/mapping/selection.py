@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import STRUCTURE, VARIABLES, Variable
-from landgauge.sensors.composite import Imagery
+from landgauge.sensors.composite import Imagery, scenes_of
 
 
 def select_variables(
     imagery: Imagery, asked: Sequence[str] | None, own: Sequence[Variable], sourced: Sequence[str]
 ) -> tuple[list[Variable], list[str]]:
     """The variables in band order, and notes for the user. `sourced` are those that heights or a model give."""
+    for scene in scenes_of(imagery):
+        if {"ndvi", "carbon"} & {band.name for band in scene.bands} and not scene.has("nir"):
+            raise LandgaugeError(f"{scene} is already a map. Give the imagery, or pass this to `landgauge report`.")
     known = VARIABLES | {variable.name: variable for variable in own}
     if len(known) < len(VARIABLES) + len(own):
         raise LandgaugeError("Two --index options have the same name. Give each its own.")
@@ -31,7 +34,7 @@ def select_variables(
         elif variable.needs_reflectance and not imagery.unit.is_reflectance:
             unscaled.append(name.upper())
         else:
-            imagery.require(variable.bands, f"{name} (--variables can leave it out)")
+            imagery.require(variable.bands, name)
             chosen.append(variable)
 
     why = (

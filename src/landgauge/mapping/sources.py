@@ -1,5 +1,6 @@
 """Where the variables that no band formula gives come from: measured heights here, or a model."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -61,6 +62,7 @@ class MeasuredHeights:
     @property
     def tags(self) -> Mapping[str, object]:
         source = {"heights": Path(str(self.heights)).name, "heights_unit": self.heights.unit}
+        source |= {"heights_pixel_m": f"{math.sqrt(math.prod(self.heights.file.grid.pixel_size_m)):.4g}"}
         source |= {"heights_date": str(self.heights.date)} if self.heights.date else {}
         return {**source, "coefficients": self.biomass.record()}
 

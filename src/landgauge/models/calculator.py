@@ -12,6 +12,7 @@ from landgauge.models.backbone import Backbone
 from landgauge.models.description import Architecture, Inputs, Output
 
 _HEADS = 4
+_DEBLOCKING = 1 / 3  # leaves the step at a border equal to the mean of the steps beside it
 _SCORE_LIMIT = 5.0  # keeps the exponential of a score inside float16
 
 
@@ -124,6 +125,7 @@ class Task(nn.Module):
     def __init__(self, architecture: Architecture, output: Output) -> None:
         super().__init__()
         self.output, self.stride = output, architecture.token_stride
+        self.deblocks = architecture.attention_radius is not None
         self.prompt = nn.Parameter(torch.randn(architecture.width))
         self.adapter = Adapter(architecture.width, architecture.attention_radius)
         widths = [architecture.width, *[architecture.decoder_width] * (architecture.decoder_depth - 1)]
@@ -137,4 +139,16 @@ class Task(nn.Module):
         with torch.autocast(hidden.device.type, enabled=False):  # bfloat16 would round a 40 m tree to 0.25 m
             blocks = self.last(hidden.float())
         pixels = functional.pixel_shuffle(blocks.permute(0, 3, 1, 2).contiguous(), self.stride)
+        if not self.training and self.deblocks:
+            _deblock(pixels, self.stride)
+            _deblock(pixels.mT, self.stride)
         return pixels * self.output.deviation + self.output.mean
+
+
+def _deblock(pixels: torch.Tensor, stride: int) -> None:
+    """Even out, in place, the steps between the blocks that neighbouring tokens draw along the last axis."""
+    blocks = pixels.unflatten(-1, (-1, stride))
+    inner, last, first, next_inner = blocks[..., :-1, -2], blocks[..., :-1, -1], blocks[..., 1:, 0], blocks[..., 1:, 1]
+    excess = (first - last) - (last - inner + next_inner - first) / 2
+    last += _DEBLOCKING * excess
+    first -= _DEBLOCKING * excess

@@ -32,7 +32,10 @@ class Roots:
         with suppress(ValueError):
             if 0 < (ratio := float(value)) <= 5:
                 return cls(f"a stated ratio of {ratio:g}", ((math.inf, ratio),))
-        raise LandgaugeError(f"--roots is {value!r}. Give a ratio such as 0.24, or one of {', '.join(_ROOT_TO_SHOOT)}.")
+        raise LandgaugeError(
+            f"--roots is {value!r}. Give a ratio with a decimal point, such as 0.24, "
+            f"or one of {', '.join(_ROOT_TO_SHOOT)}."
+        )
 
     def ratio(self, agb_t_ha: float) -> float:
         return next(ratio for limit, ratio in self.classes if agb_t_ha < limit)

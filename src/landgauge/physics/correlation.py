@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _RANGES_PIXELS = (1, 2, 4, 8, 16, 32, 64)
+_MOST_POINTS, _FEWEST_PAIRS = 2000, 8
 _LAG_EDGES_PIXELS = (0.5, 1.2, 2.2, 3.2, 4.5, 6.5, 9, 13, 18, 25, 35, 50, 70, 100)
 
 
@@ -66,6 +67,23 @@ def fit_errors(patches: Sequence[Patch], pixel_size_m: tuple[float, float]) -> E
         return ErrorModel(math.sqrt(max(variance, 0)), Correlation(), bias)
     observed, distances = errors[seen] / nominal[seen] / variance, lags[seen] / nominal[seen]
     return ErrorModel(math.sqrt(variance), _fit_exponentials(distances, observed, pixel_m), bias)
+
+
+def correlation_of_points(positions_m: np.ndarray, errors: np.ndarray, spacing_m: float) -> Correlation:
+    """From standardised errors at scattered (x, y) points, none much closer together than `spacing_m`."""
+    step = math.ceil(len(errors) / _MOST_POINTS)
+    positions_m, errors = positions_m[::step], errors[::step]
+    first, second = np.triu_indices(len(errors), 1)
+    distances = np.linalg.norm(positions_m[first] - positions_m[second], axis=1)
+    bins = np.searchsorted(np.multiply(_LAG_EDGES_PIXELS, spacing_m), distances)
+    pairs, products, lags = (
+        np.bincount(bins, layer, len(_LAG_EDGES_PIXELS) + 1)[:-1]
+        for layer in (None, errors[first] * errors[second], distances)
+    )
+    seen = pairs >= _FEWEST_PAIRS
+    if not seen.any() or not errors.any():
+        return Correlation()
+    return _fit_exponentials(lags[seen] / pairs[seen], products[seen] / pairs[seen] / np.mean(errors**2), spacing_m)
 
 
 def _lag_sums(errors: np.ndarray, nominal: np.ndarray, pixel_size_m: tuple[float, float]) -> np.ndarray:

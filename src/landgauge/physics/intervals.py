@@ -13,10 +13,10 @@ _LEAST_REACH_M = 0.1
 _FEWEST_PIXELS = 50
 
 # What a model gets wrong on ground unlike its own cannot be measured on its own ground. These two were set by
-# leaving whole sites out of training (docs/uncertainty.md).
-TRANSFER_WIDENING = 0.25
+# leaving sites and strips out of training (docs/uncertainty.md).
+TRANSFER_WIDENING = 0.5
 """The share by which a pixel's interval grows on wholly new ground."""
-TRANSFER_BIAS = 0.6
+TRANSFER_BIAS = 0.75
 """The standard error of the logarithm of a total there."""
 
 

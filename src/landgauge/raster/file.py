@@ -164,6 +164,8 @@ class RasterFile:
         except (RasterioError, CPLE_BaseError, UnicodeDecodeError) as error:
             if not self.uri.startswith("/vsi") and not Path(self.uri).exists():
                 raise LandgaugeError(f"{self} does not exist. Check the path.") from error
+            if Path(self.uri).is_dir():
+                raise LandgaugeError(f"{self} is a folder. Name one raster, or join them (gdalbuildvrt).") from error
             raise LandgaugeError(
                 f"Cannot read {self}: it is truncated, damaged or not a raster "
                 f"({str(error.__cause__ or error).rstrip('.')}). Download or export it again."

@@ -212,7 +212,7 @@ def crs_name(crs: CRS | None) -> str:
     if crs is None:
         return "no CRS"
     authority = crs.to_authority()
-    return ":".join(authority) if authority else crs.to_wkt().split('"')[1]
+    return ":".join(authority) if authority else f"a custom CRS ({crs.to_dict().get('proj', 'local')})"
 
 
 def _apply(transform: Affine, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:

@@ -73,6 +73,25 @@ def read_mirrored(read: Reader, source: Grid, window: Window) -> np.ndarray:
     return np.pad(values, ((0, 0), *padding), mode="symmetric")
 
 
+def mirror_into_gaps(values: np.ndarray) -> np.ndarray:
+    """Fill clouds and nodata with the ground beside them, mirrored at their edge.
+
+    A network takes a blank for bare ground, and would lower the trees around it.
+    """
+    missing = np.isnan(values.sum(axis=0))
+    if not missing.any() or missing.all():
+        return values
+    from scipy.ndimage import distance_transform_edt
+
+    gaps = np.array(np.nonzero(missing))
+    nearest = distance_transform_edt(missing, return_distances=False, return_indices=True)[:, gaps[0], gaps[1]]
+    beyond = np.clip(2 * nearest - gaps, 0, np.array(missing.shape)[:, None] - 1)
+    rows, cols = np.where(missing[beyond[0], beyond[1]], nearest, beyond)
+    filled = values.copy()
+    filled[:, gaps[0], gaps[1]] = values[:, rows, cols]
+    return filled
+
+
 def _nearest(values: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     step = ~source.transform @ target.transform
     if step.b or step.d or source.crs != target.crs:

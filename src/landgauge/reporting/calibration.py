@@ -9,6 +9,7 @@ from scipy.interpolate import CubicSpline
 from scipy.optimize import minimize_scalar
 
 from landgauge.errors import LandgaugeError
+from landgauge.physics.correlation import Correlation, correlation_of_points
 from landgauge.reporting.footprints import EXPONENTS, Footprint
 
 FEWEST_PLOTS = 8
@@ -22,6 +23,9 @@ class Fit:
     b: float
     covariance: np.ndarray
     scatter_t: float
+    correlation: Correlation
+    worst: int
+    """The position of the plot furthest from the curve, for its biomass."""
     held_out: np.ndarray
     """Each plot's biomass as predicted by a fit that left its neighbourhood out."""
 
@@ -58,11 +62,21 @@ def fit_allometry(footprints: Sequence[Footprint], agb: np.ndarray, name: object
     scores = design * ((agb - fitted) / np.sqrt(1 - leverage))[:, None]
     scatter = np.sum(((agb - fitted) * areas) ** 2 / (1 - leverage)) / (fitted @ areas)
 
-    centres = np.array([plot.centre for plot in footprints])
+    centres = np.array([plot.centre_m for plot in footprints])
     held_out = np.empty(len(agb))
     for fold in np.array_split(
         np.argsort(centres[:, np.ptp(centres, axis=0).argmax()], kind="stable"), min(_FOLDS, len(agb))
     ):
         fold_a, fold_b = solve(~np.isin(np.arange(len(agb)), fold))
         held_out[fold] = fold_a * np.exp(log_powers(fold_b)[fold])
-    return Fit(a, b, bread @ scores.T @ scores @ bread, float(scatter), held_out)
+    standardised = (agb - fitted) / np.sqrt(fitted + 0.05 * fitted.mean())
+    correlation = correlation_of_points(centres, standardised, 100 * math.sqrt(np.median(areas)))
+    return Fit(
+        a,
+        b,
+        bread @ scores.T @ scores @ bread,
+        float(scatter),
+        correlation,
+        int(np.abs(standardised).argmax()),
+        held_out,
+    )

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import shapely
@@ -12,6 +13,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
+from landgauge.errors import LandgaugeError
 from landgauge.mapping.fitted import FittedAllometry
 from landgauge.mapping.picture import draw_layer, read_overview
 from landgauge.models.description import Uncertainty
@@ -19,20 +21,27 @@ from landgauge.physics.variables import VARIABLES, Variable
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
 from landgauge.reporting.maps import MapFile
+from landgauge.reporting.mask import Masking
 from landgauge.reporting.zones import Zones
 
 _MAPPED = ("carbon", "height", "ndvi")
 _CHANGE = Variable("change", "Change in carbon", "t C/ha", colours="BrBG")
+_LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 _MOST_LABELS, _MOST_LABEL_CHARACTERS = 30, 18
 
 
-def map_pictures(source: MapFile, zones: Zones, earlier: MapFile | None) -> list[tuple[str, str]]:
+def map_pictures(
+    source: MapFile, zones: Zones, earlier: MapFile | None, masking: Masking | None
+) -> list[tuple[str, str]]:
     """A title and a picture for each main variable, framed on the zones."""
     left, top, right, bottom = zones.outlines[-1].bounds
     framed = Window(int(top), int(left), int(bottom - top) + 1, int(right - left) + 1)
     window = framed.padded(max(framed.shape) // 25 + 2).intersection(source.grid.window) or source.grid.window
     names = [name for name in _MAPPED if name in source.bands] or list(source.bands)[:1]
     layers, grid = read_overview(source.file, [source.bands[name].index for name in names], window)
+    if masking:
+        with suppress(LandgaugeError):  # the mask may miss the zones' frame, and the table then says so
+            layers[:, ~(masking.on(grid, source).kept(grid.window) >= 0.5)] = np.nan
     shown = [(VARIABLES.get(name) or Variable(name, name), layer) for name, layer in zip(names, layers, strict=True)]
     if (
         earlier
@@ -99,7 +108,7 @@ def _draw_zones(axes: Axes, zones: Zones, lines: Sequence[np.ndarray]) -> None:
                 size=7,
                 ha="center",
                 va="center",
-                path_effects=halo,
+                bbox=_LABEL_BOX,
                 parse_math=False,
                 clip_on=True,
             )
@@ -120,7 +129,7 @@ def _draw_scale(axes: Axes, width_m: float) -> None:
     )
     label = f"{length / 1000:g} km" if length >= 1000 else f"{length:g} m"
     axes.text(
-        length / width_m + 0.015, -0.025, f"{label}    Grey: not mapped", size=8, va="center", transform=axes.transAxes
+        length / width_m + 0.015, -0.025, f"{label}    Grey: not counted", size=8, va="center", transform=axes.transAxes
     )
 
 

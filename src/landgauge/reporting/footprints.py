@@ -28,8 +28,9 @@ class Footprint:
     powers: np.ndarray
     """The mean of height to the power of each of `EXPONENTS`, worked out as the map works out biomass."""
     mean_height_m: float
+    tallest_m: float
     area_ha: float
-    centre: tuple[float, float]
+    centre_m: tuple[float, float]
 
 
 def read_footprints(source: MapFile, plots: Plots) -> list[Footprint | str]:
@@ -54,7 +55,10 @@ def read_footprints(source: MapFile, plots: Plots) -> list[Footprint | str]:
             powers = np.array([heights**exponent @ weights for exponent in EXPONENTS]).T
             area = outline.area * float(pixel_areas_ha(source.grid[part]).mean())
             mean = float(layers["height"][inside] @ weights)
-            return Footprint(expectation(powers) if len(powers) > 1 else powers[0], mean, area, (left, top))
+            across, down = source.grid.pixel_size_m
+            centre = (left + right) / 2 * across, (top + bottom) / 2 * down
+            tallest = float(layers["height"][inside].max())
+            return Footprint(expectation(powers) if len(powers) > 1 else powers[0], mean, tallest, area, centre)
         return "off the map"
 
     # Neighbouring plots share the map's tiles, so they are read together.

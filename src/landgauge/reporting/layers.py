@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.heights import TALLEST_M
 from landgauge.physics.correlation import Correlation, ErrorModel
 from landgauge.physics.intervals import TREE_M, novelty
 from landgauge.raster.grid import Window
@@ -33,7 +35,9 @@ class ReportLayers:
     @property
     def correlations(self) -> dict[str, Correlation]:
         models = {"agb": self.map_errors, "change": self.between_dates}
-        return {name: model.correlation for name, model in models.items() if model}
+        fitted = self.source.fitted if self.source.has_biomass else None
+        scatter = {"scatter": fitted.scatter_correlation} if fitted else {}
+        return {name: model.correlation for name, model in models.items() if model} | scatter
 
     def read(self, window: Window) -> Layers:
         source = self.source
@@ -59,17 +63,29 @@ class ReportLayers:
                 summed[f"{name} gaps"] = gaps * mapped
                 np.copyto(layer, 0, where=gaps)
         if "height" in bands:
+            if bands["height"].max() > 2 * TALLEST_M:
+                raise LandgaugeError(
+                    f"{source} has heights of {bands['height'].max():.0f} m. "
+                    "If you resampled it, use an average, not a sum."
+                )
             bands["tree"] = (bands["height"] >= TREE_M).astype(np.float32)
         if "agb" in bands and {"unfamiliar", "remoteness"} <= bands.keys():
             bands["novel agb"] = bands["agb"] * novelty(bands["unfamiliar"], bands["remoteness"])
         if "agb" in bands and source.fitted:
             bands["agb log agb"] = bands["agb"] * np.log(np.maximum(bands["agb"], 1e-9))
+            bands["scatter"] = np.sqrt(
+                np.maximum(bands["agb"], 0) * (source.fitted.scatter_t / source.fitted.plot_area_ha)
+            )
+            if "height" in bands:
+                bands["extrapolated agb"] = bands["agb"] * (bands["height"] > source.fitted.height_range_m[1])
         heights = bands.get("height")
         bands.pop("remoteness", None)
         if self.mask:
             bands = {name: layer * mapped for name, layer in bands.items()}
         if (deviation := bands.pop("agb_sd", None)) is not None and self.map_errors:
             errors["agb"] = deviation
+        if "scatter" in bands:
+            errors["scatter"] = bands.pop("scatter")
         return Layers({"mapped": mapped, **bands, **summed}, errors, heights)
 
     def _add_change(

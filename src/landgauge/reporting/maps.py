@@ -38,7 +38,8 @@ class MapFile:
             self.uncertainty = Uncertainty.model_validate({"familiarity": None, **errors}) if errors else None
             scenes = self.tags.get("scenes", [])
             self.scenes = sorted(f"{scene['name']} {scene['date'] or ''}".strip() for scene in scenes)
-            self.scene_ids = sorted(f"{scene['name']} {scene['date']} {scene['bounds']}" for scene in scenes)
+            # These tell one image from another, whatever its file is called.
+            self.scene_ids = sorted(f"{scene['date']} {scene['bounds']} {scene['typical_value']}" for scene in scenes)
             days = [self.tags["heights_date"]] if "heights_date" in self.tags else [scene["date"] for scene in scenes]
             self.dates = sorted(dt.date.fromisoformat(day) for day in days if day)
         except (ValidationError, KeyError, TypeError, ValueError) as error:

@@ -1,6 +1,8 @@
 """The ground that counts in a report, from a raster of classes or from polygons."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import shapely
@@ -49,9 +51,20 @@ class VectorMask:
 Mask = RasterMask | VectorMask
 
 
-def open_mask(source: str, classes: Sequence[float], grid: Grid, map_name: object) -> Mask:
-    if source.lower().endswith(RASTER_SUFFIXES):
-        return RasterMask(source, classes, grid, map_name)
-    if classes:
-        raise LandgaugeError(f"--classes selects from a raster, and {source} is not one. Leave --classes out.")
-    return VectorMask(source, grid, map_name)
+@dataclass(frozen=True)
+class Masking:
+    """A mask as the user gave it."""
+
+    source: str
+    classes: Sequence[float] = ()
+
+    def __str__(self) -> str:
+        codes = ", ".join(f"{code:g}" for code in self.classes)
+        return Path(self.source).name + (f", classes {codes}" if codes else "")
+
+    def on(self, grid: Grid, map_name: object) -> Mask:
+        if self.source.lower().endswith(RASTER_SUFFIXES):
+            return RasterMask(self.source, self.classes, grid, map_name)
+        if self.classes:
+            raise LandgaugeError(f"--classes selects from a raster, and {self.source} is not one. Leave --classes out.")
+        return VectorMask(self.source, grid, map_name)

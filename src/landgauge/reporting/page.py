@@ -15,6 +15,7 @@ from landgauge.physics.intervals import TRANSFER_BIAS
 from landgauge.raster.grid import crs_name
 from landgauge.reporting import figures
 from landgauge.reporting.layers import ReportLayers
+from landgauge.reporting.mask import Masking
 from landgauge.reporting.tables import Row
 from landgauge.reporting.totals import basis_of
 from landgauge.reporting.zones import Zones
@@ -32,6 +33,7 @@ _COLUMNS = {
     "agb_t": "Biomass (t)",
     "carbon_t": "Carbon (t C)",
     "co2e_t": "CO\N{SUBSCRIPT TWO}e (t)",
+    "root_ratio": "Root ratio",
     "carbon_with_roots_t": "Carbon with roots (t C)",
     "gain_t": "Gain (t C)",
     "loss_t": "Loss (t C)",
@@ -46,7 +48,7 @@ def render_page(
     zones: Zones,
     layers: ReportLayers,
     roots: Roots | None,
-    mask: str | None,
+    masking: Masking | None,
     notes: Sequence[str],
 ) -> bytes:
     source, earlier = layers.source, layers.comparison.earlier if layers.comparison else None
@@ -67,11 +69,11 @@ def render_page(
         layers=layers,
         crs=crs_name(source.grid.crs),
         zones_name=Path(zones.source).name,
-        mask_name=mask and Path(mask).name,
+        mask_name=masking and str(masking),
         roots=roots,
         notes=notes,
         transfer_bias=TRANSFER_BIAS,
-        maps=figures.map_pictures(source, zones, earlier),
+        maps=figures.map_pictures(source, zones, earlier, masking),
         height_scatter=source.uncertainty and figures.height_scatter(source.uncertainty),
         plot_scatter=source.fitted and figures.plot_scatter(source.fitted),
         versions=versions | {name: metadata.version(name) for name in ("numpy", "shapely")},
@@ -83,7 +85,7 @@ def render_page(
 def number(value: float, digits: int = 3) -> str:
     """At least this many significant digits, and never an exponent."""
     decimals = min(max(digits - 1 - math.floor(math.log10(abs(value))), 0), 4) if value else 0
-    return f"{value:,.{decimals}f}"
+    return f"{value:,.{decimals}f}" if round(value, decimals) else "0"
 
 
 def percent(share: float) -> str:

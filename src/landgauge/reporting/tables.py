@@ -42,6 +42,7 @@ def as_geopackage(table: Mapping[str, Any], zones: Zones) -> bytes:
         list(table),
         layer="zones",
         driver="GPKG",
+        dataset_options={"VERSION": "1.2"},  # older GDAL and QGIS warn about newer ones
         geometry_type="MultiPolygon",
         promote_to_multi=True,
         crs=zones.crs.to_wkt(),

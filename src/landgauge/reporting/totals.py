@@ -12,7 +12,10 @@ from landgauge.reporting.change import distinguishable
 from landgauge.reporting.layers import ReportLayers
 from landgauge.reporting.zonal import ZonalSums
 
+EXTRAPOLATION_ERROR = 0.3
+"""Assumed, in the logarithm, for biomass in trees taller than any in the plots."""
 _WHOLE = 0.9999
+_DECIMALS = 9  # of a tonne; beyond them lies only rounding
 _NEGLIGIBLE = 1e-6  # of a total: float32 rounding is no change
 
 
@@ -87,13 +90,17 @@ def columns(found: ZonalSums, layers: ReportLayers, off_map_ha: np.ndarray, root
     if source.has_biomass:
         basis = basis_of(layers)
         table |= {"allometry": [basis.allometry] * len(area), "interval_covers": [basis.interval_covers] * len(area)}
-    return table
+    return {
+        name: np.round(column, _DECIMALS) + 0.0 if name.endswith(("_t", "_low", "_high")) else column
+        for name, column in table.items()
+    }
 
 
 def _scattered_variance(found: ZonalSums, layers: ReportLayers) -> np.ndarray:
     """In tonnes squared: the errors that partly cancel over an area."""
     fitted = layers.source.fitted
-    return found.variances.get("agb", 0) + found.sums["agb"] * (fitted.scatter_t if fitted else 0)
+    independent = fitted.scatter_t * (1 - sum(fitted.scatter_correlation.weights)) if fitted else 0
+    return found.variances.get("agb", 0) + found.variances.get("scatter", 0) + found.sums["agb"] * independent
 
 
 def _shared_variance(found: ZonalSums, layers: ReportLayers) -> np.ndarray:
@@ -105,6 +112,9 @@ def _shared_variance(found: ZonalSums, layers: ReportLayers) -> np.ndarray:
         variance += layers.map_errors.bias**2 + (TRANSFER_BIAS * sums["novel agb"] / agb) ** 2
     if fitted := source.fitted:
         log_height = (sums["agb log agb"] / agb - math.log(fitted.a)) / fitted.b
+        # Towards bare ground the relative error of a power law grows without bound, while its biomass vanishes.
+        log_height = np.maximum(log_height, math.log(max(fitted.height_range_m[0], 1)))
+        variance += (EXTRAPOLATION_ERROR * sums["extrapolated agb"] / agb) ** 2
         (of_a, both), (_, of_b) = fitted.covariance
         variance += np.maximum(of_a + 2 * both * log_height + of_b * log_height**2, 0)
     return variance
@@ -135,6 +145,7 @@ def _change(found: ZonalSums, layers: ReportLayers, shared: np.ndarray) -> dict[
         )
         low = change - np.hypot(Z90 * deviation, np.where(change < 0, larger, smaller))
         high = change + np.hypot(Z90 * deviation, np.where(change < 0, smaller, larger))
+        low = np.maximum(low, -earlier * np.exp(Z90 * np.sqrt(shared)))  # no more can be lost than stood there
         for tested in (np.flatnonzero(compared[:-1]), np.flatnonzero(compared[-1:]) + len(compared) - 1):
             verdict[tested] = np.where(distinguishable(change[tested], deviation[tested]), "yes", "no")
     return {

@@ -51,6 +51,11 @@ def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
         found = {_identity(scene): scene for scene in search.scenes(place)}
         for identity, scene in found.items():
             scenes.setdefault(identity, replace(scene, path=path) if len(found) == 1 else scene)
+    if overrides.date and len(dates := {scene.date for scene in scenes.values() if scene.date}) > 1:
+        raise LandgaugeError(
+            f"--date would give one day to scenes of {len(dates)} different days in {named[0]}. "
+            "To choose among them, pass --dates."
+        )
     return [overrides.apply(scene) for scene in without_vrt_twins(list(scenes.values()))]
 
 

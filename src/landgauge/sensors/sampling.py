@@ -11,6 +11,7 @@ from landgauge.sensors.scene import Scene
 _SIDE = 32
 _SPOTS = sorted(np.ndindex(5, 5), key=lambda spot: (spot[0] % 2 == 0 or spot[1] % 2 == 0, spot))
 _ENOUGH_SPOTS = 4
+_DARKEST_RED = -0.01  # over-corrected water
 _REFLECTANCE_RANGE = (-0.3, 2.0)
 
 
@@ -30,10 +31,15 @@ def typical_value(scene: Scene, names: Sequence[str]) -> float | None:
 
 
 def require_plausible_reflectance(scene: Scene, names: Sequence[str]) -> None:
+    if "red" in names and scene.calibration("red")[0][1] < 0 and (typical_value(scene, ["red"]) or 0) < _DARKEST_RED:
+        raise LandgaugeError(
+            f"The offset makes most of the red band of {scene} negative, and reflectance runs from 0 to 1. "
+            "Its numbers seem to have no offset in them: pass --offset 0."
+        )
     if not scene.unit.is_reflectance or (typical := typical_value(scene, names)) is None:
         return
     if not _REFLECTANCE_RANGE[0] <= typical <= _REFLECTANCE_RANGE[1]:
         raise LandgaugeError(
             f"{scene} has typical values of {typical:.4g} once scaled, and reflectance runs from 0 to 1. "
-            "Reflectance is the stored number times --scale plus --offset, as in --scale 0.0001 --offset -0.1."
+            "Reflectance is the stored number times --scale plus --offset, as in --scale 0.0001."
         )

@@ -66,7 +66,7 @@ class Scene:
             raise LandgaugeError(
                 f"{self} has no band known as {' or '.join(missing)}, which {purpose} needs; its bands are {listed}. "
                 "If it is there, name every band in file order, as in --bands blue,green,red,nir, "
-                "or give --wavelengths. If not, use a scene that has it."
+                "or give --wavelengths. If not, use a scene that has it, or map other --variables."
             )
 
     def calibration(self, name: str) -> list[tuple[float, float]]:
@@ -89,9 +89,10 @@ class Scene:
             bands = list(BROAD_BANDS_NM) if all(map(self.has, BROAD_BANDS_NM)) else [band.name for band in self.bands]
         names = [name.lower() for name in parsing.words(bands)]
         self.require(names, "this read")
-        part = self.grid.window if window is None else Window(*window)
-        if min(part.shape) < 1:
-            raise LandgaugeError(f"The window {window} is empty. Give (row, column, height, width).")
+        valid = window is None or (isinstance(window, tuple | list) and len(window) == 4 and min(window[2:]) > 0)
+        if not valid:
+            raise LandgaugeError(f"The window is {window}. Give (row, column, height, width), in pixels.")
+        part = self.grid.window if window is None else Window(*map(int, window))
         values = read_padded(partial(self.read_window, names), len(names), self.grid, part)
         return values[0] if isinstance(bands, str) and len(names) == 1 else values
 

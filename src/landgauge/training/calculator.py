@@ -53,7 +53,8 @@ class Run:
 
 def train_calculator(
     pairs: Sequence[Pair], biomass: Biomass, run: Run, output: Path, *, overwrite: bool
-) -> Description:
+) -> tuple[Description, bool]:
+    """The saved model's description, and whether the run was resumed."""
     device = choose_device(run.device)
     scale = nominal_scale(pairs, run.recipe)
     size_m = float(f"{max(pixel_size_m(pair.imagery.grid) for pair in pairs):.3g}")
@@ -120,7 +121,7 @@ def train_calculator(
     trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
     save_model(output, network, trained)
     checkpoint.path.unlink(missing_ok=True)
-    return trained
+    return trained, resume
 
 
 def _budget(run: Run, recipe: Recipe, labelled_pixels: float) -> Budget:

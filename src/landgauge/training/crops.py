@@ -13,6 +13,7 @@ from landgauge.mapping.biomass import Biomass
 from landgauge.models.description import BANDS, Description
 from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import Window
+from landgauge.raster.resample import mirror_into_gaps
 from landgauge.training.ground import CELL, MEASURED, Cell
 from landgauge.training.recipes import Recipe
 from landgauge.training.targets import true_values
@@ -89,7 +90,7 @@ class Crops(Dataset[Batch]):
             np.copyto(measured, np.nan, where=~in_training)
             centres = np.flatnonzero(~np.isnan(cell.window.view(measured[0], held))).astype(np.int32)
             self._cache[position] = _Loaded(
-                np.concatenate([image, measured]), held, centres if len(centres) else np.zeros(1)
+                np.concatenate([mirror_into_gaps(image), measured]), held, centres if len(centres) else np.zeros(1)
             )
             if len(self._cache) > self._capacity:
                 self._cache.popitem(last=False)

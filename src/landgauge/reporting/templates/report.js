@@ -16,6 +16,7 @@ more?.addEventListener("click", () => {
 
 const collator = new Intl.Collator(undefined, { numeric: true });
 for (const heading of table.tHead.rows[0].cells) {
+  heading.addEventListener("keydown", (event) => event.key === "Enter" && heading.click());
   heading.addEventListener("click", () => {
     const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
     for (const other of heading.parentNode.cells) other.removeAttribute("aria-sort");
