@@ -8,6 +8,7 @@ least 30% of the measured ground is trees. Their true totals are the allometry a
 
 import argparse
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from landgauge.raster.grid import Grid, Window
 from landgauge.training.split import SeenGround
 
 ZONES_EACH = 70
-SCRATCH = WORK / "intervals"
+SCRATCH = WORK / f"intervals-{os.getpid()}"
 
 
 def wooded_squares(true: np.ndarray) -> list[Window]:

@@ -37,11 +37,11 @@ class Backbone(nn.Module):
         except Exception as error:  # the hub client, safetensors and timm share no error type
             if not weights:
                 raise
+            source = f"{weights} ({error})" if isinstance(weights, Path) else f"huggingface.co ({type(error).__name__})"
             raise LandgaugeError(
-                f"Cannot load the pretrained weights of {name} from "
-                f"{weights if isinstance(weights, Path) else 'huggingface.co'} "
-                f"({str(error).splitlines()[0][:120].rstrip('.')}). Choose another --backbone, give its "
-                "safetensors file with --weights, or start from random weights with --no-pretrained."
+                f"Cannot load the pretrained weights of {name} from {source.splitlines()[0][:300]}. Choose another "
+                "--backbone, give its safetensors file with --weights, or start from random weights with "
+                "--no-pretrained."
             ) from error
         features: Any = self.body.feature_info
         self.channels: list[int] = features.channels()
