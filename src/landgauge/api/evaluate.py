@@ -5,6 +5,7 @@ from typing import Any
 from landgauge import parsing
 from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs
 from landgauge.errors import LandgaugeError
+from landgauge.mapping.classes import parse_classes
 from landgauge.mapping.fit import require_fit
 from landgauge.models.description import read_description
 from landgauge.raster.file import RasterFile, reading, require_georeferencing
@@ -39,9 +40,7 @@ def evaluate(
     """Score a model against measured heights, beside always predicting the training median."""
     path = parsing.path(model)
     description = read_description(path)
-    if classes is not None and not mask:
-        raise LandgaugeError("--classes selects from a raster of classes. Pass that raster as --mask.")
-    codes = [] if classes is None else parsing.numbers(classes, "--classes")
+    codes = parse_classes(classes, has_mask=bool(mask))
 
     with reading(_CACHE_BYTES):
         pairs, notes = open_pairs(

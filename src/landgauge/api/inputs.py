@@ -9,6 +9,7 @@ from landgauge.mapping.heights import HeightRaster
 from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.sampling import require_plausible_reflectance
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Over
     for scene in scenes_of(imagery):
         if any(overrides.offset) and not scene.unit.is_reflectance:
             raise LandgaugeError(f"--offset is added after scaling, and {scene} has no scale. Pass --scale too.")
-        if bands and (overrides.scale or overrides.offset or scene.sensor == "raster"):
+        if bands and (overrides.scale or overrides.offset or scene.sensor == PLAIN):
             require_plausible_reflectance(scene, bands)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.mapping.classes import parse_classes
 from landgauge.outputs import atomic, check_output
 from landgauge.physics.carbon import Roots
 from landgauge.raster.file import reading
@@ -41,8 +42,7 @@ def report(
     page = parsing.path(output)
     if page.suffix.lower() not in (".html", ".htm"):
         raise LandgaugeError(f"{page} would be a web page. End its name in .html; a .csv and a .gpkg go beside it.")
-    if classes is not None and not mask:
-        raise LandgaugeError("--classes selects from a raster of classes. Pass that raster as --mask.")
+    codes = parse_classes(classes, has_mask=bool(mask))
     if stable and not since:
         raise LandgaugeError("--stable is the unchanged ground between two maps. Pass the earlier one as --since.")
     files = {"output": page, "csv": page.with_suffix(".csv"), "geopackage": page.with_suffix(".gpkg")}
@@ -53,7 +53,6 @@ def report(
     for path in files.values():
         check_output(path, overwrite=overwrite)
     root_ratios = None if roots is None else Roots.parse(roots)
-    codes = [] if classes is None else parsing.numbers(classes, "--classes")
 
     source = MapFile(parsing.path(map))
     comparison = Comparison(source, MapFile(parsing.path(since))) if since else None

@@ -1,6 +1,5 @@
 """Whether imagery is what a model was trained on, and the grid on which the model should see it."""
 
-import math
 from statistics import fmean
 
 from landgauge.errors import LandgaugeError
@@ -35,17 +34,13 @@ def require_fit(imagery: Imagery, inputs: Inputs, model: object) -> None:
                 f"{scene} has typical values of {typical:.4g}, but the model {model} was trained on values near "
                 f"{expected:.4g}. Use imagery with the same bit depth and --scale, or train a model on this kind."
             )
-    size = pixel_size_m(imagery.grid)
+    size = imagery.grid.pixel_side_m
     if not 1 / _MOST_FINER <= size / inputs.pixel_size_m <= _MOST_COARSER:
         raise LandgaugeError(
             f"{imagery} has {size:.3g} m pixels, but the model {model} was trained on {inputs.pixel_size_m:.3g} m and "
             f"takes {inputs.pixel_size_m / _MOST_FINER:.2g} to {inputs.pixel_size_m * _MOST_COARSER:.3g} m. "
             "Train a model at this pixel size."
         )
-
-
-def pixel_size_m(grid: Grid) -> float:
-    return math.sqrt(math.prod(grid.pixel_size_m))
 
 
 def grid_at(grid: Grid, size_m: float) -> Grid:

@@ -1,6 +1,5 @@
 """The allometry file that `calibrate` writes and `map` reads."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -62,7 +61,7 @@ class FittedAllometry(BaseModel):
 
 def height_detail_m(tags: Mapping[str, object], grid: Grid) -> float:
     """The pixel size of a map's heights: its own, or that of a coarser raster that they came from."""
-    return max(math.sqrt(math.prod(grid.pixel_size_m)), float(str(tags.get("heights_pixel_m", 0))))
+    return max(grid.pixel_side_m, float(str(tags.get("heights_pixel_m", 0))))
 
 
 def read_allometry(path: Path) -> FittedAllometry:

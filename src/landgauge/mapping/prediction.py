@@ -19,7 +19,7 @@ from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import load_model
 from landgauge.physics.allometry import expectation
 from landgauge.physics.intervals import Z90, Stretch, novelty, widening
-from landgauge.physics.variables import STRUCTURE, UNCERTAINTY
+from landgauge.physics.variables import STRUCTURE_NAMES, UNCERTAINTY
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import usable_cores
@@ -29,7 +29,6 @@ from landgauge.sensors.composite import Imagery, scenes_of
 _MOST_WINDOWS_AT_ONCE = 4  # each takes some 300 MB; further cores work inside the windows
 _RESAMPLING_REACH = 3
 _QUANTILE_LAYERS = ("height_low", "height", "height_high")
-_STRUCTURE = tuple(variable.name for variable in STRUCTURE)
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Predictor:
     @property
     def variables(self) -> list[str]:
         """Those that can be scored against measurements."""
-        return list(dict.fromkeys([*self.description.learned, *_STRUCTURE]))
+        return list(dict.fromkeys([*self.description.learned, *STRUCTURE_NAMES]))
 
     def context(self, window: Window) -> Window:
         """The window with its origin snapped to the network's stride, and a margin around it."""
@@ -78,7 +77,7 @@ class Predictor:
         layers: dict[str, np.ndarray] = {}
         for name, predicted in self.network(mirror_into_gaps(image)).items():
             quantiles = window.view(predicted, core)
-            if name in _STRUCTURE:
+            if name in STRUCTURE_NAMES:
                 np.maximum(quantiles, 0, out=quantiles)
             layers |= dict(zip(_QUANTILE_LAYERS if len(quantiles) > 1 else [name], quantiles, strict=True))
         if self.description.uncertainty:

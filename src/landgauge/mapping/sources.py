@@ -1,19 +1,18 @@
 """Where the variables that no band formula gives come from: measured heights here, or a model."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.heights import HeightRaster
-from landgauge.physics.variables import STRUCTURE
+from landgauge.physics.variables import STRUCTURE_NAMES
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.sensors.folders import file_name
 
 
 class Source(Protocol):
@@ -51,7 +50,7 @@ class MeasuredHeights:
     heights: HeightRaster
     biomass: Biomass
     grid: Grid
-    names = tuple(variable.name for variable in STRUCTURE)
+    names = STRUCTURE_NAMES
     bands = ()
     block_shape = None
 
@@ -61,8 +60,8 @@ class MeasuredHeights:
 
     @property
     def tags(self) -> Mapping[str, object]:
-        source = {"heights": Path(str(self.heights)).name, "heights_unit": self.heights.unit}
-        source |= {"heights_pixel_m": f"{math.sqrt(math.prod(self.heights.file.grid.pixel_size_m)):.4g}"}
+        source = {"heights": file_name(self.heights.file), "heights_unit": self.heights.unit}
+        source |= {"heights_pixel_m": f"{self.heights.file.grid.pixel_side_m:.4g}"}
         source |= {"heights_date": str(self.heights.date)} if self.heights.date else {}
         return {**source, "coefficients": self.biomass.record()}
 

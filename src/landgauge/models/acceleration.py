@@ -43,7 +43,7 @@ def _channels_first(features: torch.Tensor) -> torch.Tensor:
 
 
 def _winograd_pays() -> bool:
-    # NNPACK's kernels stop at AVX2; on wider processors torch's direct convolution is as fast.
+    # NNPACK's kernels stop at AVX2; the gain has been measured there, and nowhere else.
     return torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.nnpack.is_available()
 
 

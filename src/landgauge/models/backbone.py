@@ -15,7 +15,6 @@ from torch import nn
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import BANDS
 
-_ANY_SIZE_OPTIONS: tuple[dict[str, bool | int], ...] = ({"strict_img_size": False}, {"dynamic_img_size": True})
 _PROBE_LENGTH = 2048
 
 
@@ -67,7 +66,6 @@ class BackboneTraits:
 
 def inspect_backbone(name: str, coarsest: int) -> BackboneTraits:
     """Pick the stages with pixels from 4 up to `coarsest` image pixels wide, and try the network out."""
-    _require_known(name)
     try:
         options, whole = _flexible(name)
         offered = list(zip(whole.body.feature_info.out_indices, whole.reductions, strict=True))
@@ -91,9 +89,11 @@ def inspect_backbone(name: str, coarsest: int) -> BackboneTraits:
 
 def _flexible(name: str) -> tuple[dict[str, bool | int], Backbone]:
     """The backbone, with the option that frees its input size if it has one."""
-    if "swin" in name or any(family in name for family in ("vit_", "deit", "eva")):
+    if any(family in name for family in ("swin", "vit_", "deit", "eva")):
         with suppress(TypeError):
-            options = _ANY_SIZE_OPTIONS["swin" not in name]
+            options: dict[str, bool | int] = (
+                {"strict_img_size": False} if "swin" in name else {"dynamic_img_size": True}
+            )
             return options, Backbone(name, None, options)
     return {}, Backbone(name, None, {})
 

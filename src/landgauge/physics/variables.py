@@ -35,6 +35,7 @@ STRUCTURE = (
     Variable("agb", "Above-ground biomass", "t/ha", colours="YlGn"),
     Variable("carbon", "Above-ground carbon", "t C/ha", colours="YlOrBr"),
 )
+STRUCTURE_NAMES = tuple(variable.name for variable in STRUCTURE)
 UNCERTAINTY = (
     Variable("height_low", "Height, low end of 90%", "m"),
     Variable("height_high", "Height, high end of 90%", "m"),

@@ -161,6 +161,11 @@ class Grid:
         across, down = np.hypot(east, north) * METRES_PER_DEGREE
         return float(across), float(down)
 
+    @property
+    def pixel_side_m(self) -> float:
+        """The side of a square with that pixel's area."""
+        return math.sqrt(math.prod(self.pixel_size_m))
+
     def pixels_of(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> np.ndarray:
         """Columns and rows, stacked, of coordinates in any CRS."""
         xs, ys = transform_points(crs, self.crs, xs, ys)

@@ -9,6 +9,7 @@ import shapely
 
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import require_overlap
+from landgauge.mapping.classes import selected
 from landgauge.raster.file import RASTER_SUFFIXES, RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
@@ -29,7 +30,7 @@ class RasterMask:
 
     def _read(self, window: Window) -> np.ndarray:
         codes = self._file.read_values([1], window)
-        return (np.isin(codes, self._classes) if self._classes else np.nan_to_num(codes) != 0).astype(np.float32)
+        return selected(codes, self._classes).astype(np.float32)
 
 
 class VectorMask:

@@ -31,7 +31,7 @@ def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) 
     features = read_polygons(source, with_fields=True)
     if len(features.shapes) > MOST_ZONES:
         raise LandgaugeError(f"{source} has {len(features.shapes):,} zones; the limit is {MOST_ZONES:,}. Split it.")
-    everything = np.append(features.shapes, union(features.shapes))
+    everything = np.append(features.shapes, shapely.disjoint_subset_union_all(features.shapes))
     outlines = in_pixels(everything, features.crs, grid)
     frame = shapely.box(0, 0, grid.width, grid.height)
     if not shapely.intersection(outlines[-1], frame).area:
@@ -58,10 +58,6 @@ def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) 
         outlines,
         off_map,
     )
-
-
-def union(shapes: np.ndarray) -> shapely.Geometry:
-    return shapely.disjoint_subset_union_all(shapes)
 
 
 def _names(fields: dict[str, np.ndarray], id_field: str | None, count: int, source: str) -> list[str]:

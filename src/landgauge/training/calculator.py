@@ -15,7 +15,6 @@ from torch import nn
 from landgauge import __version__
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
-from landgauge.mapping.fit import pixel_size_m
 from landgauge.mapping.prediction import Predictor
 from landgauge.models.calculator import Calculator
 from landgauge.models.description import Description
@@ -57,7 +56,7 @@ def train_calculator(
     """The saved model's description, and whether the run was resumed."""
     device = choose_device(run.device)
     scale = nominal_scale(pairs, run.recipe)
-    size_m = float(f"{max(pixel_size_m(pair.imagery.grid) for pair in pairs):.3g}")
+    size_m = float(f"{max(pair.imagery.grid.pixel_side_m for pair in pairs):.3g}")
     footprints = [grid[window] for grid, window in (footprint(pair, size_m) for pair in pairs)]
     recipe, architecture, tiling = design_network(run.recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
 from landgauge.mapping.biomass import read_classes
+from landgauge.mapping.classes import selected
 from landgauge.mapping.prediction import Predictions, Predictor
 from landgauge.models.description import BANDS
 from landgauge.raster.file import RasterFile
@@ -22,13 +22,11 @@ from landgauge.training.targets import true_values
 class Mask:
     files: Sequence[RasterFile]
     classes: Sequence[float]
-    """With none, any value but 0 counts."""
 
     def read(self, grid: Grid) -> np.ndarray:
         inside = np.zeros(grid.shape, bool)
         for file in self.files:
-            codes = read_classes(file, grid)
-            inside |= np.isin(codes, self.classes) if self.classes else np.nan_to_num(codes) != 0
+            inside |= selected(read_classes(file, grid), self.classes)
         return inside
 
 
@@ -54,8 +52,9 @@ def evaluate_pairs(
         scored = ~np.isnan(measured["height"])
         if not scored.any():
             return Evaluation()
-        read = partial(pair.imagery.read_window, BANDS)
-        image = read(window)
+        held = source.reach(window)
+        surroundings = pair.imagery.read_window(BANDS, held)
+        image = window.view(surroundings, held)
         scored &= ~np.isnan(image).any(axis=0)
         if mask:
             scored &= mask.read(grid)
@@ -67,7 +66,7 @@ def evaluate_pairs(
             scored &= ~trained
         if scored.any():
             true = true_values(predictor.variables, image, measured, description.inputs.nominal_scale)
-            result.model.add(source.layers(window, read), true, scored)
+            result.model.add(source.layers(window, lambda part: part.view(surroundings, held)), true, scored)
             result.baseline.add(description.medians, true, scored)
         return result
 

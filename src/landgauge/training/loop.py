@@ -54,6 +54,8 @@ class Trainer:
         self.batches, self.loss, self.validate = batches, loss, validate
         self.settings, self.device, self.seed = settings, device, seed
         self.scored = copy.deepcopy(network).eval() if settings.averages_weights else network
+        # Views of tensors that are only ever updated in place, so they are gathered once and not at every step.
+        self._averaged = list(zip(_changing(self.scored).values(), _changing(network).values(), strict=True))
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         groups = [
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
@@ -127,7 +129,7 @@ class Trainer:
         progress.step += 1
         if self.scored is not self.network:
             pull = min(1 / (_AVERAGED_SHARE * progress.step), 1.0)
-            for average, value in zip(_changing(self.scored).values(), _changing(self.network).values(), strict=True):
+            for average, value in self._averaged:
                 average.lerp_(value, pull) if value.is_floating_point() else average.copy_(value)
 
     def _validate(self) -> None:
