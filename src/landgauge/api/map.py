@@ -22,7 +22,7 @@ from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
 
 if TYPE_CHECKING:
-    from landgauge.mapping.area import Outline
+    from landgauge.vector.aoi import Outline
 
 _OTHER_FORMATS = (".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".nc", ".gpkg", ".img", ".html", ".csv")
 _NOTABLY_UNFAMILIAR = 0.3
@@ -139,7 +139,7 @@ def _cut(
 ) -> tuple[Imagery, "Outline | None"]:
     if aoi is None:
         return combine(scenes, period, buffer_m), None
-    from landgauge.mapping.area import Area
+    from landgauge.vector.aoi import Area
 
     area = Area.parse(aoi)
     touched = scenes if len(scenes) == 1 else [scene for scene in scenes if area.on(scene.grid)]

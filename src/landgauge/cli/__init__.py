@@ -17,7 +17,8 @@ _PROCESS_DEFAULTS = {
 
 
 def main() -> None:
-    from landgauge.cli.commands import app
+    from landgauge.cli import archives, commands, downloads, tasks  # noqa: F401  (each registers its commands)
+    from landgauge.cli.app import app
 
     for name, value in _PROCESS_DEFAULTS.items():
         os.environ.setdefault(name, value)

@@ -1,43 +1,14 @@
-"""Each command passes its options, by name, to the function of the same name."""
+"""The commands that map, train and report."""
 
-import json
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import landgauge
 from landgauge.cli import options as shared
 from landgauge.cli import printing
+from landgauge.cli.app import app, run
 from landgauge.cli.options import option
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-
-
-def _run(name: str, show: Callable[[dict[str, Any]], str], given: dict[str, Any]) -> None:
-    """Options left at None take the function's own defaults."""
-    given = dict(given)
-    as_json = given.pop("as_json")
-    result = getattr(landgauge, name)(**{key: value for key, value in given.items() if value is not None})
-    print(json.dumps(result) if as_json else show(result))
-    if not as_json:
-        for note in result.get("notes", ()):
-            print(f"Note: {note}", file=sys.stdout if name == "info" else sys.stderr)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"landgauge {landgauge.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """Measure land from satellite imagery: vegetation indices, canopy height, biomass and carbon."""
 
 
 @app.command()
@@ -50,7 +21,7 @@ def demo(
     as_json: shared.Json = False,
 ) -> None:
     """Train, evaluate and map on a simulated landscape."""
-    _run("demo", printing.demo, locals())
+    run("demo", printing.demo, locals())
 
 
 @app.command()
@@ -64,7 +35,7 @@ def info(
     as_json: shared.Json = False,
 ) -> None:
     """Say what is understood of a scene, a map or a model."""
-    _run("info", printing.info, locals())
+    run("info", printing.info, locals())
 
 
 @app.command()
@@ -104,7 +75,7 @@ def map(
     as_json: shared.Json = False,
 ) -> None:
     """Map indices, and with --model or --height also height, biomass and carbon."""
-    _run("map", printing.map, locals())
+    run("map", printing.map, locals())
 
 
 @app.command()
@@ -141,7 +112,7 @@ def train(
     as_json: shared.Json = False,
 ) -> None:
     """Learn canopy height from imagery and measured heights."""
-    _run("train", printing.train, locals())
+    run("train", printing.train, locals())
 
 
 @app.command()
@@ -171,7 +142,7 @@ def evaluate(
     as_json: shared.Json = False,
 ) -> None:
     """Score a model against measured heights."""
-    _run("evaluate", printing.evaluate, locals())
+    run("evaluate", printing.evaluate, locals())
 
 
 @app.command()
@@ -188,7 +159,7 @@ def calibrate(
     as_json: shared.Json = False,
 ) -> None:
     """Fit an allometry to field plots, for `map --allometry`."""
-    _run("calibrate", printing.calibrate, locals())
+    run("calibrate", printing.calibrate, locals())
 
 
 @app.command()
@@ -212,4 +183,4 @@ def report(
     as_json: shared.Json = False,
 ) -> None:
     """Total carbon by zone, with intervals, as a page, a CSV and a GeoPackage."""
-    _run("report", printing.report, locals())
+    run("report", printing.report, locals())

@@ -23,7 +23,7 @@ def map(result: Result) -> str:
     rows = [{"band": name, **found} for name, found in result["statistics"].items()]
     lines = [
         f"Wrote {result['output']}: {result['width']} x {result['height']} pixels in {result['crs']}.",
-        _table(rows),
+        table(rows),
     ]
     return "\n".join([*lines, *([f"Drew {result['preview']}."] if result["preview"] else [])])
 
@@ -82,7 +82,7 @@ def demo(result: Result) -> str:
 def info(result: Result) -> str:
     if result["kind"] == "scenes":
         columns = ("path", "sensor", "date", "unit", "width", "height", "crs")
-        return _table([{key: scene[key] for key in columns} for scene in result["scenes"]])
+        return table([{key: scene[key] for key in columns} for scene in result["scenes"]])
     fields = {key: value for key, value in result.items() if key not in ("notes", "validation", "metadata", "training")}
     tables = []
     if result["kind"] == "model":
@@ -91,9 +91,9 @@ def info(result: Result) -> str:
     elif len(bands := fields.pop("bands")) > _MOST_BANDS_LISTED:
         fields["bands"] = f"{len(bands)} (--json lists them)"
     else:
-        tables.append(_table(bands))
+        tables.append(table(bands))
     fields |= {key: value for key, value in result.get("metadata", {}).items() if key != "model_uncertainty"}
-    return "\n".join([*(f"{key.replace('_', ' '):<18}{_text(value)}" for key, value in fields.items()), *tables])
+    return "\n".join([*(f"{key.replace('_', ' '):<18}{text(value)}" for key, value in fields.items()), *tables])
 
 
 def _scores(metrics: Mapping[str, Any], baseline: Mapping[str, Any] | None = None) -> str:
@@ -101,12 +101,12 @@ def _scores(metrics: Mapping[str, Any], baseline: Mapping[str, Any] | None = Non
     for name in metrics:
         for label, scores in [(name, metrics), *([("  training median", baseline)] if baseline else [])]:
             rows.append({"variable": label, **{title: scores[name].get(key) for key, title in _METRICS.items()}})
-    return _table(rows)
+    return table(rows)
 
 
-def _table(rows: Sequence[Mapping[str, Any]]) -> str:
+def table(rows: Sequence[Mapping[str, Any]]) -> str:
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [[key.replace("_", " ") for key in keys], *([_text(row.get(key), 4) for key in keys] for row in rows)]
+    cells = [[key.replace("_", " ") for key in keys], *([text(row.get(key), 4) for key in keys] for row in rows)]
     widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join(
@@ -116,11 +116,11 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def _text(value: Any, digits: int = 10) -> str:
+def text(value: Any, digits: int = 10) -> str:
     if isinstance(value, float):
         return f"{value:.{digits}g}"
     if isinstance(value, list):
-        return ", ".join(_text(item) for item in value)
+        return ", ".join(text(item) for item in value)
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "-" if value is None else json.dumps(value) if isinstance(value, dict) else str(value)

@@ -23,7 +23,7 @@ from landgauge.sensors.composite import Composite, Imagery, scenes_of
 from landgauge.sensors.sampling import typical_value
 
 if TYPE_CHECKING:
-    from landgauge.mapping.area import Outline
+    from landgauge.vector.aoi import Outline
 
 MOST_PIXELS = 100_000_000_000
 _BLOCK_PIXELS, _LONGEST_SIDE = 512 * 512, 1024

@@ -1,0 +1,1 @@
+"""Scenes cut onto a fixed grid of cells, with a catalog."""

@@ -1,0 +1,94 @@
+"""The fixed grid of square cells in each UTM zone, and the paper's identifiers for them."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from affine import Affine
+from rasterio.crs import CRS
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.grid import LONLAT, Grid, Window, transform_points
+
+_UID = re.compile(r"(?:EO1H)?(32[67]\d\d)[:_](-?\d+)[:_](-?\d+)")
+_FARTHEST_M = 1_500_000  # from a zone's central meridian; the scale is off by 3% there
+
+
+class Cell(NamedTuple):
+    """Its upper-left corner is (col, row) cell sides from the zone's origin, so rows grow northward."""
+
+    epsg: int
+    col: int
+    row: int
+
+    @property
+    def uid(self) -> str:
+        return f"{self.epsg}:{self.col}:{self.row}"
+
+    @property
+    def name(self) -> str:
+        """The UID as it is written on disk; Windows forbids colons."""
+        return self.uid.replace(":", "_")
+
+    @classmethod
+    def parse(cls, uid: str) -> "Cell":
+        if not (found := _UID.fullmatch(uid)):
+            raise LandgaugeError(f"{uid!r} is not a cell's UID. Write it as EPSG:column:row, as in 32658:134:1931.")
+        return cls(*map(int, found.groups()))
+
+
+@dataclass(frozen=True)
+class CellGrid:
+    size: int = 128
+    """Pixels along a cell's side."""
+    resolution: float = 30.0
+
+    @property
+    def side_m(self) -> float:
+        return self.size * self.resolution
+
+    def grid(self, cell: Cell) -> Grid:
+        corner = Affine.translation(cell.col * self.side_m, cell.row * self.side_m)
+        return Grid(zone_crs(cell.epsg), corner @ Affine.scale(self.resolution, -self.resolution), self.size, self.size)
+
+    def covering(self, source: Grid, epsg: int, name: object) -> Grid:
+        """The whole cells of a zone that a grid reaches, as one grid."""
+        origin = self.grid(Cell(epsg, 0, 0))
+        window = origin.window_of(source)
+        if window is None or max(abs(x * self.resolution - 500_000) for x in window.bounds[::2]) > _FARTHEST_M:
+            raise LandgaugeError(f"{name} is too wide for one UTM zone's grid. Cut it into tiles (gdal_retile).")
+        return origin[window.snapped(self.size)]
+
+    def cells(self, covering: Grid, epsg: int) -> dict[Cell, Window]:
+        col, row = round(covering.transform.c / self.side_m), round(covering.transform.f / self.side_m)
+        return {
+            Cell(epsg, col + window.col // self.size, row - window.row // self.size): window
+            for window in covering.window.split(self.size, self.size)
+        }
+
+    def centres(self, epsgs: np.ndarray, cols: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Longitudes and latitudes, stacked."""
+        centres = np.stack([cols + 0.5, rows - 0.5]) * self.side_m
+        for epsg in np.unique(epsgs):
+            here = epsgs == epsg
+            centres[:, here] = transform_points(zone_crs(int(epsg)), LONLAT, *centres[:, here])
+        return centres
+
+
+@cache
+def zone_crs(epsg: int) -> CRS:
+    return CRS.from_epsg(epsg)
+
+
+def zone_of(grid: Grid) -> int:
+    """A grid's own WGS 84 UTM zone, as in the paper, or else the zone of its centre."""
+    assert grid.crs is not None
+    if (epsg := grid.crs.to_epsg(100)) and epsg // 100 in (326, 327) and 1 <= epsg % 100 <= 60:
+        return int(epsg)
+    (lon,), (lat,) = grid.lonlat([grid.width / 2], [grid.height / 2])
+    if not math.isfinite(lon + lat):
+        raise LandgaugeError(f"The grid at {grid.describe()} is nowhere on Earth. Assign its real CRS (gdal_edit).")
+    return (32601 if lat >= 0 else 32701) + int((lon + 180) % 360 // 6)

@@ -1,0 +1,1 @@
+"""Clients of the USGS M2M and STAC services."""
