@@ -1,0 +1,1 @@
+"""Encoders that turn an image into tokens, and the masked autoencoders that pretrain them."""

@@ -1,0 +1,104 @@
+"""What every encoder and masked autoencoder offers."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.encoders.spec import EncoderSpec
+
+
+class Tokens(NamedTuple):
+    grid: Tensor
+    """(batch, row, column, width)"""
+    summary: Tensor
+    """(batch, width)"""
+
+
+class Reconstruction(NamedTuple):
+    rebuilt: Tensor
+    """(batch, band, row, column) in the input's units. What was visible is passed through."""
+    hidden: Tensor
+    """True where the encoder was not shown the input. Broadcasts to `rebuilt`."""
+
+
+class Encoder(nn.Module):
+    """Built from a spec alone, with no download. A subclass sets `width` and `patch` and defines `forward`."""
+
+    width: int
+    patch: int
+    """Pixels along the side of a token."""
+
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def forward(self, image: Tensor) -> Tokens:
+        """Takes (batch, band, row, column), normalised and 0 at nodata, with any sides that `patch` divides."""
+        raise NotImplementedError
+
+    def autoencoder(self, *, paper: bool) -> "Autoencoder":
+        """This encoder with a fresh decoder: the published one, or the one that learns fastest."""
+        raise LandgaugeError(
+            f"{self.spec.name} has no masked autoencoder, so it cannot be pretrained here. "
+            "Pretrain spectralvit or lessvit, or fine-tune this one directly."
+        )
+
+    def adopt(self, other: "Encoder") -> list[str]:
+        """Take the weights of the same encoder, pretrained on any bands or image size. Says what starts afresh."""
+        if type(other) is not type(self) or (other.width, other.patch) != (self.width, self.patch):
+            raise self._another_kind(other)
+        own, (offered, notes) = self.state_dict(), self.transferable(other)
+        if offered.keys() - own.keys():
+            raise self._another_kind(other)
+        fitting = {key: value for key, value in offered.items() if value.shape == own[key].shape}
+        self.load_state_dict(fitting, strict=False)
+        if afresh := sorted({key.rpartition(".")[0] or key for key in own.keys() - fitting.keys()}):
+            notes.append(f"Started afresh, for {self.spec.bands} bands: {', '.join(afresh)}.")
+        return notes
+
+    def transferable(self, other: "Encoder") -> tuple[dict[str, Tensor], list[str]]:
+        """The weights of `other`, fitted to this encoder's bands and size, and notes on how. `adopt` loads them."""
+        return other.state_dict(), []
+
+    def load_published(self, source: str | Path | None) -> list[str]:
+        """Load the makers' weights from a hub name or safetensors file. Says what starts afresh."""
+        raise LandgaugeError(
+            f"{self.spec.name} has no published weights that landgauge can load. "
+            "Make some with `landgauge pretrain`, or train it from scratch."
+        )
+
+    def grid_shape(self, image: Tensor) -> tuple[int, int]:
+        """Rows and columns of tokens. Refuses an image that this encoder cannot take."""
+        bands, rows, columns = image.shape[1:]
+        if bands != self.spec.bands:
+            raise LandgaugeError(
+                f"This {self.spec.name} was built for {self.spec.bands} bands and was given {bands}. "
+                "Fine-tune it on imagery with these bands first."
+            )
+        if rows % self.patch or columns % self.patch:
+            raise LandgaugeError(
+                f"{self.spec.name} cuts images into patches of {self.patch} pixels, which do not fit "
+                f"{rows} x {columns}. Use a size that {self.patch} divides."
+            )
+        return rows // self.patch, columns // self.patch
+
+    def _another_kind(self, other: "Encoder") -> LandgaugeError:
+        return LandgaugeError(
+            f"The weights of {other.spec.name} with options {other.spec.options} do not fit {self.spec.name} with "
+            f"options {self.spec.options}. Use the backbone and options that were pretrained."
+        )
+
+
+class Autoencoder(nn.Module):
+    """`valid` is a boolean (batch, 1, row, column). Masks come from torch's global CPU generator."""
+
+    encoder: Encoder
+
+    def forward(self, image: Tensor, valid: Tensor) -> Tensor:
+        """The training loss, to which nodata adds nothing."""
+        raise NotImplementedError
+
+    def reconstruct(self, image: Tensor, valid: Tensor) -> Reconstruction:
+        raise NotImplementedError

@@ -1,0 +1,55 @@
+"""All that is needed to build an encoder again. Reading it does not load torch."""
+
+from typing import TypeVar
+
+from pydantic import ConfigDict, ValidationError
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.description import Record
+
+
+class Settings(Record):
+    """A family's sizes and switches, any of which a spec's options may override."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+SomeSettings = TypeVar("SomeSettings", bound=Settings)
+
+
+class EncoderSpec(Record):
+    name: str
+    bands: int
+    wavelengths_nm: tuple[float, ...] | None
+    image_size: int
+    pixel_size_m: float
+    options: dict[str, int | float | bool | str] = {}
+
+    def settings(self, sizes: dict[str, SomeSettings]) -> SomeSettings:
+        """The size that the name ends in, or else the first, with the options applied."""
+        defaults = sizes.get(self.name.rpartition("-")[2]) or next(iter(sizes.values()))
+        try:
+            return defaults.model_validate(defaults.model_dump() | self.options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first["msg"].removeprefix("Value error, ")
+            if first["type"] == "extra_forbidden":
+                cause = "there is no such option"
+            raise LandgaugeError(
+                f"{self.name} cannot take {first['loc'][0] if first['loc'] else 'these options'}: {cause}. "
+                f"Its options are {', '.join(f'{key}={value}' for key, value in defaults)}."
+            ) from error
+
+    def known_wavelengths(self) -> tuple[float, ...]:
+        """For encoders that tell bands apart by wavelength."""
+        if self.wavelengths_nm is None:
+            raise LandgaugeError(
+                f"{self.name} tells bands apart by wavelength, and these {self.bands} bands have none. "
+                "Ingest the scenes with --wavelengths, or choose spectralvit, which needs only their order."
+            )
+        if not all(100 <= wavelength < float("inf") for wavelength in self.wavelengths_nm):
+            raise LandgaugeError(
+                f"{self.name} needs wavelengths in nanometres, and these run from {min(self.wavelengths_nm):g} to "
+                f"{max(self.wavelengths_nm):g}. Ingest the scenes with --wavelengths in nanometres."
+            )
+        return self.wavelengths_nm
