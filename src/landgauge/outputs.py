@@ -11,7 +11,7 @@ from landgauge.errors import LandgaugeError
 
 def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
     """Refuse, before any work is done, an output that could not or must not be written."""
-    with _explained(path):
+    with explained(path):
         if path.is_dir():
             raise LandgaugeError(f"{path} is a folder. Give -o a file name.")
         if path.exists():
@@ -26,10 +26,13 @@ def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) ->
 
 
 @contextmanager
-def scratch_beside(path: Path) -> Iterator[Path]:
-    """A hidden temporary name on the same disk as `path`, removed afterwards."""
-    scratch = path.with_name(f".{path.name[:80]}.{os.urandom(4).hex()}.partial")
-    with _explained(path):
+def scratch_beside(path: Path, *, locked: bool = False) -> Iterator[Path]:
+    """A hidden temporary name on the same disk as `path`, removed afterwards.
+
+    Under a lock the name is always the same, so what a killed run leaves is taken over by the next.
+    """
+    scratch = path.with_name(f".{path.name[:80]}.{'next' if locked else os.urandom(4).hex()}.partial")
+    with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
@@ -39,15 +42,16 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
     """Yield a name to write to; it becomes `path` only if the block succeeds."""
-    with scratch_beside(path) as scratch:
+    with scratch_beside(path, locked=locked) as scratch:
         yield scratch
         scratch.replace(path)
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a message."""
     try:
         yield
     except OSError as error:

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from landgauge import parsing
-from landgauge.errors import LandgaugeError
 from landgauge.mapping.heights import HeightRaster
 from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
-from landgauge.sensors.plain import PLAIN
-from landgauge.sensors.sampling import require_plausible_reflectance
+from landgauge.sensors.sampling import require_stated_scaling
 
 if TYPE_CHECKING:
     from landgauge.training.pairs import Pair
@@ -20,12 +18,8 @@ Dates = str | tuple[parsing.SomeDate, parsing.SomeDate]
 
 
 def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Overrides) -> None:
-    """A vendor's own constants need no check; those from a user or a plain file do."""
     for scene in scenes_of(imagery):
-        if any(overrides.offset) and not scene.unit.is_reflectance:
-            raise LandgaugeError(f"--offset is added after scaling, and {scene} has no scale. Pass --scale too.")
-        if bands and (overrides.scale or overrides.offset or scene.sensor == PLAIN):
-            require_plausible_reflectance(scene, bands)
+        require_stated_scaling(scene, bands, overrides)
 
 
 def scene_notes(imagery: Imagery) -> list[str]:

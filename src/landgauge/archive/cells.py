@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 from affine import Affine
 from rasterio.crs import CRS
 
@@ -14,6 +15,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import LONLAT, Grid, Window, transform_points
 
 _UID = re.compile(r"(?:EO1H)?(32[67]\d\d)[:_](-?\d+)[:_](-?\d+)")
+_CORNERS = ((-1, -1), (1, -1), (1, 1), (-1, 1))
 _FARTHEST_M = 1_500_000  # from a zone's central meridian; the scale is off by 3% there
 
 
@@ -76,6 +78,14 @@ class CellGrid:
             here = epsgs == epsg
             centres[:, here] = transform_points(zone_crs(int(epsg)), LONLAT, *centres[:, here])
         return centres
+
+    def footprints(self, epsgs: np.ndarray, cols: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Polygons in degrees through the centres of the corner pixels, so that neighbours do not touch."""
+        reach = 0.5 - 0.5 / self.size
+        corners = [self.centres(epsgs, cols + x * reach, rows + y * reach).T for x, y in _CORNERS]
+        rings = np.stack(corners, axis=1)
+        rings[..., 0] = np.unwrap(rings[..., 0], period=360)
+        return shapely.polygons(rings)
 
 
 @cache

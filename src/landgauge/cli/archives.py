@@ -1,1 +1,51 @@
-"""The commands for archives."""
+"""The command that builds an archive, and the text that describes one."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from landgauge.cli import options as shared
+from landgauge.cli.app import app, run
+from landgauge.cli.options import option
+from landgauge.cli.printing import Result, table
+
+
+@app.command()
+def ingest(
+    scenes: Annotated[list[Path], typer.Argument(metavar="SCENE...")],
+    output: Annotated[Path, option("The archive to make, or to add to.", "ARCHIVE", "--output", "-o")],
+    size: Annotated[int | None, option("Pixels along a cell's side (default 128).", "N")] = None,
+    resolution: Annotated[float | None, option("A pixel's side (default 30).", "METRES")] = None,
+    max_nodata: Annotated[float | None, option("Share of a patch that may be missing (default 0.1).", "SHARE")] = None,
+    dates: shared.Dates = None,
+    bands: shared.Bands = None,
+    wavelengths: shared.Wavelengths = None,
+    scale: shared.Scale = None,
+    offset: shared.Offset = None,
+    date: shared.Date = None,
+    scheduler: shared.Scheduler = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Cut scenes into a gridded, multi-date archive."""
+    if failed := run("ingest", _show_ingest, locals())["failed"]:
+        sys.exit("\n".join(f"Error: {failure}" for failure in failed))
+
+
+def _show_ingest(result: Result) -> str:
+    return (
+        f"Wrote {result['patches']:,} patches ({result['merged']:,} merged) to {result['output']}. Scenes: "
+        f"{result['scenes']:,} added, {result['skipped']:,} already there, {len(result['failed']):,} failed."
+    )
+
+
+def show_info(result: Result) -> str:
+    rows = [{"region": code, **counts} for code, counts in result["regions"].items()]
+    lines = [
+        f"{result['path']}: {result['sensor']}, {len(result['bands'])} bands, {result['unit']}; cells of "
+        f"{result['size']} pixels at {result['resolution']:g} m; {result['first_date']} to {result['last_date']}.",
+        table([*rows, {"region": "total", "locations": result["locations"], "patches": result["patches"]}]),
+        f"{result['with_two_dates']:,} locations have two or more dates, {result['with_three_dates']:,} three or more.",
+    ]
+    return "\n".join([*lines, *([f"Drew {result['picture']}."] if result["picture"] else [])])

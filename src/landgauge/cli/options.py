@@ -36,5 +36,7 @@ CarbonFraction = Annotated[float | None, option("The share of biomass that is ca
 
 Classes = Annotated[str | None, option("Keep only these codes of --mask, as in 6,7.", "CODES")]
 
+Scheduler = Annotated[str | None, option("Run on the Dask cluster of this scheduler.", "ADDRESS")]
+
 Device = Annotated[str | None, option("cpu, cuda or cuda:N (default: a GPU if there is one).", "NAME")]
 Precision = Annotated[str | None, option("float32, bfloat16 or float16 (default: the fastest here).", "NAME")]

@@ -20,6 +20,7 @@ from landgauge.raster.tiles import TILE
 _GDAL_METADATA, _GDAL_NODATA = 42112, 42113
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, _GDAL_METADATA, _GDAL_NODATA)
 _CLASSIC_TIFF_BYTES = 4_000_000_000
+GeoTags = dict[int, tuple[int, int, int, Any, bool]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class MapBand:
     name: str
     unit: str = ""
     tags: Mapping[str, object] = field(default_factory=dict)
+    scale: float = 1.0
+    offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Container:
     def create(self, path: Path) -> None:
         """Write every directory, with no tiles yet."""
         counts = [level[..., 0].size for level in self.empty_index()]
-        geo_tags = self._geo_tags()
+        tags = self._geo_tags()
         with tifffile.TiffWriter(path, bigtiff=sum(counts) * TILE * TILE * 4 > _CLASSIC_TIFF_BYTES) as tiff:
             for level, (shape, count) in enumerate(zip(self.shapes, counts, strict=True)):
                 tiff.write(
@@ -68,7 +71,7 @@ class Container:
                     compression="zstd",
                     predictor=3,
                     subfiletype=1 if level else 0,
-                    extratags=[tag for code, tag in geo_tags.items() if not level or code == _GDAL_NODATA],
+                    extratags=[tag for code, tag in tags.items() if not level or code == _GDAL_NODATA],
                     metadata=None,
                     software="landgauge",
                 )
@@ -84,21 +87,27 @@ class Container:
         with tifffile.TiffFile(path, mode="r+") as tiff:
             tiff.pages.first.tags[_GDAL_METADATA].overwrite(self._geo_tags()[_GDAL_METADATA][3])
 
-    def _geo_tags(self) -> dict[int, tuple[int, int, int, Any, bool]]:
-        profile = {"driver": "GTiff", "height": 1, "width": 1, "count": len(self.bands), "dtype": "float32"}
-        with MemoryFile() as memory:
-            with memory.open(**profile, crs=self.grid.crs, transform=self.grid.transform, nodata=np.nan) as sample:
-                sample.update_tags(**{key: _encoded_tag(value) for key, value in self.tags.items()})
-                sample.descriptions = [band.name for band in self.bands]
-                sample.units = [band.unit for band in self.bands]
-                for index, band in enumerate(self.bands, 1):
-                    sample.update_tags(index, **band.tags)
-            with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
-                return {
-                    tag.code: (tag.code, tag.dtype, tag.count, _raw(tag.value), True)
-                    for tag in tiff.pages.first.tags
-                    if tag.code in _GEO_TAGS
-                }
+    def _geo_tags(self) -> GeoTags:
+        return geo_tags(self.grid, self.bands, self.tags, "float32", np.nan)
+
+
+def geo_tags(grid: Grid, bands: Sequence[MapBand], tags: Mapping[str, object], dtype: str, nodata: float) -> GeoTags:
+    """The tags that GDAL would write, by code, as tifffile takes them."""
+    profile = {"driver": "GTiff", "height": 1, "width": 1, "count": len(bands), "dtype": dtype, "nodata": nodata}
+    with MemoryFile() as memory:
+        with memory.open(**profile, crs=grid.crs, transform=grid.transform, photometric="minisblack") as sample:
+            sample.update_tags(**{key: _encoded_tag(value) for key, value in tags.items()})
+            sample.descriptions = [band.name for band in bands]
+            sample.units = [band.unit for band in bands]
+            sample.scales, sample.offsets = [band.scale for band in bands], [band.offset for band in bands]
+            for index, band in enumerate(bands, 1):
+                sample.update_tags(index, **band.tags)
+        with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
+            return {
+                tag.code: (tag.code, tag.dtype, tag.count, _raw(tag.value), True)
+                for tag in tiff.pages.first.tags
+                if tag.code in _GEO_TAGS
+            }
 
 
 def decoded_tag(text: str) -> Any:

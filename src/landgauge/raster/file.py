@@ -64,6 +64,10 @@ class RasterFile:
     def __str__(self) -> str:
         return self.uri.removeprefix("/vsizip/").removeprefix("/vsitar/")
 
+    def __getstate__(self) -> dict[str, object]:
+        """Another process may work in another folder."""
+        return vars(self) | {"uri": self.uri if self.uri.startswith("/vsi") else str(Path(self.uri).absolute())}
+
     @cached_property
     def header(self) -> Header:
         with self.dataset() as source:
@@ -122,6 +126,11 @@ class RasterFile:
                 return source.read(list(indexes), window=window.ranges)
             return np.stack([source.read(index, window=window.ranges) for index in indexes])
 
+    def read_whole(self) -> np.ndarray:
+        """The stored numbers of a file that has one band."""
+        with self.dataset() as source:
+            return source.read(1)
+
     def read_values(self, indexes: Sequence[int], window: Window, fill: Iterable[float] = ()) -> np.ndarray:
         """Stored numbers as floats, NaN at nodata, at `fill`, under the mask band and where not finite."""
         stored = self.read(indexes, window)
@@ -166,10 +175,13 @@ class RasterFile:
                 raise LandgaugeError(f"{self} does not exist. Check the path.") from error
             if Path(self.uri).is_dir():
                 raise LandgaugeError(f"{self} is a folder. Name one raster, or join them (gdalbuildvrt).") from error
-            raise LandgaugeError(
-                f"Cannot read {self}: it is truncated, damaged or not a raster "
-                f"({str(error.__cause__ or error).rstrip('.')}). Download or export it again."
-            ) from error
+            raise self.unreadable(error) from error
+
+    def unreadable(self, error: Exception) -> LandgaugeError:
+        return LandgaugeError(
+            f"Cannot read {self}: it is truncated, damaged or not a raster "
+            f"({str(error.__cause__ or error).rstrip('.')}). Download or export it again."
+        )
 
     def _on_whole_blocks(self, window: Window) -> bool:
         edges = zip(window[:2], window.shape, self.header.block_shape, self.grid.shape, strict=True)

@@ -1,5 +1,7 @@
 """Zip and tar files as folders. Nothing is unpacked: GDAL reads the rasters in place."""
 
+import os
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -8,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import imagecodecs
 from rasterio.env import set_gdal_config
 
 from landgauge.errors import LandgaugeError
@@ -18,6 +21,9 @@ MOST_MEMBERS = 100_000
 MOST_EXPANSION = 200
 """Times its own size that an archive may expand to, once it passes `_ANY_EXPANSION_BYTES`."""
 _ANY_EXPANSION_BYTES = 2 << 30
+_ENCRYPTED = 1
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
+_DAMAGE = (OSError, EOFError, RuntimeError, ValueError, struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 _TAR_END_BYTES = 2 * tarfile.BLOCKSIZE
 
 
@@ -47,7 +53,7 @@ def _zip_members(path: Path) -> Iterator[Packed]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if not member.is_dir():
-                yield Packed(member.filename, member.file_size, partial(_from_zip, path, member))
+                yield Packed(member.filename, member.file_size, partial(_from_zip, path.absolute(), member))
 
 
 def _tar_members(path: Path) -> Iterator[Packed]:
@@ -70,8 +76,22 @@ def _by_offset(path: Path, member: tarfile.TarInfo) -> str | None:
 
 
 def _from_zip(path: Path, member: zipfile.ZipInfo) -> bytes:
-    with _refusing_damage(path), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
-        return stream.read(member.file_size)
+    with _refusing_damage(path):
+        if member.compress_type == zipfile.ZIP_DEFLATED and not member.flag_bits & _ENCRYPTED and member.file_size:
+            return _inflated(path, member)
+        with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+            return stream.read(member.file_size)
+
+
+def _inflated(path: Path, member: zipfile.ZipInfo) -> bytes:
+    """Through libdeflate, which is several times as fast as the zlib that zipfile and GDAL use."""
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
+        content = imagecodecs.deflate_decode(file.read(member.compress_size), raw=True, out=member.file_size)
+    if imagecodecs.deflate_crc32(content) != member.CRC:
+        raise zipfile.BadZipFile(f"{member.filename} fails its checksum")
+    return bytes(content)
 
 
 def _from_tar(path: Path, member: tarfile.TarInfo) -> bytes:
@@ -85,7 +105,7 @@ def _from_tar(path: Path, member: tarfile.TarInfo) -> bytes:
 def _refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, RuntimeError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError) as error:
+    except _DAMAGE as error:
         raise LandgaugeError(
             f"Cannot read the archive {path}: it is truncated, damaged or encrypted "
             f"({str(error).splitlines()[0].rstrip('.:') if str(error) else 'it ends early'}). Download it again."

@@ -35,6 +35,8 @@ class Band:
     offset: float = 0.0
     fill: tuple[float, ...] = ()
     """Stored numbers that mean no data, beyond the one that the file declares."""
+    radiance_scale: float | None = None
+    """W/(m2 sr um) for each stored number, where reflectance was worked out from radiance."""
 
     def calibrate(self, numbers: np.ndarray) -> None:
         """Turn stored numbers into physical values, in place."""

@@ -1,11 +1,16 @@
 """Files and folders that look the same on disk and inside an archive, found whatever their letter case."""
 
+import io
 import os
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+
+import numpy as np
+import tifffile
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RasterFile
@@ -68,10 +73,31 @@ class Member(File):
     def raster(self) -> RasterFile:
         if self.packed.uri:
             return _LabelledFile(self.packed.uri, str(self))
-        return RasterFile(self.folder.gdal_prefix + self.path.absolute().as_posix())
+        uri = self.folder.gdal_prefix + self.path.absolute().as_posix()
+        is_zipped_tiff = self.folder.gdal_prefix == "/vsizip/" and self.suffix in (".tif", ".tiff")
+        return _ZippedTiff(uri, self.packed.extract) if is_zipped_tiff else RasterFile(uri)
 
     def read_bytes(self) -> bytes:
         return self.packed.extract()
+
+
+class _ZippedTiff(RasterFile):
+    def __init__(self, uri: str, extract: Callable[[], bytes]) -> None:
+        super().__init__(uri)
+        self._extract = extract
+
+    def read_whole(self) -> np.ndarray:
+        content = self._extract()
+        try:
+            with tifffile.TiffFile(io.BytesIO(content)) as tiff:
+                page = tiff.pages.first
+                if not page.is_final:
+                    return page.asarray(maxworkers=1)
+                assert page.dtype is not None
+                dtype = page.dtype.newbyteorder(tiff.byteorder)
+                return np.frombuffer(content, dtype, page.size, page.dataoffsets[0]).reshape(page.shape)
+        except (ValueError, RuntimeError, IndexError, struct.error) as error:
+            raise self.unreadable(error) from error
 
 
 class _LabelledFile(RasterFile):

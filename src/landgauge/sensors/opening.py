@@ -2,8 +2,9 @@
 
 import datetime as dt
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
@@ -40,23 +41,31 @@ def open_scene(
 
 def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
     """Every scene in these files, folders and archives, once each."""
-    named = parsing.expanded(paths)
-    if not named:
-        raise LandgaugeError("No scene was given. Name a product or a raster.")
-    # `folder/*` also names the sidecars.
-    named = [path for path in named if not path.name.lower().endswith(_SIDECARS)] or named
+    named = named_paths(paths)
     search = Search()
     scenes: dict[Hashable, Scene] = {}
     for path, place in [(path, search.locate(path)) for path in named]:
         found = {_identity(scene): scene for scene in search.scenes(place)}
         for identity, scene in found.items():
             scenes.setdefault(identity, replace(scene, path=path) if len(found) == 1 else scene)
-    if overrides.date and len(dates := {scene.date for scene in scenes.values() if scene.date}) > 1:
+    require_one_day(scenes.values(), overrides, named[0])
+    return [overrides.apply(scene) for scene in without_vrt_twins(list(scenes.values()))]
+
+
+def named_paths(paths: parsing.SomePaths) -> list[Path]:
+    named = parsing.expanded(paths)
+    if not named:
+        raise LandgaugeError("No scene was given. Name a product or a raster.")
+    # `folder/*` also names the sidecars.
+    return [path for path in named if not path.name.lower().endswith(_SIDECARS)] or named
+
+
+def require_one_day(scenes: Iterable[Scene], overrides: Overrides, source: Path) -> None:
+    if overrides.date and len(dates := {scene.date for scene in scenes if scene.date}) > 1:
         raise LandgaugeError(
-            f"--date would give one day to scenes of {len(dates)} different days in {named[0]}. "
+            f"--date would give one day to scenes of {len(dates)} different days in {source}. "
             "To choose among them, pass --dates."
         )
-    return [overrides.apply(scene) for scene in without_vrt_twins(list(scenes.values()))]
 
 
 def _identity(scene: Scene) -> Hashable:

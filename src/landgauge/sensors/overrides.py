@@ -84,6 +84,8 @@ class Overrides:
             bands=tuple(band for band in bands if band.name not in _SKIP),
             unit=unit,
             acquired=self.date or scene.acquired,
+            named_day=None if self.date else scene.named_day,
+            detectors=() if self.bands else scene.detectors,
             notes=(*scene.notes, note) if replaced else scene.notes,
             missing_files=tuple(entry for entry in scene.missing_files if entry[0] not in self.bands),
         )

@@ -6,6 +6,8 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Window
+from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.scene import Scene
 
 _SIDE = 32
@@ -30,7 +32,15 @@ def typical_value(scene: Scene, names: Sequence[str]) -> float | None:
     return float(np.median(np.concatenate(found))) if found else None
 
 
-def require_plausible_reflectance(scene: Scene, names: Sequence[str]) -> None:
+def require_stated_scaling(scene: Scene, names: Sequence[str], overrides: Overrides) -> None:
+    """A vendor's own constants need no check; those from a user or a plain file do."""
+    if any(overrides.offset) and not scene.unit.is_reflectance:
+        raise LandgaugeError(f"--offset is added after scaling, and {scene} has no scale. Pass --scale too.")
+    if names and (overrides.scale or overrides.offset or scene.sensor == PLAIN):
+        _require_plausible_reflectance(scene, names)
+
+
+def _require_plausible_reflectance(scene: Scene, names: Sequence[str]) -> None:
     if "red" in names and scene.calibration("red")[0][1] < 0 and (typical_value(scene, ["red"]) or 0) < _DARKEST_RED:
         raise LandgaugeError(
             f"The offset makes most of the red band of {scene} negative, and reflectance runs from 0 to 1. "

@@ -35,6 +35,10 @@ class Scene:
     notes: tuple[str, ...] = ()
     missing_files: tuple[tuple[str, str], ...] = ()
     """Band names, each with a file that the product should hold for it and does not."""
+    detectors: tuple[tuple[str, ...], ...] = ()
+    """Where only some bands are worth archiving: their names, by detector. Each is a file of its own on `grid`."""
+    named_day: dt.date | None = None
+    """The day in the product's name, where archives are known by it."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -101,14 +105,9 @@ class Scene:
         return resample(partial(self.read_window, names, cloud_buffer=cloud_buffer), len(names), self.grid, grid)
 
     def read_window(self, names: Sequence[str], window: Window, *, cloud_buffer: int = 0) -> np.ndarray:
-        unusable = self._unusable(window, cloud_buffer)
-        if unusable is not None and unusable.all():
-            return np.full((len(names), *window.shape), np.nan, np.float32)
         groups = [bands_for(name, self.bands) for name in names]
         bands = [band for group in groups for band in group]
-        values = self._stored(bands, self.grid[window])
-        if self.joint_fill is not None:
-            np.copyto(values, np.nan, where=(values == self.joint_fill).all(axis=0))
+        values = self.read_numbers(bands, window, cloud_buffer)
         for band, layer in zip(bands, values, strict=True):
             band.calibrate(layer)
         if len(bands) > len(groups):
@@ -116,6 +115,16 @@ class Scene:
             with np.errstate(invalid="ignore"):
                 means = [np.nansum(part, axis=0) / (part == part).sum(axis=0, dtype=np.float32) for part in parts]
             values = np.stack(means)
+        return values
+
+    def read_numbers(self, bands: Sequence[Band], window: Window, cloud_buffer: int = 0) -> np.ndarray:
+        """The sensor's own numbers as floats, NaN at fill, cloud and shadow."""
+        unusable = self._unusable(window, cloud_buffer)
+        if unusable is not None and unusable.all():
+            return np.full((len(bands), *window.shape), np.nan, np.float32)
+        values = self._stored(bands, self.grid[window])
+        if self.joint_fill is not None:
+            np.copyto(values, np.nan, where=(values == self.joint_fill).all(axis=0))
         if unusable is not None:
             np.copyto(values, np.nan, where=unusable)
         return values

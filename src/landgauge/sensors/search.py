@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RASTER_SUFFIXES
@@ -28,7 +29,7 @@ _PATTERNS = [(reader, re.compile(reader.pattern, re.I)) for reader in READERS]
 
 
 @dataclass
-class _Finds:
+class Finds:
     """What a folder holds, before any raster is opened."""
 
     products: list[Product] = field(default_factory=list)
@@ -45,7 +46,7 @@ class Search:
     def __init__(self) -> None:
         self._folders: dict[Path, Folder] = {}
         self._products: dict[Folder, dict[File, Product]] = {}
-        self._items: dict[Folder, _Finds] = {}
+        self._items: dict[Folder, Finds] = {}
 
     def locate(self, path: Path) -> Folder | File:
         """What a path names. Locate every path before opening any, so that a product knows which files were named."""
@@ -78,19 +79,21 @@ class Search:
         return _open_raster(file)
 
     def _in_folder(self, folder: Folder) -> list[Scene]:
-        finds = _Finds()
+        finds = Finds()
         self._collect(folder, 0, finds)
         listed = _files_listed(finds.items)
-        scenes = [*(product.open() for product in finds.products), *map(open_item, finds.items)]
+        scenes = [*self._opened(Product.open, finds.products), *self._opened(open_item, finds.items)]
         for _, files in sorted(finds.rasters.items()):
-            opened = (_open_raster(file) for file in files if not listed or file.path.resolve() not in listed)
-            rasters = [scene for scene in opened if not _is_map(scene)]
+            unlisted = [file for file in files if not listed or file.path.resolve() not in listed]
+            rasters = [scene for scene in self._opened(_open_raster, unlisted) if not _is_map(scene)]
             scenes += rasters
             if any(map(_is_image, rasters)):
                 break
         scenes = without_vrt_twins(scenes)
         if images := [scene for scene in scenes if _is_image(scene)]:
             return images
+        if self._accounts_for(folder):
+            return []
         if finds.doubts:
             raise finds.doubts[0]
         if not scenes:
@@ -102,7 +105,19 @@ class Search:
             )
         return scenes
 
-    def _collect(self, folder: Folder, depth: int, finds: _Finds) -> None:
+    def _opened(self, open_one: Callable[[Any], Scene], found: Sequence[Any]) -> list[Scene]:
+        return [open_one(each) for each in found]
+
+    def _enter_archive(self, file: File, depth: int, finds: Finds) -> None:
+        self._collect(open_archive(file.path), depth, finds)
+
+    def _accounts_for(self, folder: Folder) -> bool:
+        """Whether something other than an open scene explains what the folder holds."""
+        return False
+
+    def _collect(self, folder: Folder, depth: int, finds: Finds) -> None:
+        if depth and folder.find("archive.json") and folder.find("metadata.parquet"):
+            return  # an earlier ingest's output, left beside its input
         products = list(dict.fromkeys(self._products_in(folder).values()))
         finds.products += products
         if any(product.reader.owns_subfolders for product in products):
@@ -118,7 +133,7 @@ class Search:
             if is_archive(file.name) and folder.archive:
                 finds.doubts.append(LandgaugeError(f"{file} is an archive inside an archive. Unpack the outer one."))
             elif is_archive(file.name):
-                self._collect(open_archive(file.path), depth + 1, finds)
+                self._enter_archive(file, depth + 1, finds)
             elif file.suffix == ".hdr" or (file.suffix in RASTER_SUFFIXES and not envi.header_of(file)):
                 finds.rasters[depth].append(file)
         for child in folder.folders if depth < DEEPEST else ():
@@ -156,9 +171,9 @@ class Search:
             product.acquired = item.acquired
         return product
 
-    def _items_in(self, folder: Folder) -> _Finds:
+    def _items_in(self, folder: Folder) -> Finds:
         if folder not in self._items:
-            finds = self._items[folder] = _Finds()
+            finds = self._items[folder] = Finds()
             for file in folder.files:
                 try:
                     if file.suffix == ".json" and not self._product_of(file) and (item := _read_item(file)):

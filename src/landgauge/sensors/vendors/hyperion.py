@@ -2,6 +2,7 @@
 
 import csv
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from landgauge.sensors.dates import time_as
 from landgauge.sensors.metadata import read_metadata
 from landgauge.sensors.product import Channel, Product, Reader, assemble, reflectance_per_radiance, sun_height
 from landgauge.sensors.scene import Scene
+
+DIVISORS = {"VNIR": 40, "SWIR": 80}
+"""Stored numbers for each unit of radiance, where no metadata file says otherwise."""
 
 
 class HyperionBand(NamedTuple):
@@ -47,12 +51,15 @@ def _open(product: Product) -> Scene:
     level = metadata.text("PRODUCT_TYPE")
     acquired = time_as(metadata.get("START_TIME"), "%Y %j %H:%M:%S") or metadata.time("ACQUISITION_DATE").date()
     sun = sun_height(metadata)
-    divisors = {name: metadata.number(f"SCALING_FACTOR_{name}", above=0) for name in ("VNIR", "SWIR")}
+    divisors = {name: metadata.number(f"SCALING_FACTOR_{name}", above=0) for name in DIVISORS}
     images = {int(found[1]): image for image in product.files if (found := re.search(r"_B(\d{3})", image.name, re.I))}
     bands = [
-        Channel(band.name, band.wavelength_nm, band.width_nm).band(
-            images.get(band.number) or f"{product.id}_B{band.number:03}_{level}.TIF",
-            scale=reflectance_per_radiance(band.irradiance, sun, acquired) / divisors[band.detector],
+        replace(
+            Channel(band.name, band.wavelength_nm, band.width_nm).band(
+                images.get(band.number) or f"{product.id}_B{band.number:03}_{level}.TIF",
+                scale=reflectance_per_radiance(band.irradiance, sun, acquired) / divisors[band.detector],
+            ),
+            radiance_scale=1 / divisors[band.detector],
         )
         for band in band_table()
         if band.calibrated
@@ -61,7 +68,9 @@ def _open(product: Product) -> Scene:
     if level != "L1T":
         notes.append(f"{level} has no ground control, so it may not line up with other scenes.")
     # A weak band can be 0 over real ground, so fill is where every band is.
-    return assemble(file, f"Hyperion {level}", Unit.TOP_OF_ATMOSPHERE, bands, acquired, joint_fill=0, notes=notes)
+    scene = assemble(file, f"Hyperion {level}", Unit.TOP_OF_ATMOSPHERE, bands, acquired, joint_fill=0, notes=notes)
+    kept = tuple(tuple(band.name for band in band_table() if band.kept and band.detector == name) for name in DIVISORS)
+    return replace(scene, detectors=kept, named_day=scene.date)
 
 
 READER = Reader(r"(?P<id>EO1H\d{16}[A-Z0-9]{2})(_\w{3}_\d\d)?_(B\d{3}(_L1\w+)?\.tiff?|MTL(_L1\w+)?\.txt)", _open)

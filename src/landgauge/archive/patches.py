@@ -1,0 +1,156 @@
+"""One cell on one day: the sensor's own numbers in a GeoTIFF, with what turns them into physical values."""
+
+import datetime as dt
+import json
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import tifffile
+from affine import Affine
+
+from landgauge.archive.cells import Cell, zone_crs
+from landgauge.archive.description import ArchiveDescription
+from landgauge.errors import LandgaugeError
+from landgauge.raster.container import GeoTags, MapBand, geo_tags
+from landgauge.raster.grid import Grid
+
+_TIEPOINT = 33922
+_NODATA = {"int16": -32768, "uint16": 0, "float32": np.nan}
+
+
+@dataclass(frozen=True)
+class Calibration:
+    scales: tuple[float, ...]
+    offsets: tuple[float, ...]
+    radiance_scales: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Patch:
+    numbers: np.ndarray
+    """(band, row, column). Nodata is the lowest number of an integer type, or NaN."""
+    calibration: Calibration
+    scenes: tuple[tuple[str, str], ...] = ()
+    """The name and the identity of each scene in it."""
+
+    @classmethod
+    def rounded(cls, values: np.ndarray, dtype: str, calibration: Calibration) -> "Patch":
+        """From floats with NaN, which are used up."""
+        if dtype != "float32":
+            limits = np.iinfo(dtype)
+            np.clip(np.rint(values, out=values), limits.min + 1, limits.max, out=values)
+            np.fmax(values, np.full(values.shape[-1], limits.min, values.dtype), out=values)
+        return cls(values.astype(dtype, copy=False), calibration)
+
+    @property
+    def missing(self) -> np.ndarray:
+        nodata = _NODATA[self.numbers.dtype.name]
+        return np.isnan(self.numbers) if np.isnan(nodata) else self.numbers == nodata
+
+    @property
+    def valid(self) -> np.ndarray:
+        return ~self.missing.all(axis=0)
+
+    def values(self, *, radiance: bool = False) -> np.ndarray:
+        """As float32, NaN at nodata."""
+        scales = self.calibration.radiance_scales if radiance else self.calibration.scales
+        values = self.numbers.astype(np.float32)
+        values *= _per_band(scales)
+        if not radiance and any(self.calibration.offsets):
+            values += _per_band(self.calibration.offsets)
+        if self.numbers.min() == _NODATA[self.numbers.dtype.name]:
+            np.copyto(values, np.nan, where=self.missing)
+        return values
+
+    def filled_from(self, other: "Patch") -> "Patch":
+        """This patch with its gaps taken, all bands together, from the other."""
+        numbers, own = other.numbers, self.calibration
+        if (other.calibration, numbers.dtype) != (own, self.numbers.dtype):
+            counts = (other.values() - _per_band(own.offsets)) / _per_band(own.scales)
+            numbers = Patch.rounded(counts, self.numbers.dtype.name, own).numbers
+        scenes = tuple(dict.fromkeys(self.scenes + other.scenes))
+        return replace(self, numbers=np.where(self.valid, self.numbers, numbers), scenes=scenes)
+
+
+def stored_type(dtypes: set[str]) -> str:
+    """The narrowest type that holds a sensor's numbers and a code for nodata."""
+    if dtypes <= {"uint8", "int8", "int16"}:
+        return "int16"
+    return "uint16" if dtypes <= {"uint8", "uint16"} else "float32"
+
+
+def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description: ArchiveDescription) -> None:
+    """One ZSTD strip a band, with no predictor: undoing one takes longer than it saves."""
+    corner = description.cells.grid(cell).transform
+    tags = _shared_tags(description, patch.calibration, patch.numbers.dtype.name, cell.epsg, day)
+    tags = tags | {_TIEPOINT: (*tags[_TIEPOINT][:3], (0, 0, 0, corner.c, corner.f, 0), True)}
+    several = len(patch.numbers) > 1
+    tifffile.imwrite(
+        path,
+        (bytes(imagecodecs.zstd_encode(layer, level=1)) for layer in np.ascontiguousarray(patch.numbers)),
+        shape=patch.numbers.shape if several else patch.numbers.shape[1:],
+        dtype=patch.numbers.dtype,
+        photometric="minisblack",
+        planarconfig="separate" if several else None,
+        rowsperstrip=description.size,
+        compression="zstd",
+        description=json.dumps({**asdict(patch.calibration), "scenes": patch.scenes}),
+        extratags=list(tags.values()),
+        metadata=None,
+        software="landgauge",
+    )
+
+
+def read_patch(path: Path) -> Patch:
+    with readable(path), tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        stated = json.loads(page.description)
+        scenes = tuple(map(tuple, stated.pop("scenes")))
+        tiff.filehandle.seek(page.dataoffsets[0])
+        numbers = np.empty((page.samplesperpixel, page.imagelength, page.imagewidth), page.dtype)
+        # The strips follow one another, so one call decodes them all into place.
+        strips = tiff.filehandle.read(sum(page.databytecounts))
+        if len(imagecodecs.zstd_decode(strips, out=numbers.reshape(-1).view(np.uint8).data)) != numbers.nbytes:
+            raise ValueError("it ends early")
+        return Patch(numbers, Calibration(**{key: tuple(values) for key, values in stated.items()}), scenes)
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, LookupError, TypeError, struct.error) as error:
+        cause = getattr(error, "strerror", None) or "it is truncated or has been rewritten"
+        raise LandgaugeError(
+            f"Cannot read the patch {path}: {cause}. Restore it from a copy, or ingest into a new archive."
+        ) from error
+
+
+@lru_cache(maxsize=16)
+def _shared_tags(
+    description: ArchiveDescription, calibration: Calibration, dtype: str, epsg: int, day: dt.date
+) -> GeoTags:
+    bands = []
+    for position, band in enumerate(description.bands):
+        stated = {
+            "wavelength": band.wavelength_nm,
+            "wavelength_units": band.wavelength_nm and "Nanometers",
+            "fwhm": band.width_nm,
+            "radiance_scale": calibration.radiance_scales and calibration.radiance_scales[position],
+        }
+        tags = {key: value for key, value in stated.items() if value}
+        bands.append(
+            MapBand(band.name, description.unit, tags, calibration.scales[position], calibration.offsets[position])
+        )
+    grid = Grid(zone_crs(epsg), Affine.scale(description.resolution, -description.resolution), 1, 1)
+    return geo_tags(grid, bands, {"acquisition_date": day}, dtype, _NODATA[dtype])
+
+
+def _per_band(values: tuple[float, ...]) -> np.ndarray:
+    return np.array(values, np.float32)[:, None, None]
