@@ -1,0 +1,191 @@
+"""HTTP with retries and bounded replies. A message names a host, never a URL, since URLs may be signed."""
+
+import datetime as dt
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+
+import httpx
+import tenacity
+
+from landgauge import __version__
+from landgauge.errors import LandgaugeError
+
+MOST_REPLY_BYTES = 64 << 20
+MOST_PAGES = 1000
+_ATTEMPTS = 7
+_LONGEST_WAIT_S = 900
+_MOST_REDIRECTS = 10
+_SILENCE_S = 60
+_BACK_OFF = tenacity.wait_exponential(2, max=60) + tenacity.wait_random(0, 1)
+_LOGGERS_OF_URLS = ("httpx", "httpcore.http11")
+Result = TypeVar("Result")
+
+
+class RemoteError(LandgaugeError):
+    """A failed request, which need not stop the other scenes."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UnreachableError(RemoteError):
+    """Every attempt failed."""
+
+
+class TransientError(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, cause: str, wait_s: float = 0) -> None:
+        super().__init__(cause)
+        self.wait_s = wait_s
+
+
+class Web:
+    """One pool of connections, shared by threads. It holds no credentials."""
+
+    def __init__(self, client: httpx.Client) -> None:
+        self._client = client
+        self.stopping = threading.Event()
+
+    def pause(self, seconds: float) -> None:
+        self.stopping.wait(seconds)
+
+    def require_running(self) -> None:
+        if self.stopping.is_set():
+            raise RemoteError("The download was stopped. Run the command again to go on.")
+
+    def retried(self, attempt: Callable[[], Result]) -> Result:
+        retrying = tenacity.Retrying(
+            sleep=self.pause,
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            wait=_wait_s,
+            retry=tenacity.retry_if_exception_type(TransientError),
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except TransientError as error:
+            raise UnreachableError(f"{error}, in {_ATTEMPTS} attempts. Check the connection, or try later.") from None
+
+    @contextmanager
+    def open(self, method: str, url: str, *, follow: bool = True, **options: Any) -> Iterator[httpx.Response]:
+        """A reply of any status, still unread. A request that carries a credential must not `follow` redirects."""
+        host = host_of(url)
+        try:
+            request = self._client.build_request(method, url, **options)
+            for _ in range(_MOST_REDIRECTS):
+                self.require_running()
+                with closing(self._client.send(request, stream=True)) as reply:
+                    if not (follow and reply.next_request):
+                        yield reply
+                        return
+                    request = reply.next_request
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
+            raise RemoteError(f"The link to {host} is not a web address. Use another catalogue.") from None
+        except httpx.RequestError as error:
+            # The text of other errors can quote a header.
+            cause = error if isinstance(error, httpx.ConnectError) else type(error).__name__
+            raise TransientError(f"The connection to {host} failed ({cause})") from None
+        raise RemoteError(f"{host} redirects without end. Try later.")
+
+    def json(self, method: str, url: str, **options: Any) -> dict[str, Any]:
+        def attempt() -> dict[str, Any]:
+            with self.open(method, url, **options) as reply:
+                return accepted(reply, read_object(reply))
+
+        return self.retried(attempt)
+
+
+@contextmanager
+def connect() -> Iterator[Web]:
+    def never(record: logging.LogRecord) -> bool:
+        return False
+
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOGGERS_OF_URLS):
+            logger.addFilter(never)
+            stack.callback(logger.removeFilter, never)
+        client = httpx.Client(timeout=_SILENCE_S, headers={"User-Agent": f"landgauge/{__version__}"})
+        yield Web(stack.enter_context(client))
+
+
+def read_object(reply: httpx.Response) -> dict[str, Any] | None:
+    """None if the reply is not one JSON object."""
+    body = bytearray()
+    for chunk in reply.iter_bytes():
+        body += chunk
+        if len(body) > MOST_REPLY_BYTES:
+            raise RemoteError(f"{reply.url.host} sent a reply of over {MOST_REPLY_BYTES >> 20} MiB. Check --url.")
+    with suppress(ValueError, RecursionError):
+        if isinstance(content := json.loads(body), dict):
+            return content
+    return None
+
+
+def accepted(reply: httpx.Response, content: dict[str, Any] | None) -> dict[str, Any]:
+    require_success(reply, "Check --url and the other options.")
+    if content is None:
+        raise TransientError(f"{reply.url.host} did not answer in JSON (it may be under maintenance, or --url wrong)")
+    return content
+
+
+def require_success(reply: httpx.Response, remedy: str) -> None:
+    status = reply.status_code
+    cause = f"{reply.url.host} answered {status} {httpx.codes.get_reason_phrase(status)}".rstrip()
+    if status in (408, 429) or status >= 500:
+        raise TransientError(cause, retry_after_s(reply))
+    if not reply.is_success:
+        raise RemoteError(f"{cause}. {remedy}", status)
+
+
+def retry_after_s(reply: httpx.Response) -> float:
+    """The header holds seconds or a date."""
+    stated = reply.headers.get("Retry-After", "")
+    with suppress(ValueError, TypeError, OverflowError):
+        if stated.isdigit():
+            return min(int(stated), _LONGEST_WAIT_S)
+        return min((parsedate_to_datetime(stated) - dt.datetime.now(dt.UTC)).total_seconds(), _LONGEST_WAIT_S)
+    return 0
+
+
+def _wait_s(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    return max(_BACK_OFF(state), error.wait_s if isinstance(error, TransientError) else 0)
+
+
+@contextmanager
+def expecting(kind: str, url: str) -> Iterator[None]:
+    """Turn a reply of the wrong shape into one message."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise RemoteError(f"The reply of {host_of(url)} is not that of {kind}. Check --url.") from None
+
+
+def host_of(url: str) -> str:
+    with suppress(httpx.InvalidURL, UnicodeError):
+        return httpx.URL(url).host or "an unnamed host"
+    return "an unnamed host"
+
+
+def service_url(url: str) -> str:
+    with suppress(httpx.InvalidURL, UnicodeError):
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and not (parsed.userinfo or parsed.query):
+            return url.rstrip("/")
+    raise LandgaugeError("--url is not the root of an API. Give https://HOST/PATH, with no password and no query.")
+
+
+def credential(variable: str, remedy: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not (value and value.isascii() and value.isprintable()):
+        fault = "holds characters that cannot be sent" if value else "is not set"
+        raise LandgaugeError(f"The environment variable {variable} {fault}. {remedy}")
+    return value
