@@ -1,0 +1,42 @@
+"""A task's folder appears whole or not at all."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from landgauge.errors import LandgaugeError
+from landgauge.outputs import scratch_beside
+from landgauge.tasks.description import DESCRIPTION_FILE
+
+
+def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None:
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    if not (path / DESCRIPTION_FILE).is_file():
+        raise LandgaugeError(f"{path} exists and is not a task. Give -o the name of a new folder.")
+    if any(source.resolve().is_relative_to(path.resolve()) for source in inputs):
+        raise LandgaugeError(f"{path} holds one of the inputs. Give -o another name.")
+    if not overwrite:
+        raise LandgaugeError(f"{path} already exists. Pass --overwrite to replace it, or choose another name.")
+    ours = (DESCRIPTION_FILE, "labels")
+    if others := [each.name for each in path.iterdir() if each.name not in ours and each.suffix != ".parquet"]:
+        raise LandgaugeError(f"{path} also holds {others[0]}, which --overwrite would delete. Move it out first.")
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill; it replaces `path` only if the block succeeds."""
+    path = path.resolve()
+    with scratch_beside(path) as new, scratch_beside(path) as old:
+        try:
+            new.mkdir()
+            yield new
+            if path.exists():
+                path.rename(old)
+            new.rename(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+            for scratch in (new, old):
+                shutil.rmtree(scratch, ignore_errors=True)

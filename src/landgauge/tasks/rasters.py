@@ -1,0 +1,111 @@
+"""Label rasters, as tiles in any CRS and pixel size. Only the windows under cells are read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.resample import resample
+from landgauge.tasks.align import Picks, Projection, paint
+from landgauge.tasks.description import Colour, Kind
+from landgauge.tasks.ground import Ground
+from landgauge.tasks.products import Product
+from landgauge.tasks.sources import Label, counted, named, probes
+from landgauge.tasks.stamps import stamp_of
+
+
+class RasterLabels:
+    def __init__(self, paths: Sequence[Path], ground: Ground, kind: Kind | None, product: Product | None) -> None:
+        self.name = named(paths)
+        self.names: Mapping[int, str] = {}
+        self._ground, self._files = ground, [RasterFile(path) for path in paths]
+        self._fills = product.fill if product else ()
+        bands = [file.header.bands[0] for file in self._files]
+        for file in self._files:
+            require_georeferencing(file.grid, file)
+            if not product and (count := sum(not band.is_alpha for band in file.header.bands)) > 1:
+                raise LandgaugeError(
+                    f"{file} has {count} bands, but labels are one band of codes or numbers. Check that it is not "
+                    "imagery or a picture of the labels, and take the band you mean (gdal_translate -b)."
+                )
+        self.stamps = [
+            stamp_of(path, product, file.header.tags, [band.description])
+            for path, file, band in zip(paths, self._files, bands, strict=True)
+        ]
+        self._locate()
+        self.unit = bands[0].unit or None
+        self.colours = self._palette()
+        self._dtype = np.result_type(*(band.dtype for band in bands))
+        fractional = kind != "regression" and self._dtype.kind == "f" and self._holds_fractions()
+        if kind and fractional:
+            raise LandgaugeError(
+                f"{self.name} holds fractions, which are not class codes. Pass --kind regression, or if these are "
+                "classes, resample them again by nearest neighbour."
+            )
+        self.kind: Kind = kind or ("regression" if fractional else "segmentation")
+        self.fill = np.nan if self.kind == "regression" else self._choose_fill({band.nodata for band in bands})
+
+    def read(self, cell: int, layers: Sequence[Sequence[int]]) -> Iterator[Label]:
+        shape = (self._ground.cells.size,) * 2
+        picks: dict[int, list[Picks]] = {}  # the years of a product share one grid
+        for parts in layers:
+            values = np.full(shape, self.fill, np.float32 if self.kind == "regression" else self._dtype)
+            for part in parts:
+                file, first = self._files[part], self._first_on_grid[part]
+                if self.kind == "regression":
+                    np.copyto(values, self._numbers(file, cell), where=np.isnan(values))
+                    continue
+                if first not in picks:
+                    picks[first] = self._projections[first].picks(cell, file.grid)
+                paint(values, self.fill, file, picks[first], self._fills)
+            yield counted(values, self.fill)
+
+    def extent(self) -> str:
+        return self._files[0].grid.describe()
+
+    def _locate(self) -> None:
+        firsts: dict[Grid, int] = {}
+        self._first_on_grid = [firsts.setdefault(file.grid, part) for part, file in enumerate(self._files)]
+        self._projections, reach = {}, {}
+        for crs in {grid.crs for grid in firsts}:
+            grids = [grid for grid in firsts if grid.crs == crs]
+            cells, hit = self._ground.reached(shapely.STRtree([shapely.Polygon(g.outline().T) for g in grids]), crs)
+            projection = Projection(self._ground, crs, np.unique(cells))
+            for place, grid in enumerate(grids):
+                reach[firsts[grid]], self._projections[firsts[grid]] = np.unique(cells[hit == place]), projection
+        self.reach = [reach[first] for first in self._first_on_grid]
+
+    def _choose_fill(self, declared: set[float | None]) -> int:
+        """The labels keep their type where it has a code to spare for fill."""
+        if self._dtype.kind == "f":
+            self._dtype = np.dtype(np.int32)
+        limits = np.iinfo(self._dtype)
+        for code in (*(declared if len(declared) == 1 else ()), *self._fills):
+            if code is not None and limits.min <= code <= limits.max and code == int(code):
+                return int(code)
+        self._dtype = np.dtype(np.int64) if self._dtype.itemsize > 4 else np.promote_types(self._dtype, np.int16)
+        return int(np.iinfo(self._dtype).min)
+
+    def _holds_fractions(self) -> bool:
+        return any(
+            (self._files[part].read_values([1], picks.window) % 1 > 0).any()
+            for part, cell in probes(self.reach)
+            for picks in self._projections[self._first_on_grid[part]].picks(cell, self._files[part].grid)
+        )
+
+    def _numbers(self, file: RasterFile, cell: int) -> np.ndarray:
+        def read(window: Window) -> np.ndarray:
+            return file.read_values([1], window)
+
+        band = file.header.bands[0]
+        return resample(read, 1, file.grid, self._ground.cells.grid(self._ground[cell]))[0] * band.scale + band.offset
+
+    def _palette(self) -> Mapping[int, Colour]:
+        with self._files[0].dataset() as source, suppress(ValueError):
+            return {code: colour[:3] for code, colour in source.colormap(1).items()}
+        return {}
