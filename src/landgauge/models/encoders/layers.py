@@ -45,6 +45,12 @@ def grid_places(shape: tuple[int, int], device: torch.device) -> Tensor:
     return torch.cartesian_prod(*(torch.arange(side, device=device, dtype=torch.float32) for side in shape))
 
 
+def distances(places: Tensor) -> Tensor:
+    """Between all pairs of (batch, patch, 2)."""
+    rows, columns = places.unbind(-1)
+    return (rows[:, None] - rows[..., None]).hypot_(columns[:, None] - columns[..., None])
+
+
 def grid_sinusoids(shape: tuple[int, int], width: int, device: torch.device) -> Tensor:
     """(patch, width): half for the column, then half for the row."""
     return sinusoids(grid_places(shape, device).flip(-1), width // 2).flatten(1)
@@ -76,9 +82,3 @@ def initialise(module: nn.Module) -> None:
 
 def learned_tokens(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.randn(shape) * 0.02)
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    """Multi-head attention on (batch, token, width)."""
-    query, key, value = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (query, key, value))
-    return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)

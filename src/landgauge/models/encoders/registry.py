@@ -14,6 +14,7 @@ ENTRY_POINT_GROUP = "landgauge.backbones"
 _FAMILIES = {  # a family's bare name means its first size
     "conv": ("convolutional:ConvolutionalEncoder", ()),
     "spectralvit": ("spectralvit:SpectralViT", ("nano", "tiny", "small", "base", "large")),
+    "lessvit": ("lessvit:LESSViT", ("nano", "tiny", "small", "base")),
 }
 
 

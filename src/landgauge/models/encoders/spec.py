@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import Record
@@ -23,7 +23,7 @@ class EncoderSpec(Record):
     wavelengths_nm: tuple[float, ...] | None
     image_size: int
     pixel_size_m: float
-    options: dict[str, int | float | bool | str] = {}
+    options: dict[str, int | float | bool | str] = Field(default={})
 
     def settings(self, sizes: dict[str, SomeSettings]) -> SomeSettings:
         """The size that the name ends in, or else the first, with the options applied."""

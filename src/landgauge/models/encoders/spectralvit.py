@@ -129,6 +129,5 @@ class SpectralViT(Encoder):
 
 def _nearness(places: Tensor, heads: int) -> Tensor:
     """Attention scores to add, (batch, head, token, token): each head reaches twice as far as the one before."""
-    distances = torch.cdist(places, places, compute_mode="donot_use_mm_for_euclid_dist")
     slopes = 2.0 ** (1 - torch.arange(heads, device=places.device))
-    return functional.pad(distances, (1, 0, 1, 0))[:, None] * -slopes[:, None, None]
+    return functional.pad(layers.distances(places), (1, 0, 1, 0))[:, None] * -slopes[:, None, None]
