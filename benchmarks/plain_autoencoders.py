@@ -22,7 +22,8 @@ def spectralvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
     features = image[:, None]
     for stage, norm in zip(encoder.adapter.convolutions, encoder.adapter.norms, strict=True):
         (kernel,), (stride,) = stage.kernel_size, stage.stride
-        features = functional.pad(features, (0, 0, 0, 0, 1, (kernel - features.shape[2] - 1) % stride))
+        lacking = kernel - features.shape[2] - 1
+        features = functional.pad(features, (0, 0, 0, 0, 1, max(lacking, lacking % stride)))
         features = functional.conv3d(features, stage.weight[..., None, None], stage.bias, (stride, 1, 1))
         features = functional.batch_norm(
             features, norm.running_mean, norm.running_var, norm.weight, norm.bias, model.training

@@ -72,9 +72,8 @@ def main(names: list[str]) -> None:
         twin = copy.deepcopy(ours.train())
         runs = [(twin, partial(PLAIN[family], twin)), (ours, ours), (default, default)]
         plain, same, light = (1000 * seconds for seconds in step_seconds(runs, image, valid))
-        print(
-            f"| {name} | {batch} x 155 x {side} x {side} | {plain:.0f} | {same:.0f} | {plain / same:.2f} | {light:.0f} |"
-        )
+        row = f"{plain:.0f} | {same:.0f} | {plain / same:.2f} | {light:.0f}"
+        print(f"| {name} | {batch} x 155 x {side} x {side} | {row} |")
 
 
 if __name__ == "__main__":

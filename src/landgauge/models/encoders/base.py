@@ -6,7 +6,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.encoders.published import afresh_notes
+from landgauge.models.encoders.spec import EncoderSpec, Settings
+
+_FREE_TO_CHANGE = {"dropout", "mask_ratio", "radius_m", "decoder_width", "decoder_depth", "decoder_heads"}
 
 
 class Tokens(NamedTuple):
@@ -29,6 +32,8 @@ class Encoder(nn.Module):
     width: int
     patch: int
     """Pixels along the side of a token."""
+    band_weights: tuple[str, ...] = ()
+    """How the keys start of any weights that suit one set of bands only."""
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
@@ -47,20 +52,21 @@ class Encoder(nn.Module):
 
     def adopt(self, other: "Encoder") -> list[str]:
         """Take the weights of the same encoder, pretrained on any bands or image size. Says what starts afresh."""
-        if type(other) is not type(self) or (other.width, other.patch) != (self.width, self.patch):
+        if type(other) is not type(self) or other._architecture() != self._architecture():
             raise self._another_kind(other)
         own, (offered, notes) = self.state_dict(), self.transferable(other)
         if offered.keys() - own.keys():
             raise self._another_kind(other)
         fitting = {key: value for key, value in offered.items() if value.shape == own[key].shape}
         self.load_state_dict(fitting, strict=False)
-        if afresh := sorted({key.rpartition(".")[0] or key for key in own.keys() - fitting.keys()}):
-            notes.append(f"Started afresh, for {self.spec.bands} bands: {', '.join(afresh)}.")
-        return notes
+        return notes + afresh_notes([key for key in own if key not in fitting])
 
     def transferable(self, other: "Encoder") -> tuple[dict[str, Tensor], list[str]]:
         """The weights of `other`, fitted to this encoder's bands and size, and notes on how. `adopt` loads them."""
-        return other.state_dict(), []
+        weights, theirs = other.state_dict(), other.spec.wavelengths_nm
+        if self.spec.has_bands(theirs, within_nm=5) if theirs else self.spec.bands == other.spec.bands:
+            return weights, []
+        return {key: value for key, value in weights.items() if not key.startswith(self.band_weights)}, []
 
     def load_published(self, source: str | Path | None) -> list[str]:
         """Load the makers' weights from a hub name or safetensors file. Says what starts afresh."""
@@ -83,6 +89,15 @@ class Encoder(nn.Module):
                 f"{rows} x {columns}. Use a size that {self.patch} divides."
             )
         return rows // self.patch, columns // self.patch
+
+    def _architecture(self) -> tuple[object, ...]:
+        """Some of it, such as the number of heads, does not show in the weights' shapes."""
+        settings = getattr(self, "settings", None)
+        return (
+            self.width,
+            self.patch,
+            settings.model_dump(exclude=_FREE_TO_CHANGE) if isinstance(settings, Settings) else None,
+        )
 
     def _another_kind(self, other: "Encoder") -> LandgaugeError:
         return LandgaugeError(

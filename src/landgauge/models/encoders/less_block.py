@@ -4,7 +4,7 @@ Cells are (batch, 1 + band, 1 + position, width). Row 0 sums up each position, a
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from timm.layers import DropPath, Mlp
@@ -105,7 +105,8 @@ class LessBlock(nn.Module):
         bias = (self.output.bias * self.output_scale).repeat(cells.shape[2])
         mixed = torch.baddbmm(bias, by_band.flatten(2), mapped).view_as(cells)
         cells = cells + self.drop_path(self.dropout(mixed))
-        mlp, scale = self.mlp, self.mlp_scale
+        mlp: Any = self.mlp
+        scale = self.mlp_scale
         hidden = mlp.drop1(mlp.act(mlp.fc1(self.mlp_norm(cells))))
         change = functional.linear(hidden, mlp.fc2.weight * scale[:, None], mlp.fc2.bias * scale)
         return cells + self.drop_path(mlp.drop2(change))

@@ -11,29 +11,26 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Autoencoder, Encoder, Tokens
 from landgauge.models.encoders.less_block import Layout, LessBlock
-from landgauge.models.encoders.spec import EncoderSpec, Settings
+from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
 
 HYPERION_NM = (447.17, 2365.20)
 
 
-class LessSettings(Settings):
-    width: PositiveInt
-    depth: PositiveInt
-    heads: PositiveInt
+class LessSettings(TransformerSettings):
     spectral_share: PositiveInt = 2
     """A head's width is this times its spatial share."""
     patch: PositiveInt = 16
     radius_m: PositiveFloat = 640.0
     wavelength_codes: bool = False
     """Add sinusoids of wavelength to the tokens. With rotation alone, a small model is slow to tell bands apart."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     decoder_width: PositiveInt = 512
     decoder_depth: PositiveInt = 8
     decoder_heads: PositiveInt = 16
-    mask_ratio: float = Field(0.75, gt=0, lt=1)
+    mask_ratio: float = Field(default=0.75, gt=0, lt=1)
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _shares_fit(self) -> Self:
         share = self.spectral_share
         if share % 2 or self.width % (4 * share * self.heads) or self.decoder_width % (4 * share * self.decoder_heads):
             raise ValueError("spectral_share must be even, and each width a multiple of 4 x spectral_share x its heads")

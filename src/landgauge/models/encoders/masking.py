@@ -90,7 +90,7 @@ class _WeightedSquares(torch.autograd.Function):
             return weighted.flatten() @ errors.flatten()
 
     @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: torch.autograd.function.FunctionCtx, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.saved_tensors[0] * (2 * gradient), None  # type: ignore[attr-defined]
 
 

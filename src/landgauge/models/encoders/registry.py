@@ -15,6 +15,10 @@ _FAMILIES = {  # a family's bare name means its first size
     "conv": ("convolutional:ConvolutionalEncoder", ()),
     "spectralvit": ("spectralvit:SpectralViT", ("nano", "tiny", "small", "base", "large")),
     "lessvit": ("lessvit:LESSViT", ("nano", "tiny", "small", "base")),
+    "dofa": ("dofa:DOFA", ("base", "nano")),
+    "satmae": ("satmae:SatMAE", ("base", "nano")),
+    "dinov3": ("dinov3:DINOv3", ("base", "small", "nano")),
+    "hypersigma": ("hypersigma:HyperSIGMA", ("base", "nano")),
 }
 
 

@@ -1,8 +1,8 @@
 """All that is needed to build an encoder again. Reading it does not load torch."""
 
-from typing import TypeVar
+from typing import Self, TypeVar
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import Record
@@ -12,6 +12,19 @@ class Settings(Record):
     """A family's sizes and switches, any of which a spec's options may override."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class TransformerSettings(Settings):
+    width: PositiveInt
+    depth: PositiveInt
+    heads: PositiveInt
+    patch: PositiveInt
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.width % (4 * self.heads):
+            raise ValueError("width must be a multiple of 4 x heads")
+        return self
 
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)
@@ -39,6 +52,11 @@ class EncoderSpec(Record):
                 f"{self.name} cannot take {first['loc'][0] if first['loc'] else 'these options'}: {cause}. "
                 f"Its options are {', '.join(f'{key}={value}' for key, value in defaults)}."
             ) from error
+
+    def has_bands(self, wavelengths_nm: tuple[float, ...], *, within_nm: float) -> bool:
+        """These and no others, in this order. Bands of unknown wavelength are taken on trust."""
+        pairs = zip(self.wavelengths_nm or wavelengths_nm, wavelengths_nm, strict=True)
+        return self.bands == len(wavelengths_nm) and all(abs(own - other) <= within_nm for own, other in pairs)
 
     def known_wavelengths(self) -> tuple[float, ...]:
         """For encoders that tell bands apart by wavelength."""

@@ -11,29 +11,26 @@ from torch.nn import functional
 
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Autoencoder, Encoder, Tokens
-from landgauge.models.encoders.spec import EncoderSpec, Settings
+from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
 
 KERNELS, STRIDES = (7, 7, 5), (5, 5, 3)
 
 
-class SpectralSettings(Settings):
-    width: PositiveInt
-    depth: PositiveInt
-    heads: PositiveInt
+class SpectralSettings(TransformerSettings):
     patch: PositiveInt = 4
-    adapter_width: int = Field(128, ge=4)
+    adapter_width: int = Field(default=128, ge=4)
     local: bool = False
     """Heads favour nearby patches, in place of a table of positions. It learns sooner and suits any image size."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     decoder_width: PositiveInt = 512
     decoder_depth: PositiveInt = 1
     decoder_heads: PositiveInt = 16
-    mask_ratio: float = Field(0.75, gt=0, lt=1)
+    mask_ratio: float = Field(default=0.75, gt=0, lt=1)
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        if self.width % math.lcm(4, self.heads) or self.decoder_width % math.lcm(4, self.decoder_heads):
-            raise ValueError("each width must be a multiple of 4 and of its number of heads")
+    def _decoder_heads_fit(self) -> Self:
+        if self.decoder_width % (4 * self.decoder_heads):
+            raise ValueError("decoder_width must be a multiple of 4 x decoder_heads")
         return self
 
 
