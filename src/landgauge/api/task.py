@@ -115,7 +115,7 @@ def _choice(value: str | None, choices: Any, option: str) -> Any:
 
 def _setting(horizon: str | None, kind: str | None, product: Product | None) -> tuple[Horizon, Kind | None]:
     chosen_kind = _choice(kind, Kind, "--kind") or (product.kind if product else None)
-    chosen = _choice(horizon, Horizon, "--horizon") or ("change" if chosen_kind == "change" else "static")
+    chosen: Horizon = _choice(horizon, Horizon, "--horizon") or ("change" if chosen_kind == "change" else "static")
     if product and chosen_kind != product.kind and {chosen_kind, product.kind} != {"segmentation", "multilabel"}:
         raise LandgaugeError(f"{product.name} cannot make a {chosen_kind} task. Leave out --kind.")
     if chosen_kind and (chosen == "change") != (chosen_kind == "change"):

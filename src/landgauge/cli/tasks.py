@@ -55,6 +55,28 @@ def task(
     run("task", lambda result: f"Wrote {result['output']}.\n{show_info(result)}", locals())
 
 
+@app.command()
+def audit(task: Annotated[Path, typer.Argument(metavar="TASK")], as_json: shared.Json = False) -> None:
+    """Check a task's splits for leaks. Exits with status 1 if it finds one."""
+    if not run("audit", _show_audit, locals())["passed"]:
+        raise typer.Exit(1)
+
+
+def _show_audit(result: Result) -> str:
+    rows = [
+        pair | {"splits": " / ".join(pair["splits"]), "distance_m": f"{pair['distance_m']:,.0f}"}
+        for pair in result["pairs"]
+    ]
+    return "\n".join(
+        [
+            *([table(rows)] if rows else []),
+            *(f"{split} has no {'; '.join(names)}." for split, names in result["missing_classes"].items()),
+            *(f"Leak: {leak}" for leak in result["leaks"]),
+            "Passed: no leak." if result["passed"] else f"Failed: {len(result['leaks'])} leak(s).",
+        ]
+    )
+
+
 def show_info(result: Result) -> str:
     unit = f" in {result['unit']}" if result["unit"] else ""
     lines = [f"{result['name']}: {result['task']}{unit}, {result['horizon']} horizon, {result['frames']} frame(s)."]

@@ -46,6 +46,7 @@ class Separation(_Record):
 
 class TaskDescription(_Record):
     format: Literal[1] = 1
+    origin: Literal["landgauge", "chronoearth", "spectralearth"] = "landgauge"
     name: str
     kind: Kind
     horizon: Horizon

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import scratch_beside
-from landgauge.tasks.description import DESCRIPTION_FILE
+from landgauge.tasks.description import DESCRIPTION_FILE, TABLE_SUFFIXES
 
 
 def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None:
@@ -19,8 +19,8 @@ def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None
         raise LandgaugeError(f"{path} holds one of the inputs. Give -o another name.")
     if not overwrite:
         raise LandgaugeError(f"{path} already exists. Pass --overwrite to replace it, or choose another name.")
-    ours = (DESCRIPTION_FILE, "labels")
-    if others := [each.name for each in path.iterdir() if each.name not in ours and each.suffix != ".parquet"]:
+    ours = (DESCRIPTION_FILE, "labels", "overview.png")
+    if others := [each.name for each in path.iterdir() if each.name not in ours and not _is_table(each)]:
         raise LandgaugeError(f"{path} also holds {others[0]}, which --overwrite would delete. Move it out first.")
 
 
@@ -40,3 +40,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
                 old.rename(path)
             for scratch in (new, old):
                 shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _is_table(path: Path) -> bool:
+    return path.name.endswith(tuple(f"_{suffix}.parquet" for suffix in TABLE_SUFFIXES.values()))

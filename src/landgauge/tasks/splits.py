@@ -15,7 +15,7 @@ UNUSED, TRAIN, VAL, TEST, DISTANT = range(-1, 4)
 
 Shares = Mapping[int, float]
 _LEAST_SHARES = {TRAIN: 0.25, VAL: 0.02, TEST: 0.05}  # below these, whole swaths make no useful split
-_LEAST_KEPT = 0.6  # of the cells; a site that would lose more to the buffer gets a margin inside its cells
+_LEAST_KEPT, _LEAST_TRAINED = 0.6, 0.4  # of the cells; a site left with less gets a margin inside its cells instead
 _TOLERABLE_COST = 0.2  # above that of a split made for these labels, for one that all tasks can share
 
 
@@ -73,7 +73,7 @@ class Splitter:
             return np.unique(cols * (rows.max() + 1) + rows, return_inverse=True)[1]
 
         places = self._search(start, pool, shares, blocks, self.near)
-        if self.margin_m is None or (places is not None and self._kept(places, start) >= _LEAST_KEPT):
+        if self.margin_m is None or (places is not None and self._affords_buffer(places, start)):
             return None if places is None else Division(places, frozenset(shares))
         overlapping = ~self.near.same_zone & (self.near.gap_m < self.margin_m)
         places = self._search(start, pool, shares, blocks, Neighbours(*(each[overlapping] for each in self.near)))
@@ -113,19 +113,24 @@ class Splitter:
         *,
         useful: bool = False,
     ) -> np.ndarray | None:
-        """The best of many seeded deals of groups of cells."""
+        """The best of many seeded deals of groups of cells, then improved by moving one group at a time."""
         rng = np.random.default_rng(self.seed)
         both = self.present[near.first] & self.present[near.second]
         first, second = near.first[both], near.second[both]
-        best, least = None, np.inf
-        for _ in range(int(np.clip(2e6 / len(start), 20, min(20 * len(pool), 200 if useful else 1500)))):
+        best, best_deal, least = None, None, np.inf
+        tries = int(np.clip(2e6 / len(start), 20, min(40 * len(pool), 300 if useful else 2000)))
+        for attempt in range(tries):
             groups = grouping(rng)
+            if best_deal is None or attempt < tries / 2:
+                deal = _deal(np.bincount(groups, self._counted[pool]), shares, rng)[groups]
+            else:
+                deal = np.where(groups == rng.choice(groups), rng.choice([TRAIN, *shares]), best_deal)
             places = np.where(self.present, start, UNUSED)
-            places[pool] = _deal(np.bincount(groups, self._counted[pool]), shares, rng)[groups]
+            places[pool] = deal
             one, other = places[first], places[second]
             places[first[one < other]] = places[second[other < one]] = UNUSED
             if (cost := self._cost(places, start, shares)) < least and (not useful or self._is_useful(places, shares)):
-                best, least = places, cost
+                best, best_deal, least = places, deal, cost
         return best
 
     @cached_property
@@ -137,6 +142,10 @@ class Splitter:
 
     def _kept(self, places: np.ndarray, start: np.ndarray) -> float:
         return float((self._counted & (places != UNUSED)).sum() / (self._counted & (start != UNUSED)).sum())
+
+    def _affords_buffer(self, places: np.ndarray, start: np.ndarray) -> bool:
+        trained, offered = (self._counted[each == TRAIN].sum() for each in (places, start))
+        return self._kept(places, start) >= _LEAST_KEPT and trained >= _LEAST_TRAINED * offered
 
     def _is_useful(self, places: np.ndarray, shares: Shares, of_target: float = 0) -> bool:
         sizes = self._sizes(places, shares)
@@ -152,13 +161,13 @@ class Splitter:
         amounts = (places == np.array([TRAIN, *shares])[:, None]) @ self.classes
         mixes = amounts / amounts.sum(axis=1, keepdims=True)
         overall = (start == TRAIN) @ self.classes
-        lacking = (mixes < 0.1 * overall / overall.sum()).sum(axis=1) / np.count_nonzero(overall)
+        lacking = mixes < 0.1 * overall / overall.sum()
         return float(
             0.3 * np.abs(np.log(sizes / sizes.sum() / targets)).sum()
             + 2 * (1 - self._kept(places, start))
             + 0.5 * np.abs(mixes[1:] - mixes[0]).sum()
-            + lacking.sum()
-            + 2 * lacking[0]
+            + (lacking.sum() + 3 * lacking[0].sum()) / np.count_nonzero(overall)
+            + 2 * mixes[1:, lacking[0]].sum()  # scored, but never learned
         )
 
 

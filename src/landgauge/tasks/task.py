@@ -1,10 +1,10 @@
 """A task, opened: its samples, their frames and their labels."""
 
 import datetime as dt
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,13 @@ import pyarrow.compute as pc
 
 from landgauge import parsing
 from landgauge.archive.archive import Archive
-from landgauge.archive.cells import Cell
+from landgauge.archive.cells import Cell, CellGrid
+from landgauge.archive.released import find_table
 from landgauge.errors import LandgaugeError
-from landgauge.tasks.description import IGNORE, SPLITS, in_order
+from landgauge.tasks.description import IGNORE, in_order
 from landgauge.tasks.label_files import read_label
 from landgauge.tasks.legend import change_between, indexed
+from landgauge.tasks.spectral_earth import Patches
 from landgauge.tasks.tables import read_task
 
 __all__ = ["IGNORE", "Sample", "Task"]
@@ -41,7 +43,10 @@ class Task:
     def __init__(self, path: parsing.SomePath, archive: parsing.SomePath | None = None) -> None:
         self.path = parsing.path(path).absolute()
         self._given_archive = parsing.path(archive).absolute() if archive else None
-        self.folder, self.description, self.table = read_task(self.path)
+        self.folder, self.description, self.stored_table = read_task(self.path)
+        self.table = self.stored_table
+        if self.description.origin == "chronoearth" and self.description.horizon in ("short", "long"):
+            self._keep_usable_frames()
         self.splits = in_order(set(pc.unique(self.table["split"]).to_pylist()))
 
     def __repr__(self) -> str:
@@ -49,17 +54,41 @@ class Task:
 
     @cached_property
     def archive(self) -> Archive:
-        if self._given_archive:
-            return Archive(self._given_archive)
-        for place in (self.folder.resolve() / way for way in self.description.archive):
-            if (place / "metadata.parquet").is_file():
-                return Archive(place.resolve())
-        raise LandgaugeError(
-            f"Cannot find the imagery of {self.path}. Put its archive back at {self.description.archive[0]} from the "
-            "task's folder, or say where it is with --archive."
+        description = self.description
+        places = (
+            [self._given_archive]
+            if self._given_archive
+            else [(self.folder / way).resolve() for way in description.archive]
         )
+        if description.origin == "spectralearth":
+            return cast(Archive, Patches(places[0]))
+        if not self._given_archive and not (places := list(filter(find_table, places))):
+            raise LandgaugeError(
+                f"Cannot find the imagery of {self.path}. Put its archive at {description.archive[0]} from the "
+                "task's folder, or say where it is with --archive."
+            )
+        archive = Archive(places[0])
+        if archive.cells != CellGrid(description.size, description.resolution):
+            raise LandgaugeError(
+                f"{self.path} has cells of {description.size} pixels of {description.resolution:g} m, and {archive} "
+                "has others. Give the archive that the task was made from."
+            )
+        return archive
 
     def samples(self, split: str) -> list[Sample]:
+        samples = self.listed_samples(split)
+        if self.description.origin != "chronoearth":
+            return samples
+        try:  # by cell and date, since the authors' tables and imagery come in several layouts
+            return [replace(each, paths=tuple(self._paths[each.uid, day] for day in each.dates)) for each in samples]
+        except KeyError as error:
+            uid, day = error.args[0]
+            raise LandgaugeError(
+                f"{self.path} needs {uid} on {day}, which {self.archive} lacks. Download the rest of the imagery."
+            ) from error
+
+    def listed_samples(self, split: str) -> list[Sample]:
+        """As the table has them, with no look at the archive."""
         if split not in self.splits:
             raise LandgaugeError(f"{self.path} has no split {split!r}. Choose from {', '.join(self.splits)}.")
         rows = self.table.filter(pc.equal(self.table["split"], split))
@@ -71,8 +100,12 @@ class Task:
     def label(self, sample: Sample) -> np.ndarray:
         """Class indexes with IGNORE, a multi-hot vector, or numbers with NaN, by the task's kind."""
         description = self.description
-        if description.kind == "multilabel":
+        if sample.present is not None:
             return np.array(sample.present, np.float32)
+        if description.kind != "regression" and not description.classes:
+            raise LandgaugeError(
+                f"Cannot tell which product {self.path} is of. Restore its name, as in CDL_sh.parquet."
+            )
         values, missing = read_label(self.folder / str(sample.label_path))
         if description.separation and description.separation.margin:
             missing |= self._margins(sample, description.separation.margin)
@@ -80,11 +113,13 @@ class Task:
             return np.where(missing, np.nan, values).astype(np.float32)
         if description.event_epoch:
             # The authors' tables count the images' own years as no change, and their scores rest on that.
-            unsure = IGNORE if description.separation else 0
+            unsure = 0 if description.origin == "chronoearth" else IGNORE
             label = change_between(values, description.event_epoch, sample.dates, unsure=unsure)
         else:
             label = indexed(values, description.classes)
         label[missing] = IGNORE
+        if description.kind == "multilabel":
+            return np.isin(np.arange(len(description.classes)), label).astype(np.float32)
         return label
 
     def frames(self, sample: Sample, count: int, rng: np.random.Generator | None = None) -> list[int]:
@@ -104,10 +139,27 @@ class Task:
             chosen[min(range(count), key=lambda place: abs(chosen[place] - own))] = own
         return chosen
 
+    def _keep_usable_frames(self) -> None:
+        """The paper's rules, which its tables leave to the reader: no frame of a forecast year, and two at least."""
+        table = self.table
+        if self.description.horizon == "long":
+            table = table.filter(pc.less(pc.year(table["date"]), pc.year(table["label_date"])))
+        numbers = table["sample"].to_numpy()
+        self.table = table.filter(np.bincount(numbers)[numbers] >= 2)
+        if left_out := len(self.stored_table) - len(self.table):
+            note = f"{left_out} row(s) are left out: they are a sample's only frame, or too late for its forecast."
+            self.description = self.description.model_copy(update={"notes": (note,)})
+
+    @cached_property
+    def _paths(self) -> dict[tuple[str, dt.date], str]:
+        catalog = self.archive.catalog
+        rows = catalog.filter(pc.is_in(catalog["uid"], pc.unique(self.table["uid"]))).select(["uid", "date", "path"])
+        return {(row["uid"], row["date"]): row["path"] for row in rows.to_pylist()}
+
     @cached_property
     def _ranks(self) -> dict[Cell, int]:
         places: pa.Table = self.table.group_by(["uid", "split"]).aggregate([])
-        return {Cell.parse(row["uid"]): SPLITS.index(row["split"]) for row in places.to_pylist()}
+        return {Cell.parse(row["uid"]): self.splits.index(row["split"]) for row in places.to_pylist()}
 
     def _margins(self, sample: Sample, width: int) -> np.ndarray:
         """The pixels beside cells of a split that is held out from this one."""
@@ -115,7 +167,7 @@ class Task:
         edges = {-1: slice(width), 0: slice(None), 1: slice(size - width, None)}
         margins = np.zeros((size, size), bool)
         for down, across in product(edges, edges):
-            if self._ranks.get(Cell(epsg, col + across, row - down), 0) > SPLITS.index(sample.split):
+            if self._ranks.get(Cell(epsg, col + across, row - down), 0) > self.splits.index(sample.split):
                 margins[edges[down], edges[across]] = True
         return margins
 

@@ -1,0 +1,122 @@
+"""SpectralEarth's EnMAP tasks, as distributed: a folder of images, one of masks, and three lists of names."""
+
+import datetime as dt
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from landgauge.archive.archive import true_colour
+from landgauge.archive.cells import CellGrid
+from landgauge.archive.description import ArchiveBand, ArchiveDescription
+from landgauge.errors import LandgaugeError
+from landgauge.physics.units import Unit
+from landgauge.raster.file import RasterFile
+from landgauge.tasks.description import TaskDescription
+from landgauge.tasks.legend import coloured
+from landgauge.tasks.products import PRODUCTS, Codes
+
+_IMAGES = "enmap"
+_NOMINAL_DATE = dt.date(2023, 7, 2)
+_SCALE, _FILL = 1e-4, -32768
+_TRUE_COLOUR = (43, 28, 10)
+_CROPS = {"corn": 1, "cotton": 2, "rice": 3, "sorghum": 4, "soybeans": 5, "sunflower": 6, "sugarcane": 45}
+_CROPS |= {"tomatoes": 54, "grapes": 69, "citrus": 72, "almonds": 75, "walnuts": 76, "pistachios": 204, "prunes": 210}
+
+
+def _by_code(*codes: int) -> Codes:
+    return {str(code): [code] for code in codes}
+
+
+_CLASSES: dict[str, Codes] = {
+    "bdforet": _by_code(1, 2, 3, 4, 5, 7, 9, 10, 11, 12, 14, 16),
+    "bnetd": _by_code(1, 2, 3, 6, 9, 10, 13, 15, 16, 21),
+    "eurocrops": _by_code(
+        *(3301090205, 3301010600, 3301090303, 3301010800, 3301090301, 3303060000, 3303030600, 3303050000),
+        *(3303030100, 3301060500, 3301060300, 3303010000, 3301020000, 3301160000, 3301029900),
+    ),
+    "corine": {name: [code for code in codes if code > 100] for name, codes in PRODUCTS["corine"].classes.items()},
+    "cdl": {name: [code] for name, code in _CROPS.items()},
+}
+
+# The 202 bands that SpectralEarth keeps of EnMAP's 224, in its order, to the nearest nanometre.
+_CENTRES_NM = """
+418 424 429 435 440 445 449 454 459 464 468 473 478 482 487 492 496 501 506 511 516 520 525 530 535 540 545 551 556 561
+566 572 577 582 588 594 599 605 611 617 623 629 635 641 647 654 660 666 673 679 686 693 700 706 713 720 727 734 742 749
+756 763 771 778 786 793 801 809 816 824 832 840 848 856 863 871 879 887 896 902 904 912 912 920 922 928 932 936 942 944
+952 952 960 962 969 972 977 983 985 993 993 1004 1015 1026 1037 1048 1059 1071 1082 1094 1105 1117 1128 1140 1152 1164
+1176 1188 1199 1211 1223 1235 1247 1259 1271 1283 1531 1542 1553 1565 1653 1664 1675 1686 1697 1707 1718 1728 1739 1749
+1760 1939 1949 1958 1968 1977 1987 1996 2005 2015 2024 2033 2042 2051 2060 2069 2078 2087 2096 2105 2114 2122 2131 2140
+2149 2157 2166 2174 2183 2191 2200 2208 2217 2225 2233 2241 2250 2258 2266 2274 2282 2290 2298 2306 2314 2322 2330 2338
+2346 2354 2362 2369 2377 2385 2393 2400 2408 2415 2423 2431 2438 2446
+"""
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The images, with what training needs of an archive."""
+
+    root: Path
+    cells = CellGrid()
+    description = ArchiveDescription(
+        sensor="EnMAP L2A",
+        unit=Unit.SURFACE,
+        bands=tuple(
+            ArchiveBand(name=f"{nm} nm ({at})", wavelength_nm=int(nm)) for at, nm in enumerate(_CENTRES_NM.split(), 1)
+        ),
+        size=CellGrid.size,
+        resolution=CellGrid.resolution,
+    )
+
+    def read(self, path: str) -> np.ndarray:
+        file, count = RasterFile(self.root / path), len(self.description.bands)
+        if len(file.header.bands) != count:
+            raise LandgaugeError(f"{file} has {len(file.header.bands)} bands, not {count}. Download it again.")
+        return file.read_values(range(1, count + 1), file.grid.window, [_FILL]) * np.float32(_SCALE)
+
+    def picture(self, path: str) -> np.ndarray:
+        return true_colour(self.read(path), _TRUE_COLOUR)
+
+
+def find_masks(path: Path) -> Path | None:
+    """A folder of masks beside the images, or the only one in a folder that holds both."""
+    if path.name in _CLASSES and (path.parent / _IMAGES).is_dir():
+        return path
+    masks = [path / name for name in _CLASSES if (path / name).is_dir() and (path / _IMAGES).is_dir()]
+    if len(masks) > 1:
+        raise LandgaugeError(f"{path} holds several of SpectralEarth's tasks. Name one, as in {masks[0]}.")
+    return masks[0] if masks else None
+
+
+def read_spectral_earth(masks: Path) -> tuple[TaskDescription, pa.Table]:
+    name = f"enmap_{masks.name}"
+    places = [
+        root / way for root in masks.parents[:2] for way in (f"splits/{name}", f"data/splits/{name}", "splits", "")
+    ]
+    splits = ("train", "val", "test")
+    lists = next((place for place in places if all((place / f"{split}.txt").is_file() for split in splits)), None)
+    if lists is None:
+        raise LandgaugeError(
+            f"{masks} has no train.txt, val.txt and test.txt. Copy data/splits/{name} from SpectralEarth's code "
+            f"to {places[0]}."
+        )
+    listed = [(split, file) for split in splits for file in (lists / f"{split}.txt").read_text("utf-8-sig").split()]
+    if not listed:
+        raise LandgaugeError(f"The lists in {lists} are empty. Copy them again from SpectralEarth's code.")
+    rows = [
+        {"uid": file.partition("/")[0], "split": split, "sample": number, "path": file, "label_path": file}
+        | {"date": _NOMINAL_DATE, "label_date": _NOMINAL_DATE}
+        for number, (split, file) in enumerate(listed)
+    ]
+    description = TaskDescription(
+        name=name,
+        kind="multilabel" if masks.name == "corine" else "segmentation",
+        horizon="static",
+        frames=1,
+        classes=coloured(_CLASSES[masks.name], {}),
+        archive=(f"../{_IMAGES}",),
+        origin="spectralearth",
+        notes=(f"The split is SpectralEarth's own. Its files carry no date, so {_NOMINAL_DATE} stands for all.",),
+    )
+    return description, pa.Table.from_pylist(rows)
