@@ -26,7 +26,7 @@ HYPERION_GROUPS = (
 )
 HYPERION_NM = tuple(torch.cat([torch.linspace(*group) for group in HYPERION_GROUPS]).tolist())
 PLAIN = {"spectralvit": spectralvit_loss, "lessvit": lessvit_loss}
-BATCH_AND_SIDE = {"nano": (8, 64), "tiny": (2, 64), "small": (2, 64), "base": (1, 64), "large": (1, 64)}
+BATCH_AND_SIDE = {"nano": (8, 64), "tiny": (2, 128), "small": (1, 128), "base": (1, 128), "large": (1, 128)}
 ROUNDS = 7
 Loss = Callable[[Tensor, Tensor], Tensor]
 

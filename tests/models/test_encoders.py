@@ -184,6 +184,12 @@ def test_hidden_bands_are_guessed_on_straight_lines():
     torch.testing.assert_close(guess[0], torch.tensor([5.0, 5, 6, 9, 9]))
 
 
+def test_dofa_agrees_with_torchgeo_given_micrometres():
+    model, image = encoder("dofa-nano").eval(), torch.randn(1, 6, 112, 112)
+    expected = model.body.forward_features(image, [wavelength / 1000 for wavelength in LANDSAT_NM])
+    torch.testing.assert_close(model(image).summary, expected, atol=1e-4, rtol=0)
+
+
 def test_sampled_attention_reads_where_its_offsets_point():
     attention, grid = SampledAttention(8, 2), torch.randn(1, 3, 5, 8)
     attention.sampling_offsets.weight.data.zero_()

@@ -13,6 +13,9 @@ from torch.nn import functional
 
 from landgauge.models.encoders import layers
 
+_CACHED_CELLS = 2048
+"""On a CPU the MLP takes this many cells at a time, so that its wide middle stays in cache."""
+
 
 class Layout(NamedTuple):
     """Where the cells lie, class row and column left out. A batch of 1 serves every sample."""
@@ -105,8 +108,13 @@ class LessBlock(nn.Module):
         bias = (self.output.bias * self.output_scale).repeat(cells.shape[2])
         mixed = torch.baddbmm(bias, by_band.flatten(2), mapped).view_as(cells)
         cells = cells + self.drop_path(self.dropout(mixed))
+        return cells + self.drop_path(self._mlp(cells.flatten(0, 2)).view_as(cells))
+
+    def _mlp(self, cells: Tensor) -> Tensor:
         mlp: Any = self.mlp
-        scale = self.mlp_scale
-        hidden = mlp.drop1(mlp.act(mlp.fc1(self.mlp_norm(cells))))
-        change = functional.linear(hidden, mlp.fc2.weight * scale[:, None], mlp.fc2.bias * scale)
-        return cells + self.drop_path(mlp.drop2(change))
+        weight, bias = mlp.fc2.weight * self.mlp_scale[:, None], mlp.fc2.bias * self.mlp_scale
+        changes = [
+            functional.linear(mlp.drop1(mlp.act(mlp.fc1(self.mlp_norm(run)))), weight, bias)
+            for run in cells.split(_CACHED_CELLS if cells.is_cpu else len(cells))
+        ]
+        return mlp.drop2(torch.cat(changes) if len(changes) > 1 else changes[0])
