@@ -1,9 +1,13 @@
+import datetime as dt
+
 import pytest
 from hypothesis import settings
 
 import landgauge
 from landgauge.simulation.files import save_heights, save_image
+from landgauge.simulation.hyperion import product_grid, save_product
 from landgauge.simulation.landscape import simulate
+from landgauge.simulation.seasons import Land
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -36,3 +40,11 @@ def train_tiny(site):
 def model(site, train_tiny):
     train_tiny(site / "model.safetensors", steps=150, learning_rate=5e-3)
     return site / "model.safetensors"
+
+
+@pytest.fixture(scope="session")
+def products(tmp_path_factory):
+    """Three dates of one simulated Hyperion swath."""
+    folder, grid = tmp_path_factory.mktemp("products"), product_grid((100, 100))
+    land = Land.simulate(grid.shape, seed=0)
+    return [save_product(land, grid, dt.date(*day), folder) for day in ((2004, 5, 9), (2004, 8, 1), (2007, 6, 2))]

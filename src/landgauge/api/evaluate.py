@@ -3,7 +3,7 @@
 from typing import Any
 
 from landgauge import parsing
-from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs
+from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, require_one_subject
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.classes import parse_classes
 from landgauge.mapping.fit import require_fit
@@ -19,8 +19,12 @@ _CACHE_BYTES = 128 << 20
 def evaluate(
     model: parsing.SomePath,
     *,
-    image: parsing.SomePaths,
-    height: parsing.SomePaths,
+    image: parsing.SomePaths | None = None,
+    height: parsing.SomePaths | None = None,
+    task: parsing.SomePath | None = None,
+    archive: parsing.SomePath | None = None,
+    split: parsing.SomeWords | None = None,
+    frames: int | None = None,
     mask: parsing.SomePaths | None = None,
     classes: parsing.SomeNumbers | None = None,
     include_training: bool = False,
@@ -35,9 +39,16 @@ def evaluate(
     offset: parsing.SomeNumbers | None = None,
     date: parsing.SomeDate | None = None,
     device: str | None = None,
+    devices: int = 1,
+    nodes: int = 1,
     precision: str | None = None,
 ) -> dict[str, Any]:
-    """Score a model against measured heights, beside always predicting the training median."""
+    """Score a model against measured heights, beside always predicting the training median; or on a task."""
+    given = dict(locals())
+    require_one_subject(evaluate, given, with_task=("archive", "split", "frames", "devices", "nodes"))
+    if task:
+        return _evaluate_on_task(given)
+    assert image and height
     path = parsing.path(model)
     description = read_description(path)
     codes = parse_classes(classes, has_mask=bool(mask))
@@ -90,3 +101,15 @@ def evaluate(
         "validation_pixels": found.validation_pixels,
         "notes": notes,
     }
+
+
+def _evaluate_on_task(given: dict[str, Any]) -> dict[str, Any]:
+    from landgauge.tasks.task import Task
+    from landgauge.training import team
+    from landgauge.training.task_evaluation import evaluate_on_task
+
+    task = Task(given["task"], given["archive"])
+    splits = parsing.words(given["split"] or ()) or [name for name in task.splits if name not in ("train", "val")]
+    with team.joined("evaluate", given) as where:
+        path, include = parsing.path(given["model"]), given["include_training"]
+        return evaluate_on_task(path, task, splits or ["test"], given["frames"], where, include_training=include)

@@ -1,5 +1,6 @@
 """`landgauge info`."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,26 @@ from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
 
+_ARCHIVE_FILES = ("archive.json", "metadata.parquet", "dataset/metadata.parquet", "EO1H/metadata.*")
+_TASK_FILES = ("task.json", *(f"*_{horizon}*.parquet" for horizon in ("static", "sh", "lh", "change", "seasonal")))
+
 
 def info(
     path: parsing.SomePath,
     *,
+    picture: parsing.SomePath | None = None,
     bands: parsing.SomeWords | None = None,
     wavelengths: parsing.SomePath | None = None,
     scale: parsing.SomeNumbers | None = None,
     offset: parsing.SomeNumbers | None = None,
     date: parsing.SomeDate | None = None,
 ) -> dict[str, Any]:
-    """What landgauge understands of a scene, a folder of scenes, a map or a model."""
+    """What landgauge understands of a scene, a folder of scenes, a map, a model, an archive or a task."""
     source = parsing.path(path)
     if _is_safetensors(source):
         return _model(source)
+    if source.suffix == ".parquet" or any(any(source.glob(name)) for name in (*_ARCHIVE_FILES, *_TASK_FILES)):
+        return _collection(source, picture)
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
     with reading():
         scenes = open_scenes(source, overrides)
@@ -37,6 +44,23 @@ def info(
             return {"kind": "scenes", "path": str(source), "scenes": [_scene(scene, overrides) for scene in scenes]}
         file = scenes[0].bands[0].file
         return _map(file) if "landgauge_version" in file.header.tags else _scene(scenes[0], overrides)
+
+
+def _collection(path: Path, picture: parsing.SomePath | None) -> dict[str, Any]:
+    folder = path if path.is_dir() else path.parent
+    target = parsing.path(picture) if picture else folder / "overview.png" if os.access(folder, os.W_OK) else None
+    if picture and target and target.suffix.lower() != ".png":
+        raise LandgaugeError(f"--picture is {picture}. End its name in .png.")
+    notes = [] if target else [f"{folder} is read-only, so nothing was drawn. Pass --picture FILE."]
+    if any(path.match(name) or any(path.glob(name)) for name in _TASK_FILES):
+        from landgauge.reporting.task_summary import summarise_task
+        from landgauge.tasks.task import Task
+
+        return {"notes": notes} | summarise_task(Task(path), target)
+    from landgauge.archive.archive import Archive
+    from landgauge.reporting.archive_summary import summarise_archive
+
+    return {"notes": notes} | summarise_archive(Archive(path), target)
 
 
 def _is_safetensors(path: Path) -> bool:

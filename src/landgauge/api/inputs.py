@@ -1,9 +1,11 @@
 """Opening and checking the inputs that several commands share."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from landgauge import parsing
+from landgauge.errors import LandgaugeError
 from landgauge.mapping.heights import HeightRaster
 from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
@@ -14,7 +16,26 @@ if TYPE_CHECKING:
     from landgauge.training.pairs import Pair
 
 MAX_YEARS = 2.0
+_WITH_HEIGHTS = (
+    *("image", "height", "height_unit", "height_date", "max_years", "mask", "classes", "precision", "forest_type"),
+    *("agb_a", "agb_b", "carbon_fraction", "dates", "cloud_buffer", "bands", "wavelengths", "scale", "offset", "date"),
+)
 Dates = str | tuple[parsing.SomeDate, parsing.SomeDate]
+
+
+def require_one_subject(command: Callable[..., object], given: Mapping[str, Any], with_task: Sequence[str]) -> None:
+    """A task, or images and heights; and no option that belongs to the other."""
+    if not (given["task"] or (given["image"] and given["height"])):
+        raise LandgaugeError("Nothing was given to work on. Pass --image and --height, or --task.")
+    refuse_options(
+        command, given, _WITH_HEIGHTS if given["task"] else with_task, "--task" if given["task"] else "--image"
+    )
+
+
+def refuse_options(command: Callable[..., object], given: Mapping[str, Any], names: Sequence[str], other: str) -> None:
+    for name, parameter in inspect.signature(command).parameters.items():
+        if name in names and given[name] != parameter.default:
+            raise LandgaugeError(f"--{name.replace('_', '-')} has no meaning with {other}. Leave it out.")
 
 
 def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Overrides) -> None:

@@ -55,6 +55,7 @@ def map(
     preview: bool = False,
     device: str | None = None,
     precision: str | None = None,
+    scheduler: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write one GeoTIFF of indices and, given a `model` or a `height` raster, of height, biomass and carbon."""
@@ -106,7 +107,7 @@ def map(
             source = None
         mapper = Mapper(imagery, chosen, source, outline)
         check_stated_scaling(imagery, mapper.bands, overrides)
-        statistics = mapper.write(target, cog=cog)
+        statistics = mapper.write(target, cog=cog, scheduler=scheduler)
         if preview:
             from landgauge.mapping.picture import draw_map
 

@@ -1,19 +1,19 @@
 """`landgauge train`."""
 
-import math
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from landgauge import parsing
-from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs
+from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, require_one_subject
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import BiomassOptions
 from landgauge.outputs import check_output
 from landgauge.raster.file import reading
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.sensors.overrides import Overrides
+from landgauge.training.options import Options
 from landgauge.training.recipes import RECIPES
 
 _CACHE_BYTES = 256 << 20
@@ -21,9 +21,14 @@ _CACHE_BYTES = 256 << 20
 
 def train(
     *,
-    image: parsing.SomePaths,
-    height: parsing.SomePaths,
     output: parsing.SomePath,
+    image: parsing.SomePaths | None = None,
+    height: parsing.SomePaths | None = None,
+    task: parsing.SomePath | None = None,
+    archive: parsing.SomePath | None = None,
+    encoder: parsing.SomePath | None = None,
+    temporal: str | None = None,
+    frames: int | None = None,
     preset: str = "default",
     backbone: str | None = None,
     pretrained: bool = True,
@@ -31,6 +36,7 @@ def train(
     freeze: bool | None = None,
     minutes: float | None = None,
     steps: int | None = None,
+    epochs: int | None = None,
     seed: int = 0,
     learning_rate: float | None = None,
     batch_size: int | None = None,
@@ -49,22 +55,20 @@ def train(
     offset: parsing.SomeNumbers | None = None,
     date: parsing.SomeDate | None = None,
     device: str | None = None,
+    devices: int = 1,
+    nodes: int = 1,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Learn canopy height from imagery and measured heights. Repeat the call to resume a run that was killed."""
-    started = time.monotonic()
-    target = parsing.path(output)
-    if preset.lower() not in RECIPES:
-        raise LandgaugeError(f"--preset is {preset!r}. Choose from {', '.join(RECIPES)}.")
-    amounts = {"--minutes": minutes, "--steps": steps, "--learning-rate": learning_rate, "--batch-size": batch_size}
-    for option, amount in amounts.items():
-        if amount is not None and not 0 < amount < math.inf:
-            raise LandgaugeError(f"{option} is {amount}. Give a number above 0.")
-    if not 0 <= seed < 2**32:
-        raise LandgaugeError(f"--seed is {seed}. Give a whole number from 0 to {2**32 - 1}.")
+    """Learn canopy height from imagery and heights, or learn a task. Repeat the call to resume a killed run."""
+    given = dict(locals())
+    options = Options.parse(given)
+    require_one_subject(train, given, with_task=("archive", "encoder", "temporal", "frames"))
+    if task:
+        return _train_on_task(given, options)
+    assert image and height
     if weights and not (Path(weights).suffix == ".safetensors" and Path(weights).is_file()):
         raise LandgaugeError(f"--weights is {weights}. Give an existing .safetensors file; pickles are not loaded.")
-    recipe = RECIPES[preset.lower()]
+    recipe = RECIPES[options.preset]
     recipe = replace(
         recipe,
         backbone=backbone or recipe.backbone,
@@ -88,24 +92,49 @@ def train(
             cloud_buffer=cloud_buffer,
         )
         inputs = [path for pair in pairs for path in (*pair.imagery.paths, *pair.heights.file.paths)]
-        check_output(target, overwrite=overwrite, inputs=[*inputs, *(Path(p) for p in (weights, wavelengths) if p)])
+        inputs += [Path(path) for path in (weights, wavelengths) if path]
+        check_output(options.output, overwrite=overwrite, inputs=inputs)
 
-        from landgauge.training.calculator import Run, train_calculator
+        from landgauge.training import team
+        from landgauge.training.calculator import train_calculator
 
-        run = Run(recipe, Path(weights) if weights else pretrained, minutes, steps, seed, device, started)
-        description, resumed = train_calculator(pairs, biomass, run, target, overwrite=overwrite)
+        with team.joined("train", given) as where:
+            description, resumed = train_calculator(pairs, biomass, recipe, options, where)
 
     if resumed:
         notes.append("The run was resumed from its checkpoint.")
     if description.inputs.nominal_scale:
         notes.append("The images are 8-bit display values: SAVI and EVI were learned with a nominal scale of 1/255.")
     return {
-        "output": str(target),
+        "output": str(options.output),
         "pairs": len(pairs),
         "training_pixels": description.training["pixels"],
         "steps": description.training["steps"],
         "best_step": description.training["best_step"],
-        "seconds": time.monotonic() - started,
+        "seconds": time.monotonic() - options.started,
         "validation": description.validation,
         "notes": notes,
+    }
+
+
+def _train_on_task(given: dict[str, Any], options: Options) -> dict[str, Any]:
+    from landgauge.tasks.task import Task
+
+    task = Task(given["task"], given["archive"])
+    inputs = [Path(path) for path in (options.encoder, options.weights) if path]
+    check_output(options.output, overwrite=options.overwrite, inputs=[*inputs, *task.folder.glob("*.parquet")])
+
+    from landgauge.training import team
+    from landgauge.training.finetuning import fine_tune
+
+    with team.joined("train", given) as where:
+        description, notes = fine_tune(task, options, where)
+    return {
+        "output": str(options.output),
+        "backbone": description.encoder.name,
+        "temporal": description.temporal and description.temporal.name,
+        **{key: description.training[key] for key in ("start", "samples", "steps", "best_step", "loading_share")},
+        "seconds": time.monotonic() - options.started,
+        "validation": {task.description.name: description.validation},
+        "notes": notes + ["The run was resumed from its checkpoint."] * description.training["resumed"],
     }

@@ -91,7 +91,8 @@ def ordered(table: pa.Table) -> pa.Table:
     if (np.sign(steps).T @ (8, 4, 2, 1) > 0).all():
         return table
     order = np.lexsort(keys[::-1])
-    return table.take(order[np.append(np.diff(keys[:, order]).any(axis=0), True)])
+    kept = order[np.append(np.diff(keys[:, order]).any(axis=0), True)]
+    return table.take(pa.Array.from_buffers(pa.int64(), len(kept), [None, pa.py_buffer(kept.astype(np.int64))]))
 
 
 def location_starts(table: pa.Table) -> np.ndarray:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import rasterio.env
 import shapely
 
 from landgauge.archive import catalog
@@ -42,6 +43,7 @@ from landgauge.vector.regions import regions_at
 MOST_CELLS = 1_000_000
 _BATCH_VALUES = 800_000_000  # a swath fills about a quarter of its cells, so some 400 MB are held at once
 _MOST_BATCH_CELLS = 4096
+_LEAST_THREADED_VALUES = 40_000
 _FATAL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -215,7 +217,9 @@ class Ingestion:
             write_patch(ledger.staged(row["path"]), patch, cells[at], day, description)
             return row | {"valid": valid, "scenes": list(dict.fromkeys(name for name, _ in patch.scenes))}
 
-        return list(filter(None, run_blocks(work, range(len(touched)), threads=self.threads)))
+        # The time for a small patch goes on Python, where threads only get in each other's way.
+        threads = 1 if self.cells.size**2 * len(description.bands) < _LEAST_THREADED_VALUES else self.threads
+        return list(filter(None, run_blocks(rasterio.env.ensure_env(work), range(len(touched)), threads=threads)))
 
 
 def ingest_all(job: Ingestion, paths: Sequence[Path], scheduler: str | None = None) -> Outcome:

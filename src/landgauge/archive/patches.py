@@ -5,7 +5,7 @@ import json
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -100,7 +100,7 @@ def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description:
         planarconfig="separate" if several else None,
         rowsperstrip=description.size,
         compression="zstd",
-        description=json.dumps({**asdict(patch.calibration), "scenes": patch.scenes}),
+        description=json.dumps({**vars(patch.calibration), "scenes": patch.scenes}),
         extratags=list(tags.values()),
         metadata=None,
         software="landgauge",

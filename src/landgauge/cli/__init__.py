@@ -17,7 +17,7 @@ _PROCESS_DEFAULTS = {
 
 
 def main() -> None:
-    from landgauge.cli import archives, commands, downloads, tasks  # noqa: F401  (each registers its commands)
+    from landgauge.cli import benchmarks, commands, downloads  # noqa: F401  (each registers its commands)
     from landgauge.cli.app import app
 
     for name, value in _PROCESS_DEFAULTS.items():

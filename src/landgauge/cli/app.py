@@ -6,10 +6,22 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import landgauge
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+class ManyValues(TyperCommand):
+    """Lets `--labels` and `--exclude` take all the names that a shell's wildcard gives."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for word in args:
+            continues = spelled[-2:-1] in (["--labels"], ["--exclude"]) and not word.startswith("-")
+            spelled += [spelled[-2], word] if continues else [word]
+        return super().parse_args(ctx, spelled)
 
 
 def run(name: str, show: Callable[[dict[str, Any]], str], given: dict[str, Any]) -> dict[str, Any]:

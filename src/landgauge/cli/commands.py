@@ -5,28 +5,18 @@ from typing import Annotated
 
 import typer
 
+from landgauge.cli import archives, encoders, printing, tasks
 from landgauge.cli import options as shared
-from landgauge.cli import printing
 from landgauge.cli.app import app, run
 from landgauge.cli.options import option
 
 
 @app.command()
-def demo(
-    output: Annotated[
-        Path | None, option("The folder to write (default landgauge-demo).", "DIR", "--output", "-o")
-    ] = None,
-    steps: Annotated[int | None, option("Training steps (default 600).", "N")] = None,
-    overwrite: shared.Overwrite = False,
-    as_json: shared.Json = False,
-) -> None:
-    """Train, evaluate and map on a simulated landscape."""
-    run("demo", printing.demo, locals())
-
-
-@app.command()
 def info(
     path: Annotated[Path, typer.Argument(metavar="PATH")],
+    picture: Annotated[
+        Path | None, option("Where to draw an archive or a task (default: overview.png inside it).", "FILE")
+    ] = None,
     bands: shared.Bands = None,
     wavelengths: shared.Wavelengths = None,
     scale: shared.Scale = None,
@@ -34,8 +24,12 @@ def info(
     date: shared.Date = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Say what is understood of a scene, a map or a model."""
-    run("info", printing.info, locals())
+    """Say what is understood of a scene, a map, a model, an archive or a task."""
+    run("info", _show_info, locals())
+
+
+def _show_info(result: printing.Result) -> str:
+    return {"archive": archives.show_info, "task": tasks.show_info}.get(result["kind"], printing.info)(result)
 
 
 @app.command()
@@ -71,6 +65,7 @@ def map(
     preview: Annotated[bool, option("Also draw the map as a PNG beside it.", None, "--preview")] = False,
     device: shared.Device = None,
     precision: shared.Precision = None,
+    scheduler: shared.Scheduler = None,
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
 ) -> None:
@@ -80,19 +75,29 @@ def map(
 
 @app.command()
 def train(
-    image: shared.Images,
-    height: shared.Heights,
     output: shared.Output,
-    preset: Annotated[str | None, option("default, or paper for SatelliteCalculator as published.", "NAME")] = None,
-    backbone: Annotated[str | None, option("Any timm feature extractor.", "NAME")] = None,
+    image: shared.Images = None,
+    height: shared.Heights = None,
+    task: shared.Task = None,
+    archive: shared.TaskArchive = None,
+    encoder: Annotated[Path | None, option("Start a task's model from this pretrained one.", "FILE")] = None,
+    temporal: Annotated[
+        str | None, option("Over a task's dates: max, attention, pretrained or random.", "NAME")
+    ] = None,
+    frames: shared.Frames = None,
+    preset: shared.Preset = None,
+    backbone: Annotated[str | None, option("For height any timm extractor; for a task an encoder.", "NAME")] = None,
     pretrained: Annotated[bool, option("Start the backbone from its published weights.")] = True,
-    weights: Annotated[Path | None, option("Those weights as a local safetensors file.", "FILE")] = None,
-    freeze: Annotated[bool | None, option("Keep the backbone fixed (default: only with --preset paper).")] = None,
-    minutes: Annotated[float | None, option("Wall-clock budget (default 10).", "N")] = None,
-    steps: Annotated[int | None, option("Train for this many steps; repeatable under --seed.", "N")] = None,
-    seed: Annotated[int | None, option("Seed of the weights and the crops (default 0).", "N")] = None,
-    learning_rate: Annotated[float | None, option("Peak learning rate.", "NUMBER")] = None,
-    batch_size: Annotated[int | None, option("Crops in each step.", "N")] = None,
+    weights: Annotated[
+        Path | None, option("Those weights as a safetensors file, or a task's by hub name.", "FILE")
+    ] = None,
+    freeze: Annotated[bool | None, option("Keep the backbone fixed (default: only the paper's height model).")] = None,
+    minutes: shared.Minutes = None,
+    steps: shared.Steps = None,
+    epochs: shared.Epochs = None,
+    seed: shared.Seed = None,
+    learning_rate: shared.LearningRate = None,
+    batch_size: shared.BatchSize = None,
     height_unit: shared.HeightUnit = None,
     height_date: shared.HeightDate = None,
     max_years: shared.MaxYears = None,
@@ -108,18 +113,24 @@ def train(
     offset: shared.Offset = None,
     date: shared.Date = None,
     device: shared.Device = None,
+    devices: shared.Devices = None,
+    nodes: shared.Nodes = None,
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Learn canopy height from imagery and measured heights."""
-    run("train", printing.train, locals())
+    """Learn canopy height from imagery and measured heights, or learn a task."""
+    run("train", encoders.show_training if task else printing.train, locals())
 
 
 @app.command()
 def evaluate(
     model: Annotated[Path, typer.Argument(metavar="MODEL")],
-    image: shared.Images,
-    height: shared.Heights,
+    image: shared.Images = None,
+    height: shared.Heights = None,
+    task: shared.Task = None,
+    archive: shared.TaskArchive = None,
+    split: Annotated[str | None, option("The task's splits to score (default: every test split).", "NAMES")] = None,
+    frames: shared.Frames = None,
     mask: Annotated[
         list[Path] | None, option("Score only where this raster, or folder of them, is not 0.", "PATH")
     ] = None,
@@ -138,11 +149,13 @@ def evaluate(
     offset: shared.Offset = None,
     date: shared.Date = None,
     device: shared.Device = None,
+    devices: shared.Devices = None,
+    nodes: shared.Nodes = None,
     precision: shared.Precision = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Score a model against measured heights."""
-    run("evaluate", printing.evaluate, locals())
+    """Score a model against measured heights, or on a task."""
+    run("evaluate", encoders.show_scores if task else printing.evaluate, locals())
 
 
 @app.command()

@@ -22,9 +22,9 @@ Date = Annotated[str | None, option("When the scene was taken, if it does not sa
 Dates = Annotated[str | None, option("Use only the scenes of this period.", "FROM/TO")]
 CloudBuffer = Annotated[float | None, option("Distance kept from clouds in a composite (default 60).", "METRES")]
 
-Images = Annotated[list[Path], option("A scene or a folder of scenes. May be repeated.", "PATH", "--image")]
+Images = Annotated[list[Path] | None, option("A scene or a folder of scenes. May be repeated.", "PATH", "--image")]
 Heights = Annotated[
-    list[Path], option("A canopy height raster or a folder of them. May be repeated.", "PATH", "--height")
+    list[Path] | None, option("A canopy height raster or a folder of them. May be repeated.", "PATH", "--height")
 ]
 HeightUnit = Annotated[str | None, option("m, dm, cm, mm, ft or us-ft, for heights that state no unit.", "UNIT")]
 HeightDate = Annotated[str | None, option("When the heights were measured.", "YYYY-MM-DD")]
@@ -40,3 +40,18 @@ Scheduler = Annotated[str | None, option("Run on the Dask cluster of this schedu
 
 Device = Annotated[str | None, option("cpu, cuda or cuda:N (default: a GPU if there is one).", "NAME")]
 Precision = Annotated[str | None, option("float32, bfloat16 or float16 (default: the fastest here).", "NAME")]
+Devices = Annotated[int | None, option("Processes on each machine, one for each GPU (default 1).", "N")]
+Nodes = Annotated[int | None, option("Machines that run this same command (default 1).", "N")]
+
+Task = Annotated[Path | None, option("A task from `task`, in place of --image and --height.", "TASK", "--task")]
+TaskArchive = Annotated[Path | None, option("The task's imagery, if it has been moved.", "ARCHIVE", "--archive")]
+Frames = Annotated[int | None, option("Dates in each sample (default: as the task or model says).", "T")]
+Preset = Annotated[str | None, option("default, or paper for the method as published.", "NAME")]
+Minutes = Annotated[
+    float | None, option("Wall-clock budget (default 10 for height, 3 for a task, 5 to pretrain).", "N")
+]
+Steps = Annotated[int | None, option("Train for this many steps; repeatable under --seed.", "N")]
+Epochs = Annotated[int | None, option("Train for this many passes over the data.", "N")]
+Seed = Annotated[int | None, option("Seed of the weights and the batches (default 0).", "N")]
+LearningRate = Annotated[float | None, option("Peak learning rate.", "NUMBER")]
+BatchSize = Annotated[int | None, option("Samples in each step, over all devices.", "N")]

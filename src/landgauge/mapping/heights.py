@@ -61,7 +61,7 @@ class HeightRaster:
             self.notes.append(f"{path} states no unit, so metres were assumed. If it is in feet, pass --height-unit.")
         self.date = date or find_date(path.name, header.tags)
         self._fill = (*_UNDECLARED_FILL, *([255] if band.dtype == "uint8" and self._metres == 1 else []))
-        self._counts = np.zeros(3, np.int64)
+        self._counts, self._reported = np.zeros((2, 3), np.int64)
 
     def __str__(self) -> str:
         return str(self.file)
@@ -75,9 +75,15 @@ class HeightRaster:
         agb = biomass.choose(biomass.candidates(layers[0]) if biomass.fitted else list(layers[1:]), grid)
         return {"height": layers[0], "agb": agb, "carbon": agb * biomass.carbon_fraction}
 
-    def verify(self) -> None:
+    def new_counts(self) -> np.ndarray:
+        """Since the last call. Those of every process that read the file add up."""
+        counts = self._counts.copy()
+        new, self._reported = counts - self._reported, counts
+        return new
+
+    def verify(self, counts: np.ndarray | None = None) -> None:
         """Refuse the file if the values read so far cannot be canopy heights in its unit."""
-        total, impossible, low = self._counts.tolist()
+        total, impossible, low = (self._counts if counts is None else counts).tolist()
         if impossible > _MOST_IMPOSSIBLE_SHARE * total:
             cause = f"{impossible / total:.1%} of its values are above {TALLEST_M:g} m or below {_LOWEST_M:g} m"
         elif low < _LEAST_GAP_SHARE * total:

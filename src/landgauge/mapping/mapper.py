@@ -13,6 +13,7 @@ from landgauge import __version__
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.sources import Source
 from landgauge.physics.variables import CLEAR_COUNT, VARIABLES, Variable
+from landgauge.raster.cluster import placed
 from landgauge.raster.container import Container, MapBand
 from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.grid import Window, round_up
@@ -81,7 +82,7 @@ class Mapper:
                 layers[variable.name] = variable.compute(bands)
         return layers if inside is None else {name: np.where(inside, layer, np.nan) for name, layer in layers.items()}
 
-    def write(self, path: Path, *, cog: bool = False) -> dict[str, Statistics]:
+    def write(self, path: Path, *, cog: bool = False, scheduler: str | None = None) -> dict[str, Statistics]:
         whole = self.window
         if whole.area > MOST_PIXELS:
             raise LandgaugeError(
@@ -90,18 +91,27 @@ class Mapper:
             )
         bands = [MapBand(variable.name, variable.unit, {"long_name": variable.title}) for variable in self.outputs]
         container = Container(self.imagery.grid[whole], bands, self._tags())
-        running = self.source.running() if self.source else nullcontext()
-        with reading(self._cache_bytes()), running as threads, write_map(path, container, cog=cog) as writer:
+        with (
+            reading(self._cache_bytes()),
+            self.source.running() if self.source else nullcontext() as threads,
+            placed(self._block, scheduler) as where,
+            write_map(path, container, cog=cog) as writer,
+        ):
 
-            def work(block: Window) -> None:
-                layers = self.compute(Window(whole.row + block.row, whole.col + block.col, *block.shape))
-                writer.write(block, [layers[band.name] for band in bands])
+            def work(block: Window) -> np.ndarray | None:
+                layers, found = where.work(Window(whole.row + block.row, whole.col + block.col, *block.shape))
+                writer.write(block, layers)
+                return found
 
-            for _ in run_blocks(work, container.grid.window.split(*self.block_shape), label="Mapping", threads=threads):
-                pass
+            blocks = container.grid.window.split(*self.block_shape)
+            evidence = list(run_blocks(work, blocks, label="Mapping", threads=where.threads or threads))
             if self.source:
-                self.source.verify()
+                self.source.verify(evidence)
         return {band.name: found for band, found in zip(bands, writer.statistics, strict=True)}
+
+    def _block(self, window: Window) -> tuple[list[np.ndarray], np.ndarray | None]:
+        layers = self.compute(window)
+        return [layers[variable.name] for variable in self.outputs], self.source.evidence() if self.source else None
 
     @cached_property
     def block_shape(self) -> tuple[int, int]:
@@ -122,10 +132,10 @@ class Mapper:
     def _straddles(self, file: RasterFile) -> bool:
         if isinstance(self.imagery, Composite) or file.header.driver == "VRT":
             return True
-        placed = file.grid.aligned_window(self.imagery.grid[self.window])
-        return placed is None or any(
+        aligned = file.grid.aligned_window(self.imagery.grid[self.window])
+        return aligned is None or any(
             start % stored or length % stored
-            for start, length, stored in zip(placed[:2], self.block_shape, file.header.block_shape, strict=True)
+            for start, length, stored in zip(aligned[:2], self.block_shape, file.header.block_shape, strict=True)
         )
 
     @cached_property

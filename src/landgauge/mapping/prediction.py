@@ -177,7 +177,10 @@ class Predictions:
             return window
         return _window_of(self.model_grid, self.grid[window]).padded(_RESAMPLING_REACH)
 
-    def verify(self) -> None:
+    def evidence(self) -> None:
+        pass
+
+    def verify(self, evidence: Sequence[np.ndarray | None]) -> None:
         pass
 
     @cached_property

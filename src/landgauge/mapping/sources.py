@@ -41,7 +41,10 @@ class Source(Protocol):
 
     def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]: ...
 
-    def verify(self) -> None:
+    def evidence(self) -> np.ndarray | None:
+        """What `verify` needs to know of the blocks read since the last call, perhaps in another process."""
+
+    def verify(self, evidence: Sequence[np.ndarray | None]) -> None:
         """A last check, once every block has been read."""
 
 
@@ -74,5 +77,8 @@ class MeasuredHeights:
     def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
         return self.heights.read_onto(self.grid[window], self.biomass)
 
-    def verify(self) -> None:
-        self.heights.verify()
+    def evidence(self) -> np.ndarray:
+        return self.heights.new_counts()
+
+    def verify(self, evidence: Sequence[np.ndarray | None]) -> None:
+        self.heights.verify(np.sum([counts for counts in evidence if counts is not None], axis=0))

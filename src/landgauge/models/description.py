@@ -4,7 +4,7 @@ import datetime as dt
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 from safetensors import SafetensorError, safe_open
@@ -16,12 +16,20 @@ from landgauge.physics.units import Unit
 
 FORMAT_VERSION = 1
 METADATA_KEY = "landgauge"
+KINDS = {"calculator": "a height model", "encoder": "a pretrained encoder", "task": "the model of a task"}
 BANDS = ("red", "green", "blue", "nir")
 """In this order timm keeps ImageNet's three filters and gives near-infrared a copy of red's."""
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+SomeRecord = TypeVar("SomeRecord", bound=Record)
+
+
+class _Kind(Record):
+    kind: Literal["calculator", "encoder", "task"] = "calculator"
 
 
 class Architecture(Record):
@@ -126,7 +134,17 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def model_kind(path: Path) -> str:
+    return read_record(path, _Kind).kind
+
+
 def read_description(path: Path) -> Description:
+    if (kind := model_kind(path)) != "calculator":
+        raise LandgaugeError(f"{path} is {KINDS[kind]}. Give a model from `landgauge train --image --height`.")
+    return read_record(path, Description)
+
+
+def read_record(path: Path, record: type[SomeRecord]) -> SomeRecord:
     if not path.is_file():
         raise LandgaugeError(f"There is no model file at {path}. Give the file that `landgauge train` wrote.")
     try:
@@ -137,7 +155,7 @@ def read_description(path: Path) -> Description:
                 f"{path} has model format {stored['format_version']}, and this landgauge reads up to "
                 f"{FORMAT_VERSION}. Upgrade landgauge."
             )
-        return Description.model_validate(stored)
+        return record.model_validate(stored)
     except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError, ValidationError) as error:
         raise LandgaugeError(
             f"{path} is truncated or is not a landgauge model. Give the file that `landgauge train` wrote."

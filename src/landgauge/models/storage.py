@@ -5,10 +5,18 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save
+from torch import nn
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.calculator import Calculator
-from landgauge.models.description import METADATA_KEY, Description, read_description
+from landgauge.models.description import METADATA_KEY, Description, Record, read_description
+from landgauge.models.series import Forecaster, MaskedModel, TaskNetwork, build_network
+from landgauge.models.series_description import (
+    GROUND,
+    EncoderDescription,
+    TaskModelDescription,
+    read_series_description,
+)
 from landgauge.outputs import atomic
 
 
@@ -17,19 +25,34 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict
         scratch.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
 
 
-def save_model(path: Path, network: Calculator, description: Description) -> None:
-    save_tensors(path, network.state_dict(), {METADATA_KEY: description.model_dump_json()})
+def save_model(
+    path: Path, network: nn.Module, description: Record, further: Mapping[str, torch.Tensor] | None = None
+) -> None:
+    save_tensors(path, {**network.state_dict(), **(further or {})}, {METADATA_KEY: description.model_dump_json()})
 
 
 def load_model(path: Path) -> tuple[Calculator, Description]:
     """The file holds the backbone too, so nothing is downloaded."""
     description = read_description(path)
     network = Calculator(description.architecture, description.inputs, description.outputs)
+    _load_weights(path, network, description.architecture.backbone, f"timm {description.training.get('timm')}")
+    return network, description
+
+
+def load_series_model(
+    path: Path,
+) -> tuple[MaskedModel | Forecaster | TaskNetwork, EncoderDescription | TaskModelDescription]:
+    description = read_series_description(path)
+    network = build_network(description)
+    _load_weights(path, network, description.encoder.name, "the version of that backbone's package")
+    return network, description
+
+
+def _load_weights(path: Path, network: nn.Module, backbone: str, library: str) -> None:
     try:
-        network.load_state_dict(load_file(path))
+        network.eval().load_state_dict({k: v for k, v in load_file(path).items() if not k.startswith(GROUND)})
     except RuntimeError as error:
         raise LandgaugeError(
-            f"The weights in {path} do not fit its {description.architecture.backbone} network. Install timm "
-            f"{description.training.get('timm')}, which trained it, or copy the file again."
+            f"The weights in {path} do not fit its {backbone} network. Install {library}, which trained it, "
+            "or copy the file again."
         ) from error
-    return network.eval(), description

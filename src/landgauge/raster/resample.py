@@ -10,13 +10,13 @@ from rasterio import warp
 from rasterio.enums import Resampling
 
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.interpolation import Interpolation
 
 Reader = Callable[[Window], np.ndarray]
 """Gives float (layer, row, column) values of a window that lies inside the source grid."""
 
 _MOST_SOURCE_PIXELS = 1 << 22  # read at once, however much finer the source is
 _LEAST_COVER = 0.5
-_CACHED_VALUES = 1 << 17
 
 
 def resample(
@@ -55,13 +55,13 @@ def smooth(
     values: np.ndarray, valid: np.ndarray, source: Grid, target: Grid, *, finer: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Values of any type, held two pixels past `target` on every side, as floats on it; and where they are valid."""
-    move = partial(_warp, resampling=Resampling.average) if finer else _bilinear
+    interpolation = None if finer else Interpolation(source, target)
+    move = interpolation or partial(_warp, source=source, target=target, resampling=Resampling.average)
     if valid.all():
-        return move(values, source, target), np.ones(target.shape, bool)
-    weights = valid[None].astype(np.float32)
-    cover = move(weights, source, target)[0]
-    usable = cover >= _LEAST_COVER - 1e-4 if finer else _nearest(weights, source, target)[0] == 1
-    moved = move(np.where(valid, values, 0), source, target)
+        return move(values), np.ones(target.shape, bool)
+    cover = move(valid[None])[0]
+    usable = interpolation.under_centres(valid) if interpolation else cover >= _LEAST_COVER - 1e-4
+    moved = move(np.where(valid, values, 0))
     moved /= np.where(usable, cover, np.nan)
     return moved, usable
 
@@ -119,39 +119,6 @@ def _nearest(values: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     taken[:, (rows < 0) | (rows >= source.height)] = np.nan
     taken[:, :, (cols < 0) | (cols >= source.width)] = np.nan
     return taken
-
-
-def _bilinear(values: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
-    """Where rows stay rows, down and then across, which is several times as fast as GDAL's warper."""
-    step = ~source.transform @ target.transform
-    if step.b or step.d or source.crs != target.crs:
-        return _warp(values, source, target, Resampling.bilinear)
-    above, below, down = _neighbours(step.f, step.e, target.height)
-    left, right, across = _neighbours(step.c, step.a, target.width)
-    moved = np.empty((len(values), *target.shape), np.float32)
-    group = max(_CACHED_VALUES // source.window.area, 1)
-    for first in range(0, len(values), group):
-        layers = values[first : first + group].astype(np.float32, copy=False)
-        rows = _blend(layers[:, above], layers[:, below], down[:, None])
-        _blend(rows[..., left], rows[..., right], across, moved[first : first + group])
-    return moved
-
-
-def _neighbours(start: float, step: float, count: int) -> tuple[slice | np.ndarray, slice | np.ndarray, np.ndarray]:
-    """The source pixels on either side of each centre, and the weight of the second."""
-    positions = start + step * (np.arange(count) + 0.5) - 0.5
-    before = np.floor(positions).astype(np.intp)
-    weights = (positions - before).astype(np.float32)
-    if (np.diff(before) == 1).all():
-        return slice(before[0], before[-1] + 1), slice(before[0] + 1, before[-1] + 2), weights
-    return before, before + 1, weights
-
-
-def _blend(first: np.ndarray, second: np.ndarray, weights: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    blended = np.subtract(second, first, out=out)
-    blended *= weights
-    blended += first
-    return blended
 
 
 def _warp(values: np.ndarray, source: Grid, target: Grid, resampling: Resampling) -> np.ndarray:

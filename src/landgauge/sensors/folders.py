@@ -89,7 +89,8 @@ class _ZippedTiff(RasterFile):
     def read_whole(self) -> np.ndarray:
         content = self._extract()
         try:
-            with tifffile.TiffFile(io.BytesIO(content)) as tiff:
+            # Closing the stream frees the band at once; tifffile's own objects wait for the garbage collector.
+            with io.BytesIO(content) as stream, tifffile.TiffFile(stream) as tiff:
                 page = tiff.pages.first
                 if not page.is_final:
                     return page.asarray(maxworkers=1)

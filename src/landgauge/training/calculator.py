@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.prediction import Predictor
 from landgauge.models.calculator import Calculator
 from landgauge.models.description import Description
-from landgauge.models.hardware import choose_device, choose_precision
+from landgauge.models.hardware import choose_precision
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import save_model
 from landgauge.raster.blocks import block_ids
 from landgauge.sensors.composite import scenes_of
+from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint
 from landgauge.training.crops import Batch, Crops
 from landgauge.training.design import describe, design_network, nominal_scale
@@ -30,6 +31,7 @@ from landgauge.training.ground import footprint, survey
 from landgauge.training.loop import Budget, Trainer
 from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
 from landgauge.training.objective import quantile_loss
+from landgauge.training.options import Options
 from landgauge.training.pairs import Pair
 from landgauge.training.recipes import Recipe
 from landgauge.training.split import split_blocks
@@ -39,26 +41,15 @@ from landgauge.training.validation import score_pieces, validation_pieces
 _LEAST_EPOCH_STEPS = {True: 4, False: 50}  # a plateau cannot be judged on a handful of steps
 
 
-@dataclass(frozen=True)
-class Run:
-    recipe: Recipe
-    weights: bool | Path
-    minutes: float | None
-    steps: int | None
-    seed: int
-    device: str | None
-    started: float
-
-
 def train_calculator(
-    pairs: Sequence[Pair], biomass: Biomass, run: Run, output: Path, *, overwrite: bool
+    pairs: Sequence[Pair], biomass: Biomass, recipe: Recipe, run: Options, device: torch.device
 ) -> tuple[Description, bool]:
     """The saved model's description, and whether the run was resumed."""
-    device = choose_device(run.device)
-    scale = nominal_scale(pairs, run.recipe)
+    weights, output = Path(run.weights) if run.weights else run.pretrained, run.output
+    scale = nominal_scale(pairs, recipe)
     size_m = float(f"{max(pair.imagery.grid.pixel_side_m for pair in pairs):.3g}")
     footprints = [grid[window] for grid, window in (footprint(pair, size_m) for pair in pairs)]
-    recipe, architecture, tiling = design_network(run.recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
+    recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
 
     ground = survey(pairs, size_m, biomass)
     split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights)
@@ -70,15 +61,15 @@ def train_calculator(
     )  # fmt: skip
     settings: dict[str, Any] = {
         "recipe": asdict(recipe),
-        "pretrained": run.weights.name if isinstance(run.weights, Path) else run.weights,
+        "pretrained": weights.name if isinstance(weights, Path) else weights,
         "seed": run.seed,
     }
-    identity = f"{description.model_dump_json()}{settings}{run.minutes}{run.steps}"
+    identity = f"{description.model_dump_json()}{settings}{run.minutes}{run.steps}{run.epochs}"
     checkpoint = Checkpoint(Checkpoint.path_for(output), hashlib.sha256(identity.encode()).hexdigest())
-    resume = checkpoint.is_resumable(overwrite=overwrite)
+    resume = checkpoint.is_resumable(overwrite=run.overwrite)
 
     torch.manual_seed(run.seed)
-    network = Calculator(architecture, description.inputs, description.outputs, run.weights)
+    network = Calculator(architecture, description.inputs, description.outputs, weights)
     if recipe.freeze:
         network.freeze_backbone()
 
@@ -87,8 +78,10 @@ def train_calculator(
         return Predictor(WindowedNetwork(candidate, tiling, device, choose_precision(device)), description, biomass)
 
     def loss(candidate: nn.Module, batch: Batch) -> torch.Tensor:
-        targets = {name: values.to(device) for name, values in batch.targets.items()}
-        return quantile_loss(candidate(batch.image.to(device)), targets, description.outputs, recipe.loss_weights)
+        targets = {name: values[team.part()].to(device) for name, values in batch.targets.items()}
+        return quantile_loss(
+            candidate(batch.image[team.part()].to(device)), targets, description.outputs, recipe.loss_weights
+        )
 
     def validation_metrics(candidate: nn.Module) -> Metrics:
         return score_pieces(pieces, predictor(candidate)).metrics(biomass)
@@ -118,15 +111,21 @@ def train_calculator(
         uncertainty = measure_uncertainty(predictor(network), pieces, crops)
         description = description.model_copy(update={"uncertainty": uncertainty})
     trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
-    save_model(output, network, trained)
-    checkpoint.path.unlink(missing_ok=True)
+    if team.rank() == 0:
+        save_model(output, network, trained)
+        checkpoint.path.unlink(missing_ok=True)
     return trained, resume
 
 
-def _budget(run: Run, recipe: Recipe, labelled_pixels: float) -> Budget:
+def _budget(run: Options, recipe: Recipe, labelled_pixels: float) -> Budget:
     """An epoch is as many crops as would cover the training ground once."""
     settings = recipe.optimisation
     covering = math.ceil(labelled_pixels / (recipe.batch_size * recipe.crop**2))
     epoch_steps = max(covering, _LEAST_EPOCH_STEPS[settings.anneals])
-    minutes = run.minutes or (None if run.steps else settings.default_minutes)
-    return Budget(run.steps or settings.most_epochs * epoch_steps, epoch_steps, 60 * (minutes or math.inf), run.started)
+    minutes = run.minutes or (None if run.steps or run.epochs else settings.default_minutes)
+    return Budget(
+        run.steps or (run.epochs or settings.most_epochs) * epoch_steps,
+        epoch_steps,
+        60 * (minutes or math.inf),
+        run.started,
+    )

@@ -27,6 +27,7 @@ class Progress:
     stale_validations: int = 0
     plateau: dict[str, Any] = field(default_factory=dict)
     learning_rate: float = 0.0
+    loading_share: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,11 @@
 
 import copy
 import math
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +17,13 @@ from torch.utils.data import DataLoader, Dataset
 from landgauge.errors import LandgaugeError
 from landgauge.models.hardware import autocast, choose_precision
 from landgauge.progress import progress_bar
-from landgauge.raster.loop import usable_cores
+from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint, Progress, Tensors
 from landgauge.training.recipes import Optimisation
 
 CHECKPOINT_SECONDS = 10.0
 _VALIDATIONS = 16
-_WARM_UP = 0.04
+_TRAINING_PER_VALIDATION = 8
 _AVERAGED_SHARE = 0.08  # of the steps so far
 _PLATEAU_PATIENCE, _STOP_PATIENCE = 1, 3
 _CLOSING_VALIDATIONS, _CLOSING_SECONDS = 5, 1.5  # the last one, then measuring errors and saving
@@ -61,41 +64,57 @@ class Trainer:
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.optimiser = torch.optim.AdamW(groups, settings.learning_rate, fused=True)
+        self.optimiser = torch.optim.AdamW(groups, settings.learning_rate, settings.betas, fused=True)
         self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
             self.optimiser, factor=0.5, patience=_PLATEAU_PATIENCE
         )
         self.progress = Progress(learning_rate=settings.learning_rate)
         self.best: Tensors = {}
+        self.shared: nn.Module = network
+        if team.size() > 1:
+            self.shared = nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)
 
-    def run(self, budget: Budget, checkpoint: Checkpoint, *, resume: bool) -> Progress:
-        """Train, and leave the weights that validated best in the network."""
+    def run(self, budget: Budget, checkpoint: Checkpoint, *, resume: bool, loads_in_workers: bool = True) -> Progress:
+        """Train, and leave the weights that validated best in the network. SIGTERM saves the state and exits."""
         if resume:
             self._restore(checkpoint)
         progress = self.progress
         origin = budget.started - progress.seconds
         # The schedule starts when training does, however long the data took to read.
-        setup = 0.0 if resume else time.monotonic() - origin
-        next_save = time.monotonic() + CHECKPOINT_SECONDS
+        setup = 0.0 if resume else _agreed(time.monotonic() - origin)[0]
+        next_save, validated = time.monotonic() + CHECKPOINT_SECONDS, -math.inf
         precision = choose_precision(self.device, training=True)
-        share = self._share(budget, setup)
-        with progress_bar("Training") as report, torch.backends.cudnn.flags(enabled=True, deterministic=True):
-            for batch in self._loader(budget.steps):
+        share, loading, stepping = self._share(budget, setup), 0.0, 0.0
+        with (
+            progress_bar(None if team.rank() else "Training") as report,
+            torch.backends.cudnn.flags(enabled=True, deterministic=True),
+            _noting_termination() as terminated,
+        ):
+            asked = time.monotonic()
+            for batch in self._loader(budget.steps, loads_in_workers):
+                loading += time.monotonic() - asked
                 self._step(batch, share, precision)
-                progress.seconds = time.monotonic() - origin
+                stepping += time.monotonic() - asked
+                progress.seconds, stopped = _agreed(time.monotonic() - origin, terminated.is_set())
                 report(share := self._share(budget, setup))
                 if self.settings.anneals:
-                    due = int(share * _VALIDATIONS) > progress.validations
+                    is_cheap = progress.seconds - validated > _TRAINING_PER_VALIDATION * progress.validation_seconds
+                    due = int(share * _VALIDATIONS) > progress.validations and (is_cheap or math.isinf(budget.seconds))
                 else:
                     due = progress.step % budget.epoch_steps == 0
                 if due or share >= 1:
                     self._validate()
+                    validated = progress.seconds
                     progress.validations = max(progress.validations + 1, int(share * _VALIDATIONS))
                 if share >= 1 or (not self.settings.anneals and progress.stale_validations >= _STOP_PATIENCE):
                     break
-                if (now := time.monotonic()) >= next_save:
+                if ((now := time.monotonic()) >= next_save or stopped) and team.rank() == 0:
                     self._save(checkpoint)
                     next_save = time.monotonic() + CHECKPOINT_SECONDS * max(1, 3 * (time.monotonic() - now))
+                if stopped:
+                    raise SystemExit(128 + signal.SIGTERM)
+                asked = time.monotonic()
+        progress.loading_share = loading / stepping if stepping else 0.0
         self.network.load_state_dict(self.best, strict=False)
         self.network.eval()
         return progress
@@ -106,25 +125,29 @@ class Trainer:
         by_clock = max(self.progress.seconds - setup, 0) / available if available > 0 else 1.0
         return min(max(self.progress.step / budget.steps, by_clock), 1.0)
 
-    def _loader(self, steps: int) -> DataLoader[Any]:
+    def _loader(self, steps: int, in_workers: bool) -> DataLoader[Any]:
         # On a CPU, loading processes would only take cores from the network.
-        workers = 0 if self.device.type == "cpu" else min(usable_cores() - 1, _MOST_LOADERS)
+        workers = min(torch.get_num_threads() - 1, _MOST_LOADERS) if in_workers and self.device.type != "cpu" else 0
         return DataLoader(self.batches, None, sampler=range(self.progress.step, steps), num_workers=workers)
 
     def _step(self, batch: Any, share: float, precision: torch.dtype) -> None:
         progress = self.progress
         if self.settings.anneals:
-            warm = min(share / _WARM_UP + 0.02, 1)
+            warm = min(share / self.settings.warm_up + 0.02, 1)
             progress.learning_rate = self.settings.learning_rate * warm * (1 + math.cos(math.pi * share)) / 2
         for group in self.optimiser.param_groups:
             group["lr"] = progress.learning_rate
-        torch.default_generator.manual_seed(self.seed * 1_000_003 + progress.step)
+        torch.default_generator.manual_seed((self.seed * 1_000_003 + progress.step) * team.size() + team.rank())
         with autocast(self.device, precision):
-            loss = self.loss(self.network.train(), batch)
-        if not loss.isfinite():
-            raise LandgaugeError(f"Training diverged at step {progress.step}. Try a lower --learning-rate.")
+            loss = self.loss(self.shared.train(), batch)
         self.optimiser.zero_grad()
         loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.clip) if self.settings.clip else 0
+        if not (loss + norm).isfinite():
+            raise LandgaugeError(
+                f"Training diverged at step {progress.step}. Any checkpoint is kept as it was before. "
+                "Try a lower --learning-rate."
+            )
         self.optimiser.step()
         progress.step += 1
         if self.scored is not self.network:
@@ -142,7 +165,7 @@ class Trainer:
         if not self.settings.anneals:
             self.plateau.step(score)
             progress.plateau, progress.learning_rate = self.plateau.state_dict(), self.optimiser.param_groups[0]["lr"]
-        progress.validation_seconds = time.monotonic() - started
+        progress.validation_seconds = _agreed(time.monotonic() - started)[0]
 
     def _save(self, checkpoint: Checkpoint) -> None:
         moments = {
@@ -167,6 +190,22 @@ class Trainer:
             # The fused optimiser needs its moments laid out in memory as the parameter is.
             moment = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(self.device)
             self.optimiser.state[parameter][name] = moment
+
+
+def _agreed(*values: float) -> list[float]:
+    """The mean over the processes, so that all of them take the same decisions."""
+    return (team.summed([float(value) for value in values]) / team.size()).tolist()
+
+
+@contextmanager
+def _noting_termination() -> Iterator[threading.Event]:
+    terminated, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, lambda *_: terminated.set()) if is_main else None
+    try:
+        yield terminated
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, before)
 
 
 def _changing(network: nn.Module) -> Tensors:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from landgauge.models.description import Output
+from landgauge.training import team
 
 
 def quantile_loss(
@@ -20,8 +21,7 @@ def quantile_loss(
         labelled = ~target.isnan()
         errors = (target.nan_to_num() - predicted) * labelled
         levels = predicted.new_tensor(output.quantiles).view(-1, 1, 1)
-        pinball = torch.maximum(levels * errors, (levels - 1) * errors).sum() / (
-            labelled.sum().clamp(min=1) * len(levels)
-        )
+        summed = torch.maximum(levels * errors, (levels - 1) * errors).sum()
+        pinball = team.total(summed) / (team.total(labelled.sum()).clamp(min=1) * len(levels))
         losses.append(weights[output.name] * 2 * pinball / output.deviation)
     return torch.stack(losses).sum()

@@ -13,8 +13,12 @@ class Optimisation:
     anneals: bool
     """The rate falls to zero over the budget. Otherwise it halves on a plateau, and a longer one ends the run."""
     averages_weights: bool
-    most_epochs: int
-    default_minutes: float | None
+    most_epochs: int = 0
+    default_minutes: float | None = None
+    warm_up: float = 0.04
+    betas: tuple[float, float] = (0.9, 0.999)
+    clip: float | None = None
+    """The largest norm of a gradient."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,128 @@
+"""Archives and tasks as torch datasets. They hold no open file, so they are safe in worker processes."""
+
+import datetime as dt
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from landgauge.archive.archive import Archive
+from landgauge.archive.catalog import EPOCH, column
+from landgauge.archive.frames import evenly_spaced
+from landgauge.archive.patches import Patch
+from landgauge.errors import LandgaugeError
+from landgauge.raster.grid import Window
+from landgauge.tasks.task import IGNORE, Task
+
+Item = dict[str, Any]
+"""`image` (frame, band, row, column), `present` and `day` (frame); for a task also `label` and `target_day`."""
+
+
+class Patches:
+    """An archive's patches, the latest of them kept decoded."""
+
+    def __init__(self, archive: Archive, cache_bytes: int = 0) -> None:
+        self.archive, self._room = archive, cache_bytes
+        self._kept: OrderedDict[int | str, Patch] = OrderedDict()
+
+    def read(self, name: int | str, window: Window | None = None) -> np.ndarray:
+        patch = self._kept[name] = self._kept.pop(name) if name in self._kept else self.archive.patch(name)
+        if len(self._kept) * patch.numbers.nbytes > self._room:
+            self._kept.popitem(last=False)
+        if window:
+            patch = replace(patch, numbers=window.view(patch.numbers, Window(0, 0, 0, 0)))
+        return patch.values()
+
+    def padded(self, names: Sequence[int | str], days: Sequence[int], count: int, window: Window | None = None) -> Item:
+        """Padding follows the real frames, and is all NaN."""
+        images = [self.read(name, window) for name in names]
+        images += [np.full_like(images[0], np.nan)] * (count - len(names))
+        padded_days = np.array([*days, *[0] * (count - len(names))], np.int64)
+        return {"image": np.stack(images), "present": np.arange(count) < len(names), "day": padded_days}
+
+
+class ArchiveDataset(Dataset[Item]):
+    """One item for each patch or, with `frames`, for each location, its dates evenly thinned or padded to that many."""
+
+    def __init__(self, archive: Archive, frames: int | None = None) -> None:
+        self.patches, self.frames, self.days = Patches(archive), frames, column(archive.catalog, "date")
+        self.rows = list(archive.sequences.values()) if frames else None
+
+    def __len__(self) -> int:
+        return len(self.days if self.rows is None else self.rows)
+
+    def __getitem__(self, position: int) -> Item:
+        if self.rows is None or not self.frames:
+            return _as_tensors({"image": self.patches.read(range(len(self))[position]), "day": self.days[position]})
+        rows = [self.rows[position][at] for at in evenly_spaced(len(self.rows[position]), self.frames)]
+        return _as_tensors(self.patches.padded(rows, self.days[rows].tolist(), self.frames))
+
+
+class TaskDataset(Dataset[Item]):
+    """One split of a task, with the frames that evaluation uses."""
+
+    def __init__(self, task: Task, split: str = "train", frames: int | None = None, *, cache_bytes: int = 0) -> None:
+        self.task, self.samples, self.frames = task, task.samples(split), frames_of(task, frames)
+        self.patches = Patches(task.archive, cache_bytes)
+        self._labels: dict[int, np.ndarray] = {}
+        self._most_labels = cache_bytes // (16 * task.description.size**2)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, position: int) -> Item:
+        return _as_tensors(self.item(position))
+
+    def label(self, position: int) -> np.ndarray:
+        if (label := self._labels.get(position)) is None:
+            label = self.task.label(self.samples[position])
+            if len(self._labels) < self._most_labels:
+                self._labels[position] = label
+        return label
+
+    def item(self, position: int, random: np.random.Generator | None = None, window: Window | None = None) -> Item:
+        """Arrays, with NaN at nodata. Where the imagery has none, the label is left out."""
+        sample, stated = self.samples[position], self.task.description
+        chosen = self.task.frames(sample, self.frames, random)
+        days = [_day(sample.dates[at]) for at in chosen]
+        item = self.patches.padded([sample.paths[at] for at in chosen], days, self.frames, window)
+        label = self.label(position)
+        if label.ndim == 2:
+            label = window.view(label, Window(0, 0, 0, 0)) if window else label
+            missing = _missing(item["image"][: len(chosen)])
+            unseen = missing.any(axis=0) if stated.horizon == "change" else missing.all(axis=0)
+            label = (
+                np.where(unseen, np.nan, label)
+                if stated.kind == "regression"
+                else np.where(unseen, IGNORE, label).astype(np.int64)
+            )
+        target = _day(sample.label_date) if stated.dated or stated.horizon == "long" else days[-1]
+        return item | {"label": label, "target_day": np.int64(target)}
+
+
+def frames_of(task: Task, asked: int | None) -> int:
+    stated = task.description
+    if asked is not None and (
+        not 1 <= asked <= 64 or (stated.horizon in ("static", "change") and asked != stated.frames)
+    ):
+        allowed = stated.frames if stated.horizon in ("static", "change") else "1 to 64"
+        raise LandgaugeError(f"--frames is {asked}, and {task.path} is a {stated.horizon} task. Give {allowed}.")
+    return asked or stated.frames
+
+
+def _day(date: dt.date) -> int:
+    return (date - EPOCH).days
+
+
+def _missing(image: np.ndarray) -> np.ndarray:
+    return np.isnan(np.fmax.reduce(image, axis=-3))
+
+
+def _as_tensors(item: Item) -> Item:
+    """For users, nodata is 0 with a mask beside it."""
+    item = item | {"valid": ~_missing(item["image"]), "image": np.nan_to_num(item["image"], copy=False)}
+    return {name: torch.as_tensor(np.array(value, copy=name != "image")) for name, value in item.items()}

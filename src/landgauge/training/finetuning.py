@@ -1,0 +1,176 @@
+"""Training a model of a task: from scratch, on published weights, or on a pretrained encoder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from landgauge.archive.archive import band_statistics
+from landgauge.archive.frames import evenly_spaced
+from landgauge.errors import LandgaugeError
+from landgauge.models.encoders.base import Encoder
+from landgauge.models.series import Forecaster, TaskNetwork
+from landgauge.models.series_description import (
+    EncoderDescription,
+    Fusion,
+    Target,
+    TaskModelDescription,
+    read_ground,
+    read_series_description,
+)
+from landgauge.models.storage import load_series_model
+from landgauge.tasks.task import IGNORE, Task
+from landgauge.training.datasets import TaskDataset
+from landgauge.training.draws import CACHE_BYTES, Drawing, Labelled, TaskDraws
+from landgauge.training.options import Options
+from landgauge.training.recipes import Optimisation
+from landgauge.training.seen import Seen, require_unseen_future
+from landgauge.training.series_run import STATISTICS_PATCHES, Job, Schedule, fit, is_same_input, sensing_of, spec_of
+from landgauge.training.task_scores import HEADLINE, Scores, score_split, task_loss
+
+DEFAULT_BACKBONE, PAPER_BACKBONE = "conv", "spectralvit-base"
+DEFAULT_FUSION = "random"
+_DEFAULT = Schedule(Optimisation(0, 0.05, anneals=True, averages_weights=True, default_minutes=3, clip=1.0), 8)
+_PAPER = Schedule(Optimisation(5e-5, 0.05, anneals=True, averages_weights=False, warm_up=0.05, clip=1.0), 32, 50)
+_TEN_EPOCHS = {("clcd", "static"), ("nlcd", "static"), ("nlcd", "short"), ("isdasoil", "static")}  # table 10
+_TEN_EPOCHS |= {("corine", "static"), ("gfc", "change")}
+_CROP, _WIDEST_CROPPED = 64, 128  # wider encoders have a table of positions, made for the whole cell
+_JITTER = 0.03
+_SURVEYED_LABELS = 1000
+
+
+def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskModelDescription, list[str]]:
+    """The saved model's description, and notes."""
+    training, validation = (TaskDataset(task, s, options.frames, cache_bytes=CACHE_BYTES) for s in ("train", "val"))
+    target, shares = _survey(training)
+    ground = {"training": Seen.of_samples(task, training.samples).rows}
+    source = read_series_description(options.encoder) if options.encoder else None
+    if options.encoder:
+        earlier = read_ground(options.encoder)
+        require_unseen_future(earlier, task, options.encoder)
+        ground = earlier | {
+            "training": (Seen(ground["training"]) + Seen(earlier.get("training", ground["training"]))).rows
+        }
+    description = _describe(training, target, source, options)
+
+    torch.manual_seed(options.seed)
+    network = TaskNetwork(description)
+    notes, start = _start_from(network, description, options)
+    if options.freeze:
+        network.freeze_encoder()
+    schedule = (_PAPER if options.paper else _DEFAULT).adjusted(options, network.encoder.width)
+    if options.paper and (task.description.product, target.horizon) in _TEN_EPOCHS:
+        schedule = replace(schedule, epochs=10)
+    size = description.sensing.size
+    is_cropped = not options.paper and target.kind != "multilabel" and network.encoder.width <= _WIDEST_CROPPED
+    crop = min(size, _CROP) if is_cropped else size
+    drawing = Drawing(options.seed, schedule.batch_size, size, crop, jitter=0 if options.paper else _JITTER)
+    weights = torch.tensor(shares, dtype=torch.float32, device=device)
+
+    def loss(candidate: nn.Module, batch: Labelled) -> torch.Tensor:
+        predicted = candidate(batch.frames.to(device))
+        return task_loss(predicted, batch.label.to(device), target, weights, paper=options.paper)
+
+    def badness(scores: Scores) -> float:
+        headline = scores.get("micro_map" if options.paper and target.kind == "multilabel" else HEADLINE[target.kind])
+        if headline is None:
+            raise LandgaugeError(
+                f"The val split of {task.path} cannot be scored: it has no label, or all its samples have the same. "
+                "Make the task again with another --seed, or with more labelled ground."
+            )
+        return headline if target.kind == "regression" else -headline
+
+    job = Job(
+        network,
+        TaskDraws(training, drawing),
+        loss,
+        lambda candidate: score_split(candidate, validation, target, device),
+        badness,
+        len(training),
+        ground,
+    )
+    record = {"task": task.description.name, "start": start, "class_shares": shares.round(6).tolist()}
+    return fit(job, description.model_copy(update={"training": record}), schedule, options, device), notes
+
+
+def _survey(dataset: TaskDataset) -> tuple[Target, np.ndarray]:
+    """The target, and the share of each class, from the training labels alone."""
+    task = dataset.task
+    target = Target.model_validate(task.description.model_dump() | {"frames": dataset.frames})
+    labels = np.stack([dataset.label(at) for at in evenly_spaced(len(dataset), _SURVEYED_LABELS)])
+    if target.kind == "regression":
+        values, shares = labels[~np.isnan(labels)].astype(float), np.ones(1)
+        if varies := bool(values.size and values.std() > 0):
+            target = target.model_copy(update={"mean": float(values.mean()), "deviation": float(values.std())})
+    elif target.kind == "multilabel":
+        shares, varies = labels.mean(0, dtype=float), bool(labels.std(0).any())
+    else:
+        counts = np.bincount(labels[labels != IGNORE], minlength=len(target.classes))
+        shares, varies = counts / max(counts.sum(), 1), bool(np.count_nonzero(counts) > 1)
+    if not varies:
+        raise LandgaugeError(
+            f"The training labels of {task.path} hold only one class or value, so there is nothing to learn. "
+            "Make the task from labels that vary on the training ground."
+        )
+    return target, shares
+
+
+def _describe(
+    dataset: TaskDataset, target: Target, source: EncoderDescription | TaskModelDescription | None, options: Options
+) -> TaskModelDescription:
+    archive, paths = dataset.task.archive, sorted({path for sample in dataset.samples for path in sample.paths})
+    statistics = band_statistics(
+        dataset.patches.read(paths[at]) for at in evenly_spaced(len(paths), STATISTICS_PATCHES)
+    )
+    sensing = sensing_of(archive, statistics, paper=source.sensing.clipped if source else options.paper)
+    if source and is_same_input(source.sensing, archive):
+        sensing = sensing.model_copy(update={"mean": source.sensing.mean, "deviation": source.sensing.deviation})
+    spec = spec_of(options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE), sensing)
+    if source:
+        spec = spec.model_copy(update={"name": source.encoder.name, "options": source.encoder.options})
+    return TaskModelDescription(
+        preset=options.preset, sensing=sensing, encoder=spec, temporal=_fusion(target, source, options), target=target
+    )
+
+
+def _fusion(
+    target: Target, source: EncoderDescription | TaskModelDescription | None, options: Options
+) -> Fusion | None:
+    if target.horizon in ("static", "change"):
+        if options.temporal:
+            raise LandgaugeError(
+                f"--temporal is for short and long horizons, not a {target.horizon} task. Leave it out."
+            )
+        return None
+    stage_two = source.temporal if isinstance(source, EncoderDescription) else None
+    name = options.temporal or ("pretrained" if stage_two else "max" if options.paper else DEFAULT_FUSION)
+    if name == "pretrained" and not stage_two:
+        raise LandgaugeError(
+            f"--temporal pretrained needs an --encoder from `pretrain --stage temporal`, and "
+            f"{options.encoder or 'none'} is not one. Run that stage, or choose max, attention or random."
+        )
+    # A randomly started module is only a fair comparison if it is the same module.
+    alike = stage_two if stage_two and name in ("pretrained", "random") else fusion_for(options)
+    return alike.model_copy(update={"name": name})
+
+
+def fusion_for(options: Options) -> Fusion:
+    return Fusion(name="pretrained", depth=4 if options.paper else 2, paper=options.paper)
+
+
+def _start_from(network: TaskNetwork, description: TaskModelDescription, options: Options) -> tuple[list[str], str]:
+    """Notes on the weights that were loaded, and a word for them."""
+    if options.encoder:
+        source, _ = load_series_model(options.encoder)
+        notes = network.encoder.adopt(source.encoder)
+        if description.temporal and description.temporal.name == "pretrained":
+            assert isinstance(source, Forecaster) and network.temporal
+            network.temporal.load_state_dict(source.temporal.state_dict())
+        return notes, "encoder"
+    is_published = type(network.encoder).load_published is not Encoder.load_published
+    if options.weights or (options.pretrained and is_published):
+        named = Path(options.weights).name if options.weights else "published weights"
+        return network.encoder.load_published(options.weights), named
+    return [], "scratch"

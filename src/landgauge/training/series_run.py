@@ -1,0 +1,129 @@
+"""What pretraining and fine-tuning share: settings, describing the input, and running the loop to a saved model."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from landgauge import __version__
+from landgauge.archive.archive import Archive, BandStatistics
+from landgauge.errors import LandgaugeError
+from landgauge.models.description import checksum
+from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.series_description import GROUND, EncoderDescription, Sensing, TaskModelDescription
+from landgauge.models.storage import save_model
+from landgauge.training import team
+from landgauge.training.checkpoint import Checkpoint
+from landgauge.training.loop import Budget, Trainer
+from landgauge.training.options import Options
+from landgauge.training.recipes import Optimisation
+
+Described = TypeVar("Described", EncoderDescription, TaskModelDescription)
+STATISTICS_PATCHES = 200
+_MOST_EPOCHS = 100_000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    optimisation: Optimisation
+    batch_size: int
+    epochs: int | None = None
+    """The budget, where the recipe counts in epochs rather than minutes."""
+
+    def adjusted(self, options: Options, width: int) -> "Schedule":
+        """A recipe with no rate of its own lowers it as the encoder widens."""
+        rate = options.learning_rate or self.optimisation.learning_rate or min(0.1 / width, 3e-3)
+        batch_size = options.batch_size or self.batch_size
+        if batch_size < team.size():
+            raise LandgaugeError(f"A batch of {batch_size} cannot be shared by {team.size()}. Raise --batch-size.")
+        return replace(self, optimisation=replace(self.optimisation, learning_rate=rate), batch_size=batch_size)
+
+
+def sensing_of(archive: Archive, statistics: BandStatistics, *, paper: bool) -> Sensing:
+    deviation = np.where(statistics.deviation > 1e-6 * np.abs(statistics.mean), statistics.deviation, 1)
+    stated = archive.description.model_dump()
+    return Sensing(**stated, mean=tuple(statistics.mean.tolist()), deviation=tuple(deviation.tolist()), clipped=paper)
+
+
+def is_same_input(sensing: Sensing, archive: Archive) -> bool:
+    stated = archive.description
+    with suppress(LandgaugeError):
+        own = stated.model_validate(sensing.model_dump())
+        return stated.positions_in(own.bands, own.unit, "", "") == list(range(len(own.bands)))
+    return False
+
+
+def spec_of(backbone: str, sensing: Sensing) -> EncoderSpec:
+    """From `name`, or `name:option=value,option=value`."""
+    name, _, listed = backbone.partition(":")
+    options: dict[str, Any] = {}
+    for key, _, value in (entry.partition("=") for entry in filter(None, listed.split(","))):
+        options[key.strip()] = value.strip()
+        with suppress(ValueError):
+            options[key.strip()] = parsed if isinstance(parsed := json.loads(value), int | float) else value
+    wavelengths = tuple(band.wavelength_nm for band in sensing.bands if band.wavelength_nm)
+    return EncoderSpec(
+        name=name.strip(),
+        bands=len(sensing.bands),
+        wavelengths_nm=wavelengths if len(wavelengths) == len(sensing.bands) else None,
+        image_size=sensing.size,
+        pixel_size_m=sensing.resolution,
+        options=options,
+    )
+
+
+@dataclass(frozen=True)
+class Job:
+    network: nn.Module
+    batches: Dataset[Any]
+    loss: Callable[[nn.Module, Any], torch.Tensor]
+    scores: Callable[[nn.Module], dict[str, Any]]
+    badness: Callable[[dict[str, Any]], float]
+    samples: int
+    """In an epoch."""
+    ground: Mapping[str, np.ndarray]
+    loads_in_workers: bool = True
+
+
+def fit(job: Job, description: Described, schedule: Schedule, options: Options, device: torch.device) -> Described:
+    """Train, resuming if there is a checkpoint of this very run, and save the model."""
+    epoch_steps = math.ceil(job.samples / schedule.batch_size)
+    has_budget = options.minutes or options.steps or options.epochs
+    epochs = options.epochs or (None if options.steps else schedule.epochs) or _MOST_EPOCHS
+    minutes = options.minutes if has_budget else schedule.optimisation.default_minutes
+    budget = Budget(options.steps or epochs * epoch_steps, epoch_steps, 60 * (minutes or math.inf), options.started)
+    settings = {
+        "schedule": asdict(schedule),
+        "seed": options.seed,
+        "freeze": bool(options.freeze),
+        **description.training,
+    }
+    if options.encoder:
+        settings |= {"encoder": options.encoder.name, "encoder_sha256": checksum(options.encoder)}
+    identity = hashlib.sha256(f"{description.model_dump_json()}{settings}{minutes}{budget.steps}".encode())
+    for rows in job.ground.values():
+        identity.update(rows.tobytes())
+    checkpoint = Checkpoint(Checkpoint.path_for(options.output), identity.hexdigest())
+    resume = checkpoint.is_resumable(overwrite=options.overwrite)
+
+    def validate(network: nn.Module) -> float:
+        return job.badness(job.scores(network))
+
+    trainer = Trainer(job.network, job.batches, job.loss, validate, schedule.optimisation, device, options.seed)
+    progress = trainer.run(budget, checkpoint, resume=resume, loads_in_workers=job.loads_in_workers)
+    record = {"landgauge": __version__, **settings, "samples": job.samples, "steps": progress.step}
+    record |= {"best_step": progress.best_step, "resumed": resume, "loading_share": progress.loading_share}
+    trained = description.model_copy(update={"training": record, "validation": job.scores(job.network)})
+    if team.rank() == 0:
+        ground = {GROUND + stage: torch.from_numpy(rows) for stage, rows in job.ground.items()}
+        save_model(options.output, job.network, trained, ground)
+        checkpoint.path.unlink(missing_ok=True)
+    return trained

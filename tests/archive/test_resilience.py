@@ -1,0 +1,120 @@
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, LocalCluster
+
+import landgauge
+from landgauge import LandgaugeError
+from tests.archive.scenes import contents, ingest, scene
+from tests.rasters import flat, read, write, write_scene
+
+
+def overlapping(folder, days):
+    folder.mkdir()
+    return [
+        scene(folder, f"{name}_2020-06-{day:02}", shape=(16, 24), col=col, value=1000 + day + col)
+        for day in range(1, days + 1)
+        for name, col in (("a", 0), ("b", 20))
+    ]
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_run_that_stops_at_any_step_is_finished_by_the_next(tmp_path, monkeypatch):
+    scenes = overlapping(tmp_path / "in", 2)
+    expected = contents(ingest(scenes, tmp_path / "whole").root)
+    for last in count():
+        steps = count()
+
+        def dying(method, steps=steps, last=last):
+            def step(*arguments, **options):
+                if next(steps) >= last:  # from then on nothing is tidied up either
+                    raise Killed
+                return method(*arguments, **options)
+
+            return step
+
+        with monkeypatch.context() as patched:
+            for name in ("replace", "unlink"):
+                patched.setattr(Path, name, dying(getattr(Path, name)))
+            patched.setattr("shutil.rmtree", dying(shutil.rmtree))
+            try:
+                ingest(scenes, tmp_path / str(last))
+                break
+            except Killed:
+                pass
+        assert contents(ingest(scenes, tmp_path / str(last)).root) == expected, last
+    assert last > 20
+
+
+def test_two_processes_lose_nothing(tmp_path):
+    scenes = overlapping(tmp_path / "in", 12)
+    command = [sys.executable, "-m", "landgauge", "ingest", "--size", "16", "-o", tmp_path / "archive"]
+    processes = [subprocess.Popen([*command, *part], stdout=subprocess.DEVNULL) for part in (scenes[::2], scenes[1::2])]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert visible(tmp_path / "archive") == visible(ingest(scenes, tmp_path / "alone").root)
+
+
+def visible(folder):
+    return {name: content for name, content in contents(folder).items() if not name.startswith(".")}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as started,
+        Client(started, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def kill_a_worker_once(cluster, started):
+    def watch():
+        while not started():
+            time.sleep(0.005)
+        psutil.Process(victim).kill()
+        killed.set()
+
+    victim, killed = min(cluster.run(os.getpid).values()), threading.Event()
+    threading.Thread(target=watch, daemon=True).start()
+    return killed
+
+
+def test_ingest_on_a_cluster_that_loses_a_worker(tmp_path, cluster):
+    scenes = overlapping(tmp_path / "in", 20)
+    killed = kill_a_worker_once(cluster, lambda: len(list(tmp_path.glob("archive/.ingest/days/*.json"))) > 3)
+    ingest(scenes, tmp_path / "archive", scheduler=cluster.scheduler.address)
+    assert killed.is_set()
+    assert visible(tmp_path / "archive") == visible(ingest(scenes, tmp_path / "alone").root)
+
+
+def test_map_on_a_cluster_that_loses_a_worker(tmp_path, cluster):
+    values = np.random.default_rng(0).integers(1, 5000, (4, 1500, 1500), "uint16")
+    source = write_scene(tmp_path / "scene.tif", values, tiled=True)
+    landgauge.map(source, tmp_path / "here.tif", variables="ndvi")
+    cluster.wait_for_workers(2)
+    killed = kill_a_worker_once(cluster, lambda: any(tmp_path.glob(".there*")))
+    landgauge.map(source, tmp_path / "there.tif", variables="ndvi", scheduler=cluster.scheduler.address)
+    assert killed.is_set()
+    np.testing.assert_array_equal(read(tmp_path / "there.tif")["ndvi"], read(tmp_path / "here.tif")["ndvi"])
+
+
+def test_a_model_and_the_check_of_heights_work_on_a_cluster(tmp_path, cluster, site, model):
+    for name, scheduler in (("here", None), ("there", cluster.scheduler.address)):
+        landgauge.map(site / "scene.tif", tmp_path / f"{name}.tif", model=model, scheduler=scheduler)
+    np.testing.assert_allclose(read(tmp_path / "there.tif")["height"], read(tmp_path / "here.tif")["height"], atol=1e-3)
+    centimetres = write(tmp_path / "heights.tif", flat(2000))
+    with pytest.raises(LandgaugeError, match="cannot be canopy heights"):
+        landgauge.map(write_scene(tmp_path / "a.tif"), tmp_path / "b.tif", height=centimetres, scheduler=scheduler)
