@@ -1,5 +1,6 @@
 """The label pixel under the centre of each pixel of a cell, as `gdalwarp -r near -et 0` finds it."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -54,19 +55,17 @@ class Projection:
         return _picks(np.floor(rows), np.floor(cols), grid, Window(0, 0, size, size))
 
 
-def paint(codes: np.ndarray, fill: float, file: RasterFile, picks: list[Picks], fills: tuple[int, ...] = ()) -> None:
+def paint(codes: np.ndarray, fill: float, file: RasterFile, picks: list[Picks], fills: Collection[float]) -> None:
     """Put a file's labels wherever a cell still holds `fill`, so that one tile's fill never covers another's."""
-    header = file.header
-    nodata = header.bands[0].nodata
     for part, window, places, inside in picks:
         values = file.read([1], window).ravel().take(places)
         target = part.view(codes, Window(0, 0, *codes.shape))
         usable = target == fill if inside is None else inside & (target == fill)
-        for code in {*fills, nodata} - {None, fill}:
+        for code in set(fills) - {fill}:
             usable &= values != code
         if values.dtype.kind == "f":
             usable &= np.abs(values) < 2**31
-        if header.has_mask_band:
+        if file.header.has_mask_band:
             with file.dataset() as source:
                 usable &= source.read_masks(1, window=window.ranges).ravel().take(places) > 0
         np.copyto(target, values, where=usable, casting="unsafe")

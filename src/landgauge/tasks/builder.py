@@ -28,7 +28,7 @@ from landgauge.tasks.settings import Samples, SplitOptions, assign_splits
 from landgauge.tasks.sources import Label, Source
 from landgauge.tasks.stamps import Stamp, spelled
 
-_CELLS_AT_ONCE = 32
+_CELLS_AT_ONCE, _MANY_CLASSES = 32, 50
 
 
 class Draft(NamedTuple):
@@ -214,6 +214,8 @@ class Builder:
             codes = legend.mask_classes(found, source.name)
         else:
             codes = {source.names.get(code, str(code)): [code] for code in sorted(found)}
+            if len(codes) > _MANY_CLASSES and not source.names:
+                self.notes.append(f"{len(codes)} codes are taken as classes. For measurements, pass --kind regression.")
             if suspect := sorted(found & {0, 255, -9999} if not source.names else ()):
                 self.notes.append(
                     f"The code {suspect[0]} is taken as a class. If it is fill, name it ignore in --classes."

@@ -10,6 +10,7 @@ from landgauge.vector.tables import Row, Table, read_tables, words
 
 _CODE = ("value", "code", "class code", "class value", "pixel value", "class id", "gridcode", "dn", "id", "class")
 _NAME = ("name", "class name", "class names", "classname", "label", "class", "category", "land cover", "description")
+_YES, _NO = ("yes", "y", "true", "1", "x"), ("no", "n", "false", "0", "")
 _LEFT_OUT = ("ignore", "ignored", "unlabelled", "unlabeled", "nodata", "no data", "fill")
 
 
@@ -18,7 +19,7 @@ class ClassTable:
     source: str
     classes: dict[str, list[int]]
     """Rows that share a name are one class."""
-    ignored: list[int]
+    ignored: dict[str, list[int]]
     colours: dict[int, Colour]
 
 
@@ -32,23 +33,27 @@ def read_class_table(path: Path) -> ClassTable:
     code_column, name_column = _columns(table.headings) or (0, 1)
     names: dict[int, str] = {}
     spellings: dict[str, str] = {}
-    colours = {}
+    colours, left_out = {}, set()
     for row, number in zip(table.rows, table.numbers(code_column), strict=True):
         if not number.is_integer() or abs(number) >= 2**53:
             raise table.error(row, code_column, "which is not a class code. Write a whole number")
         if not (name := " ".join(row.text(name_column).split())):
             raise table.error(row, name_column, "so the class has no name. Name it, or write ignore to leave it out")
-        if "\ufffd" in name:
-            raise table.error(row, name_column, "which is not UTF-8 text. Save the table as CSV UTF-8")
+        if re.search(r"[\ufffd\x00-\x1f]", name):
+            raise table.error(row, name_column, "which is not plain UTF-8 text. Save the table as CSV UTF-8")
         name = spellings.setdefault(name.casefold(), name)
         if names.setdefault(int(number), name) != name:
             raise table.error(row, code_column, f"which is already {names[int(number)]!r}. Give each code one row")
+        if is_left_out(name) or _is_marked(table, row):
+            left_out.add(name)
         if colour := _colour(table, row):
             colours[int(number)] = colour
     classes: dict[str, list[int]] = {}
     for code, name in sorted(names.items()):
         classes.setdefault(name, []).append(code)
-    ignored = [code for name in list(classes) if is_left_out(name) for code in classes.pop(name)]
+    ignored = {name: classes.pop(name) for name in left_out}
+    if not classes:
+        raise LandgaugeError(f"{path} leaves out every class. Name those that are to be learned.")
     return ClassTable(str(path), classes, ignored, colours)
 
 
@@ -65,6 +70,14 @@ def _columns(headings: list[str]) -> tuple[int, int] | None:
     code = _column(headings, _CODE)
     name = _column(headings, _NAME, code)
     return None if code is None or name is None else (code, name)
+
+
+def _is_marked(table: Table, row: Row) -> bool:
+    if (column := _column(table.headings, ("ignore", "ignored"))) is None:
+        return False
+    if (mark := row.text(column).lower()) not in (*_YES, *_NO):
+        raise table.error(row, column, "which is neither yes nor no. Write yes to leave the class out")
+    return mark in _YES
 
 
 def _colour(table: Table, row: Row) -> Colour | None:

@@ -77,7 +77,8 @@ class Rule:
         if self.product and self.product.event_epoch:
             last_mapped = stamp[0][0].year if stamp else dt.MAXYEAR
             return self.product.event_epoch <= before.year < after.year - 1 <= last_mapped
-        return self._fits(stamp[:1], before) and self._fits(stamp[1:], after)
+        encloses = not stamp or (before <= stamp[0][1] and after >= stamp[1][0])
+        return encloses and self._fits(stamp[:1], before) and self._fits(stamp[1:], after)
 
 
 def is_day(stamp: Stamp) -> bool:
@@ -106,7 +107,7 @@ def settle_times(
             f"Cannot tell which year {name} describes, and the imagery is of {span(years)}. "
             f"Put one year or date in each file's name, pass --year{timeless}."
         )
-    notes.append(f"{name} names no year, so it is taken to be of {years[0]}, like all the imagery.")
+    notes.append(f"{name} names no single year, so it is taken to be of {years[0]}, like all the imagery.")
     return [(whole_year(years[0]),)] * len(known)
 
 

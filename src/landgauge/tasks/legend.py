@@ -2,6 +2,7 @@
 
 import colorsys
 import datetime as dt
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,12 @@ from landgauge.tasks.description import IGNORE, Colour, LabelClass
 from landgauge.tasks.products import Codes, Product
 from landgauge.vector.tables import words
 
+_DISTINCT = (  # Tableau's twenty, dark ones first
+    *("1f77b4", "ff7f0e", "2ca02c", "d62728", "9467bd", "8c564b", "e377c2", "7f7f7f", "bcbd22", "17becf"),
+    *("aec7e8", "ffbb78", "98df8a", "ff9896", "c5b0d5", "c49c94", "f7b6d2", "c7c7c7", "dbdb8d", "9edae5"),
+)
 _GOLDEN_TURN = 0.381966
+_UNCHANGED = re.compile(r"un|no[nt]?\b|no ?change|stable|same|false|background")
 _CHANGED = ("change", "changed", "loss", "yes", "true")
 
 
@@ -37,7 +43,7 @@ def product_classes(product: Product, horizon: str, found: Collection[int], sour
 
 def table_classes(table: ClassTable, found: Collection[int], source: object) -> Codes:
     """An unlisted 0 is the fill that rasterising leaves."""
-    if unknown := set(found).difference([0], table.ignored, *table.classes.values()):
+    if unknown := set(found).difference([0], *table.ignored.values(), *table.classes.values()):
         raise LandgaugeError(
             f"{source} holds {_listed(unknown)}, which {table.source} does not list. Add a row for each code; "
             "the name ignore leaves it out."
@@ -62,7 +68,14 @@ def unchanged_first(classes: Codes, source: object) -> Codes:
             f"A change task needs two classes, but {source} gives {len(classes)} ({', '.join(classes)[:200]}). "
             "Label both changed and unchanged ground, and name each code unchanged, changed or ignore in --classes."
         )
-    return dict(sorted(classes.items(), key=lambda item: words(item[0]) in _CHANGED))
+    ranks = {name: (words(name) in _CHANGED) - bool(_UNCHANGED.match(words(name))) for name in classes}
+    if len(set(ranks.values())) == 1:
+        ranks = {name: 0 not in codes for name, codes in classes.items()}
+    if len(set(ranks.values())) == 1:
+        raise LandgaugeError(
+            f"Cannot tell which of {' and '.join(classes)} is the change in {source}. Name them changed and unchanged."
+        )
+    return {name: classes[name] for name in sorted(classes, key=ranks.__getitem__)}
 
 
 def indexed(codes: np.ndarray, classes: Sequence[LabelClass]) -> np.ndarray:
@@ -81,8 +94,10 @@ def change_between(events: np.ndarray, epoch: int, dates: Sequence[dt.date], *, 
 
 
 def _hue(place: int) -> Colour:
-    shade = colorsys.hsv_to_rgb((0.58 + place * _GOLDEN_TURN) % 1, (0.75, 0.5, 0.9)[place % 3], (0.9, 0.65)[place % 2])
-    red, green, blue = (round(255 * part) for part in shade)
+    if place < len(_DISTINCT):
+        red, green, blue = bytes.fromhex(_DISTINCT[place])
+    else:
+        red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(place * _GOLDEN_TURN % 1, 0.7, 0.8))
     return red, green, blue
 
 

@@ -109,12 +109,12 @@ class PolygonLabels:
         if all(map(_INTEGER.fullmatch, found)):
             return {text: [int(word) for word in each] for text, each in lists.items()}
         if table:
-            codes = {name.casefold(): members[0] for name, members in table.classes.items()}
+            codes = {name.casefold(): members[0] for name, members in (table.classes | table.ignored).items()}
             codes |= {word: int(word) for word in found if _INTEGER.fullmatch(word)}
             if unknown := [word for word in found if word.casefold() not in codes and not is_left_out(word)]:
                 raise LandgaugeError(
                     f"{self.name} holds the class {unknown[0]!r}, which {table.source} does not list. Add a row for "
-                    "it, or rename it ignore in the polygons."
+                    "it; yes in a column named ignore leaves it out."
                 )
         else:
             spellings = {word.casefold(): word for word in found if not is_left_out(word)}

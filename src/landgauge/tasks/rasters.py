@@ -23,9 +23,12 @@ class RasterLabels:
     def __init__(self, paths: Sequence[Path], ground: Ground, kind: Kind | None, product: Product | None) -> None:
         self.name = named(paths)
         self.names: Mapping[int, str] = {}
-        self._ground, self._files = ground, [RasterFile(path) for path in paths]
+        self._ground, self._files = ground, [RasterFile(path.as_posix()) for path in paths]
         self._fills = product.fill if product else ()
         bands = [file.header.bands[0] for file in self._files]
+        # Exports of forest loss declare 0 as nodata, though it means no loss.
+        meant = {code for codes in product.classes.values() for code in codes} if product else set()
+        self._nodata = [[] if band.nodata is None or band.nodata in meant else [band.nodata] for band in bands]
         for file in self._files:
             require_georeferencing(file.grid, file)
             if not product and (count := sum(not band.is_alpha for band in file.header.bands)) > 1:
@@ -48,7 +51,7 @@ class RasterLabels:
                 "classes, resample them again by nearest neighbour."
             )
         self.kind: Kind = kind or ("regression" if fractional else "segmentation")
-        self.fill = np.nan if self.kind == "regression" else self._choose_fill({band.nodata for band in bands})
+        self.fill = np.nan if self.kind == "regression" else self._choose_fill()
 
     def read(self, cell: int, layers: Sequence[Sequence[int]]) -> Iterator[Label]:
         shape = (self._ground.cells.size,) * 2
@@ -62,7 +65,7 @@ class RasterLabels:
                     continue
                 if first not in picks:
                     picks[first] = self._projections[first].picks(cell, file.grid)
-                paint(values, self.fill, file, picks[first], self._fills)
+                paint(values, self.fill, file, picks[first], [*self._fills, *self._nodata[part]])
             yield counted(values, self.fill)
 
     def extent(self) -> str:
@@ -80,13 +83,13 @@ class RasterLabels:
                 reach[firsts[grid]], self._projections[firsts[grid]] = np.unique(cells[hit == place]), projection
         self.reach = [reach[first] for first in self._first_on_grid]
 
-    def _choose_fill(self, declared: set[float | None]) -> int:
+    def _choose_fill(self) -> int:
         """The labels keep their type where it has a code to spare for fill."""
         if self._dtype.kind == "f":
             self._dtype = np.dtype(np.int32)
         limits = np.iinfo(self._dtype)
-        for code in (*(declared if len(declared) == 1 else ()), *self._fills):
-            if code is not None and limits.min <= code <= limits.max and code == int(code):
+        for code in (*set(self._nodata[0]).intersection(*self._nodata), *self._fills):
+            if limits.min <= code <= limits.max and code == int(code):
                 return int(code)
         self._dtype = np.dtype(np.int64) if self._dtype.itemsize > 4 else np.promote_types(self._dtype, np.int16)
         return int(np.iinfo(self._dtype).min)

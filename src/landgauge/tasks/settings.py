@@ -42,7 +42,7 @@ def assign_splits(
     ground: Ground, swaths: np.ndarray, samples: Samples, options: SplitOptions, source: object, notes: list[str]
 ) -> tuple[np.ndarray, Separation]:
     """Each sample's split, or else why it is dropped."""
-    product, side = options.product, ground.cells.side_m
+    product, side = None if options.test_area else options.product, ground.cells.side_m
     late = samples.years > ((product and product.last_training_year) or np.inf)
     shifts_in_time = bool(late.any() and not late.all())
     if product and product.last_training_year and not shifts_in_time:
@@ -91,7 +91,9 @@ def assign_splits(
         names[DISTANT] = ["ood_space_test", "ood_all_test"]
     splits = np.array([names[place] for place in sorted(names)])[division.places[samples.cells] - UNUSED, late * 1]
     if product and (start == DISTANT).any():
-        splits[~np.isin(samples.regions, product.training_regions + product.distant_regions)] = OTHER_REGION
+        splits = np.where(
+            np.isin(samples.regions, product.training_regions + product.distant_regions), splits, OTHER_REGION
+        )
     if shifts_in_time and (empty := sorted({"ood_temp_test", "ood_space_test", "ood_all_test"} - set(splits))):
         notes.append(f"There is no {' or '.join(empty)}: the archive has no imagery of that ground and time.")
     return splits, Separation(

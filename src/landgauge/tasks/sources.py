@@ -2,6 +2,7 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -80,7 +81,8 @@ def find_labels(labels: parsing.SomePaths, product: Product | None) -> list[Path
     files: list[Path] = []
     for given in parsing.paths(labels):
         for path in [given] if split_layer(str(given))[1] else parsing.expanded(given):
-            files += _inside(path) if path.is_dir() and not is_vector(path) else [path]
+            for file in _inside(path) if path.is_dir() and not is_vector(path) else [path]:
+                files += _zipped_rasters(file) or [file]
     if not files:
         raise LandgaugeError("--labels names no file. Give label rasters or polygons.")
     if product and product.other_layers:
@@ -100,7 +102,19 @@ def _inside(folder: Path) -> list[Path]:
     visible = [
         path for path in sorted(folder.rglob("*")) if not any(part[0] == "." for part in path.relative_to(folder).parts)
     ]
-    for suffixes in (RASTER_SUFFIXES, set(_VECTOR_SUFFIXES) - {".json", ".zip"}):
+    for suffixes in (RASTER_SUFFIXES, set(_VECTOR_SUFFIXES) - {".json", ".zip"}, (".zip",)):
         if found := [path for path in visible if path.suffix.lower() in suffixes]:
             return found
-    raise LandgaugeError(f"{folder} holds no label raster or vector file. Check the path, and unpack any zip.")
+    raise LandgaugeError(f"{folder} holds no label raster or vector file. Check the path.")
+
+
+def _zipped_rasters(path: Path) -> list[Path]:
+    if path.suffix.lower() != ".zip":
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [Path(name) for name in sorted(archive.namelist())]
+    except zipfile.BadZipFile as error:
+        raise LandgaugeError(f"{path} is truncated or is not a zip. Download it again.") from error
+    rasters = [each for each in members if each.suffix.lower() in RASTER_SUFFIXES and not each.name.startswith(".")]
+    return [Path(f"/vsizip/{{{path.absolute()}}}", each) for each in rasters]
