@@ -1,0 +1,150 @@
+"""Running trials. Each run leaves a small record under its key, and nothing that has one is done again."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.description import checksum
+from landgauge.models.storage import load_model, load_series_model
+from landgauge.outputs import atomic
+from landgauge.training.plans.keys import digest
+from landgauge.training.plans.plan import Command, Settings
+from landgauge.training.plans.trials import Trial
+from landgauge.training.task_scores import HEADLINE
+
+Record = dict[str, Any]
+LOWER_IS_BETTER = ("mae", "parameters", "seconds")
+
+
+@dataclass(frozen=True)
+class Run:
+    trial: Trial
+    rate: float | None
+    seed: int
+    path: Path
+    """Of its record."""
+
+    @property
+    def model(self) -> Path:
+        return self.path.with_suffix(".safetensors")
+
+    def record(self) -> Record:
+        """Empty until the run has trained or failed."""
+        try:
+            return json.loads(self.path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def __str__(self) -> str:
+        return f"{self.trial}, seed {self.seed}" + (f", rate {self.rate:g}" if self.rate else "")
+
+
+def criterion(trial: Trial) -> str:
+    """The validation score that chooses the rate, as it chooses the checkpoint."""
+    return "micro_map" if trial.paper and trial.kind == "multilabel" else HEADLINE.get(trial.kind, "mae")
+
+
+@dataclass(frozen=True)
+class Runs:
+    folder: Path
+    keys: Mapping[Trial, str]
+
+    def sweep(self, trial: Trial) -> list[Run]:
+        return [self._run(trial, rate, trial.seeds[0]) for rate in trial.rates]
+
+    def chosen(self, trial: Trial) -> list[Run]:
+        """One for each seed at the rate that validated best; none while the sweep is unfinished."""
+        rate = trial.rates[0]
+        if trial.rates[1:]:
+            records = {run.rate: run.record() for run in self.sweep(trial)}
+            scores = {at: each["validation"][criterion(trial)] for at, each in records.items() if "validation" in each}
+            if not (scores and all(records.values())):
+                return []
+            rate = (min if criterion(trial) in LOWER_IS_BETTER else max)(scores, key=scores.__getitem__)
+        return [self._run(trial, rate, seed) for seed in trial.seeds]
+
+    def every(self, trial: Trial) -> list[Run]:
+        return list(dict.fromkeys(self.sweep(trial) + self.chosen(trial)))
+
+    def shares(self) -> Iterator[tuple[Trial, list[int]]]:
+        """What shards divide. The seeds of a sweep stay together, since they wait for its choice."""
+        for trial in self.keys:
+            yield from [(trial, trial.seeds)] if trial.rates[1:] else ((trial, [seed]) for seed in trial.seeds)
+
+    def _run(self, trial: Trial, rate: float | None, seed: int) -> Run:
+        return Run(trial, rate, seed, self.folder / f"{digest(self.keys[trial], rate, seed)[:20]}.json")
+
+
+@dataclass
+class Runner:
+    runs: Runs
+    train: Command
+    evaluate: Command
+    device: str | None
+    trained: int = 0
+
+    def complete(self, trial: Trial, seeds: list[int]) -> None:
+        for run in self.runs.sweep(trial) if trial.rates[1:] else ():
+            self._advance(run, "validation", self._train)
+        for run in self.runs.chosen(trial):
+            if run.seed in seeds and self._advance(run, "validation", self._train):
+                self._advance(run, "test", self._test)
+
+    def _advance(self, run: Run, part: str, step: Callable[[Run], Record]) -> bool:
+        """Add a part to the run's record, or else the error, which the next attempt clears."""
+        with FileLock(run.path.with_suffix(".lock")):
+            record = run.record()
+            if part not in record:
+                record.pop("error", None)
+                try:
+                    record |= step(run)
+                except Exception as error:  # a plug-in's fault, or a full GPU, must not cost the other runs
+                    record["error"] = str(error) if isinstance(error, LandgaugeError) else repr(error)
+                with atomic(run.path) as scratch:
+                    scratch.write_text(json.dumps({"run": str(run), **record}, indent=1))
+        return part in record
+
+    def _train(self, run: Run) -> Record:
+        if sys.stderr.isatty():
+            print(run, file=sys.stderr)
+        settings = run.trial.settings | {"seed": run.seed, "learning_rate": run.rate}
+        result = self._call(self.train, settings | {"output": run.model, "overwrite": True})
+        self.trained += 1
+        task = run.trial.task
+        network, description = load_series_model(run.model) if task else load_model(run.model)
+        return {
+            "validation": result["validation"][task.description.name if task else "height"],
+            "backbone": result["backbone"] if task else description.model_dump()["architecture"]["backbone"],
+            "weights": _weights(settings, result.get("start")),
+            "parameters": sum(parameter.numel() for parameter in network.parameters()),
+            **{key: result.get(key) for key in ("temporal", "steps", "seconds", "notes")},
+        }
+
+    def _test(self, run: Run) -> Record:
+        again = {} if run.model.exists() else self._train(run)
+        settings = run.trial.settings | {"model": run.model}
+        if run.trial.task:
+            result = self._call(self.evaluate, settings)
+            scores = dict(zip(result["splits"], result["metrics"].values(), strict=True))
+        else:
+            result = self._call(self.evaluate, settings | {key: settings[f"test_{key}"] for key in ("image", "height")})
+            scores = {"test": result["metrics"]["height"]}
+        return again | {"test": scores, "overlap": result.get("overlap", {}), "test_notes": result["notes"]}
+
+    def _call(self, command: Command, settings: Settings) -> Record:
+        taken = inspect.signature(command).parameters
+        return command(**{key: value for key, value in settings.items() if key in taken}, device=self.device)
+
+
+def _weights(settings: Settings, start: str | None) -> str:
+    source = settings.get("encoder") or settings.get("weights")
+    if isinstance(source, Path):
+        return f"{source.name} (SHA-256 {checksum(source)[:12]})"
+    return source or start or ("published weights" if settings.get("pretrained", True) else "scratch")

@@ -1,0 +1,161 @@
+"""A plan spread out into trials, all of them checked before any is run."""
+
+import re
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from itertools import product
+from pathlib import Path
+
+import timm
+
+from landgauge import parsing
+from landgauge.archive.archive import Archive
+from landgauge.errors import LandgaugeError
+from landgauge.models.encoders.base import Encoder
+from landgauge.models.encoders.registry import build_encoder
+from landgauge.models.series_description import EncoderDescription, Sensing, read_ground, read_series_description
+from landgauge.models.temporal import BUILT_IN, ENTRY_POINTS
+from landgauge.tasks.task import Task
+from landgauge.training.datasets import frames_of
+from landgauge.training.finetuning import DEFAULT_BACKBONE, PAPER_BACKBONE
+from landgauge.training.options import Options
+from landgauge.training.plans.plan import HEIGHT_DATA, SWEPT, Plan, Settings, located, require_known, within
+from landgauge.training.seen import require_unseen_future
+from landgauge.training.series_run import spec_of
+
+MOST_RUNS = 2000
+PAPER_RATES = [1e-5, 3e-5, 5e-5, 8e-5, 1e-4]  # appendix G
+_HUB_NAME = re.compile(r"(\w[\w-]*)/(?![\w.-]+\.(safetensors|pth?|bin|ckpt)$)[\w.-]+(/.+\.safetensors)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One model on one task, with one temporal setting and number of frames: a cell of the table."""
+
+    task_name: str
+    model_name: str
+    table: str
+    task: Task | None
+    """None for heights."""
+    settings: Settings
+    rates: list[float | None]
+    seeds: list[int]
+
+    @property
+    def label(self) -> str:
+        temporal = self.settings.get("temporal", "")
+        return self.model_name if self.model_name.endswith(temporal) else f"{self.model_name} {temporal}"
+
+    @property
+    def kind(self) -> str:
+        return self.task.description.kind if self.task else "height"
+
+    @property
+    def paper(self) -> bool:
+        return self.settings["preset"] == "paper"
+
+    def __str__(self) -> str:
+        frames = f", T={self.settings['frames']}" if "frames" in self.settings else ""
+        return f"{self.label} on {self.task_name}{frames}"
+
+
+def spread(plan: Plan) -> list[Trial]:
+    """A task's settings override the plan's, and a model's override both."""
+    trials: list[Trial] = []
+    opened: dict[tuple[Path, Path | None], Task] = {}
+    built: set[tuple[str, ...]] = set()
+    runs = 0
+    for (task_name, of_task), (model_name, of_model) in product(plan.tasks.items(), plan.models.items()):
+        if task_name not in of_model.get("tasks", plan.tasks):
+            continue
+        with within(plan.path, f"{model_name} on {task_name}"):
+            settings = _with_paths({"preset": "default"} | plan.shared | of_task | of_model, plan)
+            settings["preset"] = settings["preset"].lower()
+            settings.pop("tasks", None)
+            table, swept = settings.pop("table", ""), {key: settings.pop(key, None) for key in SWEPT}
+            task = None
+            if "task" in settings:
+                place = settings["task"], settings.get("archive")
+                task = opened[place] = opened.get(place) or Task(*place)
+            rates = swept["learning_rate"] or (PAPER_RATES if task and settings["preset"] == "paper" else [None])
+            seeds, variants = swept["seeds"] or [0], _over_time(task, swept, of_task)
+            if (runs := runs + len(variants) * (len(rates) + len(seeds) - 1)) > MOST_RUNS:
+                raise LandgaugeError(f"This takes the plan past {MOST_RUNS} runs. Shorten its lists, or split it.")
+            options = Options.parse(settings | {"output": plan.path})
+            if task:
+                _check_task(task, settings)
+                _check_start(task, options, [each.get("temporal") for each in variants], built)
+            else:
+                _check_height_backbone(options)
+        trials += [Trial(task_name, model_name, table, task, settings | each, list(rates), seeds) for each in variants]
+    if twice := _repeated(trials):
+        raise LandgaugeError(f"{plan.path} runs {twice} twice. Rename one of the models.")
+    return trials
+
+
+def _repeated(trials: list[Trial]) -> str | None:
+    names = [str(trial) for trial in trials]
+    return next((name for name in names if names.count(name) > 1), None)
+
+
+def _with_paths(settings: Settings, plan: Plan) -> Settings:
+    folder, found = plan.path.absolute().parent, {}
+    for key in plan.path_keys & settings.keys():
+        value = settings[key]
+        if key == "weights" and (hub := _HUB_NAME.fullmatch(value)) and not (folder / hub[1]).exists():
+            continue
+        paths = [
+            path for each in (value if isinstance(value, list) else [value]) for path in located(str(each), folder)
+        ]
+        if len(paths) > 1 and key not in (*HEIGHT_DATA, "mask"):
+            raise LandgaugeError(f"{key} is {value!r}, which is {len(paths)} files. Name one.")
+        found[key] = paths if paths[1:] else paths[0]
+    return settings | found
+
+
+def _over_time(task: Task | None, swept: Settings, of_task: Settings) -> list[Settings]:
+    """Lists that a whole plan shares pass over the tasks that have no time axis."""
+    if not task or task.description.horizon in ("static", "change"):
+        if of_task.keys() & {"frames", "temporal"}:
+            raise LandgaugeError("frames and temporal are for short and long horizons. Leave them out of this task.")
+        return [{}]
+    for name in swept["temporal"] or ():
+        require_known(name, [*BUILT_IN, *entry_points(group=ENTRY_POINTS).names], "temporal module")
+    return [
+        {"frames": frames_of(task, frames), **({"temporal": name} if name else {})}
+        for name, frames in product(swept["temporal"] or [None], swept["frames"] or [None])
+    ]
+
+
+def _check_task(task: Task, settings: Settings) -> None:
+    asked = parsing.words(settings.get("split", ()))
+    if {"train", "val"} & set(asked):
+        raise LandgaugeError(f"split is {settings['split']!r}, on which the model is chosen. Name test splits only.")
+    for split in ("train", "val", *(asked or ["test"])):
+        require_known(split, task.splits, "split")
+
+
+def _check_start(task: Task, options: Options, temporal: list[str | None], built: set[tuple[str, ...]]) -> None:
+    source = read_series_description(options.encoder) if options.encoder else None
+    if "pretrained" in temporal and not (isinstance(source, EncoderDescription) and source.temporal):
+        raise LandgaugeError("temporal is pretrained. Give this model an encoder from `pretrain --stage temporal`.")
+    backbone = options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE)
+    spec = spec_of(backbone, _sensing(task.archive), paper=options.paper)
+    if source and options.encoder:
+        require_unseen_future(read_ground(options.encoder), task, options.encoder)
+        spec = spec.model_copy(update={"name": source.encoder.name, "options": source.encoder.options})
+    if (start := (spec.model_dump_json(), f"{options.weights} {options.pretrained} {bool(source)}")) not in built:
+        built.add(start)
+        encoder = build_encoder(spec)
+        is_published = type(encoder).load_published is not Encoder.load_published
+        if not source and (options.weights or (options.pretrained and is_published)):
+            encoder.load_published(options.weights)
+
+
+def _sensing(archive: Archive) -> Sensing:
+    return Sensing(**archive.description.model_dump(), mean=(), deviation=(), clipped=False)
+
+
+def _check_height_backbone(options: Options) -> None:
+    if options.backbone and not timm.is_model(options.backbone):
+        require_known(options.backbone, timm.list_models(), "backbone")
