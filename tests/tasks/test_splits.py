@@ -164,3 +164,14 @@ def test_forest_loss_is_tested_on_other_continents(tmp_path, make):
     assert task.splits == ("train", "val", "test", "ood_test")
     assert {each.uid for each in task.samples("ood_test")} == {row["uid"] for row in swath(12)}
     assert task.description.dropped["outside the benchmark's regions"] == 4
+
+
+def test_of_two_sites_the_same_is_the_test_whatever_the_labels(tmp_path, make):
+    rows, tested = swath(0, 0, 5, 5) + swath(8, 0, 5, 5), []
+    for across in (0, 8):
+        cells = np.tile(stripes(1, 2), (5, 13))
+        cells[:16, 8 * across : 8 * across + 40] = 3  # a class that only one site could teach
+        task = make(write_labels(tmp_path / f"{across}.tif", cells, (1, 1)), rows)
+        tested.append({each.uid for each in task.samples("test")})
+    assert tested[0] == tested[1]
+    assert len(tested[0]) == 25

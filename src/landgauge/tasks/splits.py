@@ -58,7 +58,12 @@ class Splitter:
         excess = self._cost(common.places, start, shares) - self._cost(own.places, start, shares)
         # Whole swaths are not balanced by class, in the paper either.
         suits = excess <= _TOLERABLE_COST if common.cut else self._is_useful(common.places, shares, 0.4)
-        return replace(common, shared=True) if suits else own
+        if suits:
+            return replace(common, shared=True)
+        if TEST in shares and TEST not in common.cut and self._is_useful(common.places, {TEST: shares[TEST]}, 0.4):
+            # The test ground matters most, and can still be that of the other tasks.
+            return self._divide(np.where(common.places == TEST, TEST, start), {VAL: shares[VAL]}) or own
+        return own
 
     def cut_blocks(self, start: np.ndarray, shares: Shares) -> Division | None:
         pool = np.flatnonzero(self.present & (start == TRAIN))
