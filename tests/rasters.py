@@ -65,3 +65,8 @@ def square(col, row, width, height=None, size=10):
 def read(path):
     with rasterio.open(path) as source:
         return dict(zip(source.descriptions, source.read(), strict=True))
+
+
+def read_band(path):
+    with rasterio.open(path) as source:
+        return source.read(1)

@@ -131,8 +131,10 @@ def _map(file: RasterFile) -> dict[str, Any]:
 
 
 def _model(path: Path) -> dict[str, Any]:
-    from landgauge.models.description import read_description
+    from landgauge.models.description import model_kind, read_description
 
+    if model_kind(path) != "calculator":
+        return _series_model(path)
     description = read_description(path)
     split, inputs = description.split, description.inputs
     return {
@@ -150,6 +152,23 @@ def _model(path: Path) -> dict[str, Any]:
         "coefficients": description.coefficients,
         "training": description.training,
         "validation": description.validation,
+    }
+
+
+def _series_model(path: Path) -> dict[str, Any]:
+    from landgauge.models.series_description import read_ground, read_series_description
+
+    stated = read_series_description(path).model_dump(mode="json")
+    sensing, encoder = stated.pop("sensing"), stated.pop("encoder")
+    return stated | {
+        "kind": "model",
+        "role": stated["kind"],
+        "path": str(path),
+        "backbone": encoder["name"],
+        "backbone_options": encoder["options"],
+        **{key: sensing[key] for key in ("sensor", "unit", "size", "resolution")},
+        "bands": [band["name"] for band in sensing["bands"]],
+        "seen": {stage: len(rows) for stage, rows in read_ground(path).items()},
     }
 
 

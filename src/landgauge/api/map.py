@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from landgauge import parsing
-from landgauge.api.inputs import Dates, check_stated_scaling, scene_notes
+from landgauge.api.inputs import Dates, check_stated_scaling, refuse_options, scene_notes
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import BiomassOptions, require_overlap
 from landgauge.mapping.heights import HeightRaster
@@ -16,7 +16,7 @@ from landgauge.outputs import check_output
 from landgauge.physics.formula import parse_index
 from landgauge.raster.file import reading
 from landgauge.raster.grid import crs_name
-from landgauge.sensors.composite import CLOUD_BUFFER_M, Imagery, combine, select
+from landgauge.sensors.composite import CLOUD_BUFFER_M, Imagery, combine, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
@@ -24,8 +24,11 @@ from landgauge.sensors.scene import Scene
 if TYPE_CHECKING:
     from landgauge.vector.aoi import Outline
 
+MOST_PIXELS = 100_000_000_000
+_FOR_FORMULAS = ("variables", "index", "height_unit", "forest_type", "forest_codes", "allometry", "agb_a", "agb_b")
 _OTHER_FORMATS = (".png", ".jpg", ".jpeg", ".jp2", ".vrt", ".nc", ".gpkg", ".img", ".html", ".csv")
 _NOTABLY_UNFAMILIAR = 0.3
+_ANY_DATES = parsing.period("..")
 
 
 def map(
@@ -58,8 +61,11 @@ def map(
     scheduler: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write one GeoTIFF of indices and, given a `model` or a `height` raster, of height, biomass and carbon."""
-    target = parsing.path(output)
+    """Write one GeoTIFF of indices and, given a `model` or a `height` raster, of height, biomass and carbon.
+
+    The model of a task gives its classes or values instead.
+    """
+    given, target = dict(locals()), parsing.path(output)
     picture = target.parent / f"{target.stem}.png"
     if target.suffix.lower() in _OTHER_FORMATS:
         raise LandgaugeError(f"{target} would be a GeoTIFF. End its name in .tif; --preview adds a picture.")
@@ -74,12 +80,22 @@ def map(
         index = [f"{name}={formula}" for name, formula in index.items()]
     own = [parse_index(definition) for definition in ([index] if isinstance(index, str) else index or ())]
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
-    period = parsing.period(dates)
+    period, horizon = parsing.period(dates), _horizon_of(model)
+    if horizon:
+        refuse_options(map, given, (*_FOR_FORMULAS, "carbon_fraction", "cloud_buffer"), "the model of a task")
 
     with reading():
         opened = [overrides.apply(scenes)] if isinstance(scenes, Scene) else open_scenes(scenes, overrides)
         inputs = [path for scene in opened for path in scene.paths]
-        imagery, outline = _cut(select(opened, period), aoi, period, cloud_buffer)
+        imagery, outline = _cut(
+            select(opened, period), aoi, period if horizon in (None, "static") else _ANY_DATES, cloud_buffer
+        )
+        whole = outline.window if outline else imagery.grid.window
+        if whole.area > MOST_PIXELS:
+            raise LandgaugeError(
+                f"A map of {imagery} would be {whole.width} x {whole.height} pixels; the limit is "
+                f"{MOST_PIXELS:.0e}. Map distant scenes one by one, or pass --aoi."
+            )
         biomass = coefficients.resolve()
         biomass.require_overlap(imagery.grid, imagery)
         notes = scene_notes(imagery)
@@ -95,28 +111,33 @@ def map(
         ]
         for path in [target, picture] if preview else [target]:
             check_output(path, overwrite=overwrite, inputs=inputs)
-        if model:
-            source = _model_source(parsing.path(model), imagery, coefficients, device, precision, notes)
+        if model and horizon:
+            from landgauge.mapping.task_map import map_task
 
-        if biomass.fitted and source:
-            biomass.fitted.require_same_heights(source.tags, imagery.grid, allometry)
-
-        asked = None if variables is None else parsing.words(variables)
-        chosen, left_out = select_variables(imagery, asked, own, source.names if source else ())
-        if source and not any(variable.name in source.names for variable in chosen):
-            source = None
-        mapper = Mapper(imagery, chosen, source, outline)
-        check_stated_scaling(imagery, mapper.bands, overrides)
-        statistics = mapper.write(target, cog=cog, scheduler=scheduler)
+            how: dict[str, Any] = {name: given[name] for name in ("device", "precision", "cog", "scheduler")}
+            statistics = map_task(scenes_of(imagery), imagery.grid, outline, parsing.path(model), target, **how)
+        else:
+            if model:
+                source = _model_source(parsing.path(model), imagery, coefficients, device, precision, notes)
+            if biomass.fitted and source:
+                biomass.fitted.require_same_heights(source.tags, imagery.grid, allometry)
+            asked = None if variables is None else parsing.words(variables)
+            chosen, left_out = select_variables(imagery, asked, own, source.names if source else ())
+            notes += left_out
+            if source and not any(variable.name in source.names for variable in chosen):
+                source = None
+            mapper = Mapper(imagery, chosen, source, outline)
+            check_stated_scaling(imagery, mapper.bands, overrides)
+            statistics = mapper.write(target, cog=cog, scheduler=scheduler)
         if preview:
             from landgauge.mapping.picture import draw_map
 
             draw_map(target, picture, target.name)
 
-    grid = imagery.grid[mapper.window]
+    grid = imagery.grid[whole]
     if empty := [name for name, found in statistics.items() if not found.count]:
         notes.append(f"{', '.join(empty)}: no pixel is valid. The inputs are all cloud or nodata on this ground.")
-    if statistics.keys() & {"agb", "carbon"} and not (biomass.fitted or agb_a):
+    if source and statistics.keys() & {"agb", "carbon"} and not (biomass.fitted or agb_a):
         notes.append("Biomass and carbon rest on an uncalibrated formula. `landgauge calibrate` fits one to plots.")
     if (flags := statistics.get("unfamiliar")) and flags.total > _NOTABLY_UNFAMILIAR * flags.count:
         notes.append(
@@ -131,8 +152,22 @@ def map(
         "height": grid.height,
         "crs": crs_name(grid.crs),
         "statistics": {name: found.summary(grid.window.area) for name, found in statistics.items()},
-        "notes": notes + left_out,
+        "notes": notes,
     }
+
+
+def _horizon_of(model: parsing.SomePath | None) -> str | None:
+    """None unless the model learned from an archive."""
+    if not model:
+        return None
+    from landgauge.models.description import model_kind
+    from landgauge.models.series_description import TaskModelDescription, read_series_description
+
+    if model_kind(parsing.path(model)) == "calculator":
+        return None
+    if not isinstance(description := read_series_description(parsing.path(model)), TaskModelDescription):
+        raise LandgaugeError(f"{model} is a pretrained encoder, which maps nothing. Fine-tune it with `train --task`.")
+    return description.target.horizon
 
 
 def _cut(

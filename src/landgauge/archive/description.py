@@ -50,7 +50,7 @@ class ArchiveDescription(_Versioned):
         return CellGrid(self.size, self.resolution)
 
     def positions_in(self, bands: Sequence[ArchiveBand], unit: Unit, source: object, holder: object) -> list[int]:
-        """Where each of the archive's bands is among a scene's, which must be the same bands in the same unit."""
+        """Where each of the archive's bands is among a scene's, whose unit must be the same."""
         remedy = "Use scenes of one sensor and processing level, with the same --bands and --scale."
         if not unit.matches(self.unit):
             raise LandgaugeError(f"{source} is {unit}, but {holder} holds {self.unit} values. {remedy}")
@@ -59,8 +59,6 @@ class ArchiveDescription(_Versioned):
             if band.name not in places or not band.matches(bands[places[band.name]]):
                 has = f"has {bands[places[band.name]]}" if band.name in places else "has no such band"
                 raise LandgaugeError(f"{holder} holds the band {band}, and {source} {has}. {remedy}")
-        if len(bands) != len(self.bands):
-            raise LandgaugeError(f"{source} has {len(bands)} bands, but {holder} holds {len(self.bands)}. {remedy}")
         return [places[band.name] for band in self.bands]
 
 

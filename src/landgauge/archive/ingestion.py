@@ -80,6 +80,8 @@ class Ingestion:
     threads: int | None = None
     required: ArchiveDescription | None = None
     """The bands and unit that scenes must have, if not the first scene's."""
+    ground: Grid | None = None
+    """Cut only the cells around this grid, and all in its zone."""
 
     def __call__(self, source: Path | Scene) -> Outcome:
         """A scene, or all those in a zip or tar. A bad one is reported, but a full disk ends the run."""
@@ -111,8 +113,12 @@ class Ingestion:
             return Outcome()
         description = read_description(self.store.root) or self.required or self._describe(scene)
         own = self._contributor(scene, description)
-        epsg = zone_of(scene.grid)
+        epsg = zone_of(self.ground or scene.grid)
         covering = self.cells.covering(scene.grid, epsg, scene)
+        if self.ground and (wanted := covering.window_of(self.ground)):
+            if not (near := wanted.snapped(self.cells.size).padded(self.cells.size).intersection(covering.window)):
+                return Outcome()
+            covering = covering[near]
         if covering.window.area > MOST_CELLS * self.cells.size**2:
             raise LandgaugeError(f"{scene} would make over {MOST_CELLS:,} cells. Raise --size or --resolution.")
         with self.store.day(day, epsg) as ledger:
@@ -161,6 +167,10 @@ class Ingestion:
             description.positions_in(_stated_bands(scene), scene.unit, scene, holder),
             archived_bands(scene),
         )
+        if len(bands) > len(positions) and (scene.detectors or not self.required):
+            raise LandgaugeError(
+                f"{scene} has {len(bands)} bands, but {holder} holds {len(positions)}. Use scenes of one sensor."
+            )
         cutter = Cutter(scene, [bands[position] for position in positions], self.threads)
         first = scene.bands[0].file
         # A vendor's names are unique, so a product is known again wherever it is moved. A plain raster's are not.

@@ -29,6 +29,8 @@ def info(
 
 
 def _show_info(result: printing.Result) -> str:
+    if "role" in result:
+        return encoders.show_info(result)
     return {"archive": archives.show_info, "task": tasks.show_info}.get(result["kind"], printing.info)(result)
 
 

@@ -65,3 +65,16 @@ def show_scores(result: Result) -> str:
         classes = [{"class": label, **each} for label, each in scores.get("classes", {}).items()]
         blocks += [table([overall]), *([table(classes)] if classes else [])]
     return "\n\n".join(blocks)
+
+
+def show_info(result: Result) -> str:
+    target, temporal = result.get("target"), result["temporal"]
+    role = f"{target['kind']} model of {target['name']} ({target['horizon']} horizon)" if target else "encoder"
+    seen = ", ".join(f"{count:,} patches in {stage}" for stage, count in result["seen"].items())
+    return (
+        f"{result['path']}: {role}; {result['backbone']}, preset {result['preset']}, "
+        f"temporal module {temporal['name'] if temporal else 'none'}.\n"
+        f"Takes {len(result['bands'])} bands of {result['sensor']}, {result['unit']}, at {result['resolution']:g} m.\n"
+        f"Trained for {result['training']['steps']} steps; it has seen {seen}.\n"
+        + show_scores({"metrics": {result["role"]: result["validation"]}, "splits": ["val"]})
+    )

@@ -1,6 +1,6 @@
 """Imagery to a map file, block by block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from landgauge import __version__
-from landgauge.errors import LandgaugeError
 from landgauge.mapping.sources import Source
 from landgauge.physics.variables import CLEAR_COUNT, VARIABLES, Variable
 from landgauge.raster.cluster import placed
@@ -26,8 +25,34 @@ from landgauge.sensors.sampling import typical_value
 if TYPE_CHECKING:
     from landgauge.vector.aoi import Outline
 
-MOST_PIXELS = 100_000_000_000
 _BLOCK_PIXELS, _LONGEST_SIDE = 512 * 512, 1024
+
+
+def write_blocks(
+    path: Path,
+    container: Container,
+    whole: Window,
+    compute: Callable[[Window], tuple[list[np.ndarray], np.ndarray | None]],
+    block_shape: tuple[int, int],
+    *,
+    threads: int | None,
+    cog: bool,
+    scheduler: str | None,
+    verify: Callable[[Sequence[np.ndarray | None]], None] | None = None,
+) -> dict[str, Statistics]:
+    """`compute` gives the layers of a window of `whole`, and evidence on which `verify` may refuse the map."""
+    with placed(compute, scheduler) as where, write_map(path, container, cog=cog) as writer:
+
+        def work(block: Window) -> np.ndarray | None:
+            layers, found = where.work(Window(whole.row + block.row, whole.col + block.col, *block.shape))
+            writer.write(block, layers)
+            return found
+
+        blocks = container.grid.window.split(*block_shape)
+        evidence = list(run_blocks(work, blocks, label="Mapping", threads=where.threads or threads))
+        if verify:
+            verify(evidence)
+    return {band.name: found for band, found in zip(container.bands, writer.statistics, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -84,30 +109,21 @@ class Mapper:
 
     def write(self, path: Path, *, cog: bool = False, scheduler: str | None = None) -> dict[str, Statistics]:
         whole = self.window
-        if whole.area > MOST_PIXELS:
-            raise LandgaugeError(
-                f"A map of {self.imagery} would be {whole.width} x {whole.height} pixels; the limit is "
-                f"{MOST_PIXELS:.0e}. Map distant scenes one by one, or pass --aoi."
-            )
         bands = [MapBand(variable.name, variable.unit, {"long_name": variable.title}) for variable in self.outputs]
         container = Container(self.imagery.grid[whole], bands, self._tags())
-        with (
-            reading(self._cache_bytes()),
-            self.source.running() if self.source else nullcontext() as threads,
-            placed(self._block, scheduler) as where,
-            write_map(path, container, cog=cog) as writer,
-        ):
-
-            def work(block: Window) -> np.ndarray | None:
-                layers, found = where.work(Window(whole.row + block.row, whole.col + block.col, *block.shape))
-                writer.write(block, layers)
-                return found
-
-            blocks = container.grid.window.split(*self.block_shape)
-            evidence = list(run_blocks(work, blocks, label="Mapping", threads=where.threads or threads))
-            if self.source:
-                self.source.verify(evidence)
-        return {band.name: found for band, found in zip(bands, writer.statistics, strict=True)}
+        with reading(self._cache_bytes()), self.source.running() if self.source else nullcontext() as threads:
+            verify = self.source.verify if self.source else None
+            return write_blocks(
+                path,
+                container,
+                whole,
+                self._block,
+                self.block_shape,
+                threads=threads,
+                cog=cog,
+                scheduler=scheduler,
+                verify=verify,
+            )
 
     def _block(self, window: Window) -> tuple[list[np.ndarray], np.ndarray | None]:
         layers = self.compute(window)

@@ -8,9 +8,11 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from landgauge.outputs import atomic
 from landgauge.physics.variables import CLEAR_COUNT, UNCERTAINTY, VARIABLES, Variable
+from landgauge.raster.container import decoded_tag
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 
@@ -34,10 +36,27 @@ def draw_map(source: Path, target: Path, title: str) -> None:
     figure.supxlabel(f"{width_km:.3g} km by {height_km:.3g} km. Grey: no data, or masked as cloud.", fontsize="small")
     known = VARIABLES | {CLEAR_COUNT.name: CLEAR_COUNT}
     for position, (band, layer) in enumerate(zip(bands, layers, strict=True), 1):
+        if "classes" in file.header.tags:
+            _draw_classes(figure.add_subplot(), layer, file)
+            break
         variable = known.get(band.description) or Variable(band.description, band.description)
         draw_layer(figure.add_subplot(rows, cols, position), layer, variable, grid, grid.window)
     with atomic(target) as scratch:
         figure.savefig(scratch, format="png", dpi=100)
+
+
+def _draw_classes(axes: Axes, layer: np.ndarray, file: RasterFile) -> None:
+    names = {int(code): name for code, name in decoded_tag(file.header.tags["classes"]).items()}
+    with file.dataset() as dataset:
+        table = dataset.colormap(1) if dataset.dtypes[0] != "float32" else {}
+    picture, entries = np.full((*layer.shape, 3), float(_NO_DATA_COLOUR)), []
+    for position, (code, name) in enumerate(names.items()):
+        colour = np.divide(table[code][:3], 255) if table else colormaps["tab20"](position % 20)[:3]
+        picture[layer == code] = colour
+        entries.append((Patch(color=tuple(colour)), name.replace("$", r"\$")))
+    axes.imshow(picture, interpolation="nearest")
+    axes.set(xticks=[], yticks=[])
+    axes.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
 
 
 def read_overview(file: RasterFile, indexes: Sequence[int], window: Window) -> tuple[np.ndarray, Grid]:

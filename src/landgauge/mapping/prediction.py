@@ -1,7 +1,7 @@
 """A model's variables on a scene's grid. Mapping, validation and evaluation all predict through here."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -103,6 +103,17 @@ class Predictor:
         return result
 
 
+@contextmanager
+def one_window_a_core() -> Iterator[int]:
+    """Yields the threads to run. Cores that each take a window wait less than cores that share every layer of one."""
+    threads, before = min(usable_cores(), _MOST_WINDOWS_AT_ONCE), torch.get_num_threads()
+    torch.set_num_threads(usable_cores() // threads)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(before)
+
+
 def quantiles_of(layers: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.stack([layers[name] for name in _QUANTILE_LAYERS])
 
@@ -146,15 +157,8 @@ class Predictions:
             **({"nominal_scale": nominal} if nominal else {}),
         }
 
-    @contextmanager
-    def running(self) -> Iterator[int]:
-        # Cores that each take a window wait less than cores that share every layer of one.
-        threads, before = min(usable_cores(), _MOST_WINDOWS_AT_ONCE), torch.get_num_threads()
-        torch.set_num_threads(usable_cores() // threads)
-        try:
-            yield threads
-        finally:
-            torch.set_num_threads(before)
+    def running(self) -> AbstractContextManager[int]:
+        return one_window_a_core()
 
     def reach(self, window: Window) -> Window:
         context = self.predictor.context(self._on_model_grid(window))

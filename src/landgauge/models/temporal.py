@@ -56,15 +56,19 @@ class MaxPool(nn.Module):
 
 
 class DateEmbedding(nn.Module):
-    """The paper's takes the year and the day. Ours takes the season and the gap, which hold for any year."""
+    """The paper's adds the year and the day. Ours takes the season and the gap, which hold for any year.
+
+    It also scales each feature, because what a feature means depends on the season.
+    """
 
     def __init__(self, width: int, *, paper: bool) -> None:
         super().__init__()
         self.paper, self.quarter = paper, width // 4
         self.linear = nn.Linear(4 * self.quarter if paper else 2 * len(_CYCLES_A_YEAR) + len(_GAP_DAYS), width)
+        self.gains = None if paper else nn.Linear(self.linear.in_features, width)
 
-    def forward(self, dates: Dates) -> Tensor:
-        """(batch, frame + 1, 1, width), the target's last."""
+    def forward(self, tokens: Tensor, target: Tensor, dates: Dates) -> tuple[Tensor, Tensor]:
+        """The frames' tokens and the (batch, 1, 1, width) token that stands for the target, each with its date."""
         days = torch.cat([dates.days * dates.present, dates.target[:, None]], 1)[..., None]
         years = (days - _DAYS_TO_2000) / _YEAR_DAYS
         if self.paper:
@@ -73,7 +77,14 @@ class DateEmbedding(nn.Module):
         else:
             angles = 2 * math.pi * (years % 1) * years.new_tensor(_CYCLES_A_YEAR)
             further = [torch.tanh((days - days[:, -1:]) / years.new_tensor(_GAP_DAYS))]
-        return self.linear(torch.cat([angles.sin(), angles.cos(), *further], -1))[:, :, None]
+        features = torch.cat([angles.sin(), angles.cos(), *further], -1)[:, :, None]
+        shifts = self.linear(features)
+        frames = (
+            torch.addcmul(shifts[:, :-1], tokens, 1 + self.gains(features[:, :-1]))
+            if self.gains
+            else tokens + shifts[:, :-1]
+        )
+        return frames, target + shifts[:, -1:]
 
 
 class _Attention(nn.Module):
@@ -111,9 +122,8 @@ class AttentionPool(nn.Module):
         self.target = nn.Parameter(torch.randn(width) * 0.02)
 
     def forward(self, tokens: Tensor, dates: Dates) -> Tensor:
-        when = self.dates(dates)
-        asking = (self.target + when[:, -1:]).expand(-1, -1, tokens.shape[2], -1)
-        return self.attention(asking, tokens + when[:, :-1], dates.present[:, None])[:, 0]
+        frames, asking = self.dates(tokens, self.target, dates)
+        return self.attention(asking.expand_as(frames[:, :1]), frames, dates.present[:, None])[:, 0]
 
 
 class _Block(nn.Module):
@@ -145,7 +155,8 @@ class CausalTransformer(nn.Module):
 
     def states(self, tokens: Tensor, dates: Dates, last: int) -> Tensor:
         """Of the `last` slots, the target's among them."""
-        tokens = torch.cat([tokens, self.mask_token.expand_as(tokens[:, :1])], 1) + self.dates(dates)
+        frames, target = self.dates(tokens, self.mask_token, dates)
+        tokens = torch.cat([frames, target.expand_as(frames[:, :1])], 1)
         itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device)
         allowed = functional.pad(dates.present, (0, 1))[:, None] & torch.ones_like(itself).tril() | itself
         for position, block in enumerate(self.blocks, 1):

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 import tifffile
@@ -32,13 +33,28 @@ class MapBand:
     offset: float = 0.0
 
 
+class MapClass(NamedTuple):
+    code: int
+    name: str
+    colour: tuple[int, int, int]
+
+
 @dataclass(frozen=True)
 class Container:
-    """A tiled float32 GeoTIFF with overviews, whose tiles are appended in any order and indexed at the end."""
+    """A tiled GeoTIFF with overviews, whose tiles are appended in any order and indexed at the end."""
 
     grid: Grid
     bands: Sequence[MapBand]
     tags: Mapping[str, object]
+    classes: Sequence[MapClass] = ()
+    """Those of a class map, which has one band."""
+
+    @property
+    def dtype(self) -> str:
+        """A class map's is the narrowest that a colour table can have, with its highest number left for nodata."""
+        codes = [each.code for each in self.classes]
+        fitting = [name for name in ("uint8", "uint16") if codes and 0 <= min(codes) <= max(codes) < np.iinfo(name).max]
+        return (*fitting, "float32")[0]
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -58,18 +74,19 @@ class Container:
     def create(self, path: Path) -> None:
         """Write every directory, with no tiles yet."""
         counts = [level[..., 0].size for level in self.empty_index()]
-        tags = self._geo_tags()
+        tags, colours = self._geo_tags(), self._colours()
         with tifffile.TiffWriter(path, bigtiff=sum(counts) * TILE * TILE * 4 > _CLASSIC_TIFF_BYTES) as tiff:
             for level, (shape, count) in enumerate(zip(self.shapes, counts, strict=True)):
                 tiff.write(
                     repeat(b"", count),
                     shape=(len(self.bands), *shape) if len(self.bands) > 1 else shape,
-                    dtype=np.float32,
+                    dtype=self.dtype,
                     tile=(TILE, TILE),
-                    photometric="minisblack",
+                    photometric="minisblack" if colours is None else "palette",
+                    colormap=colours,
                     planarconfig="separate" if len(self.bands) > 1 else None,
                     compression="zstd",
-                    predictor=3,
+                    predictor=3 if colours is None else None,
                     subfiletype=1 if level else 0,
                     extratags=[tag for code, tag in tags.items() if not level or code == _GDAL_NODATA],
                     metadata=None,
@@ -88,7 +105,27 @@ class Container:
             tiff.pages.first.tags[_GDAL_METADATA].overwrite(self._geo_tags()[_GDAL_METADATA][3])
 
     def _geo_tags(self) -> GeoTags:
-        return geo_tags(self.grid, self.bands, self.tags, "float32", np.nan)
+        names = {"classes": {each.code: each.name for each in self.classes}} if self.classes else {}
+        nodata = np.nan if self.dtype == "float32" else np.iinfo(self.dtype).max
+        return geo_tags(self.grid, self.bands, {**self.tags, **names}, self.dtype, nodata)
+
+    def _colours(self) -> np.ndarray | None:
+        if self.dtype == "float32":
+            return None
+        colours = np.zeros((3, np.iinfo(self.dtype).max + 1), np.uint16)
+        for each in self.classes:
+            colours[:, each.code] = np.multiply(each.colour, 257)
+        return colours
+
+    def category_names(self) -> bytes | None:
+        """The sidecar in which GDAL and QGIS look for a class map's legend; a GeoTIFF has no place for it."""
+        if self.dtype == "float32":
+            return None
+        names, root = {each.code: each.name for each in self.classes}, Element("PAMDataset")
+        listed = SubElement(SubElement(root, "PAMRasterBand", band="1"), "CategoryNames")
+        for code in range(max(names) + 1):
+            SubElement(listed, "Category").text = names.get(code)
+        return tostring(root, "utf-8")
 
 
 def geo_tags(grid: Grid, bands: Sequence[MapBand], tags: Mapping[str, object], dtype: str, nodata: float) -> GeoTags:

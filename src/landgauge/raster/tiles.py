@@ -38,6 +38,15 @@ def _encode_words(words: np.ndarray) -> bytes | bytearray:
     return imagecodecs.zstd_encode(differences, level=1)  # type: ignore[arg-type]
 
 
+def encode_codes(tile: np.ndarray, dtype: str) -> bytes | bytearray:
+    return imagecodecs.zstd_encode(np.nan_to_num(tile, nan=np.iinfo(dtype).max).astype(dtype), level=1)  # type: ignore[arg-type]
+
+
+def thin(layer: np.ndarray) -> np.ndarray:
+    """Every other pixel, since classes cannot be averaged."""
+    return layer[::2, ::2]
+
+
 def halve(layer: np.ndarray) -> np.ndarray:
     """The mean of each 2 x 2 square, down and then across, skipping missing pixels at each step."""
     pairs = _twice_the_mean(layer[0::2], layer[1::2])

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,7 +13,7 @@ import numpy as np
 from landgauge.outputs import atomic, scratch_beside
 from landgauge.raster.container import Container
 from landgauge.raster.grid import Window, round_up
-from landgauge.raster.tiles import TILE, Statistics, encode, halve
+from landgauge.raster.tiles import TILE, Statistics, encode, encode_codes, halve, thin
 
 _HALF = TILE // 2
 _Quarters = dict[tuple[int, int], list[np.ndarray]]
@@ -25,6 +26,8 @@ class MapWriter:
         self.index = container.empty_index()
         self.statistics = [Statistics() for _ in container.bands]
         self._file = file
+        self._encode = encode if container.dtype == "float32" else partial(encode_codes, dtype=container.dtype)
+        self._halve = thin if container.classes else halve
         self._lock = threading.Lock()
         self._waiting: dict[tuple[int, int, int], _Quarters] = {}
 
@@ -37,7 +40,7 @@ class MapWriter:
     def _write_level(self, level: int, top: int, left: int, layers: Sequence[np.ndarray]) -> None:
         places = list(np.ndindex(layers[0].shape[0] // TILE, layers[0].shape[1] // TILE))
         tiles = {
-            (band, top + row, left + col): encode(_square(layer, row, col, TILE))
+            (band, top + row, left + col): self._encode(_square(layer, row, col, TILE))
             for row, col in places
             for band, layer in enumerate(layers)
         }
@@ -48,7 +51,7 @@ class MapWriter:
                 offset += len(tile)
             self._file.writelines(tiles.values())
         if level + 1 < len(self.index):
-            halves = [halve(layer) for layer in layers]
+            halves = [self._halve(layer) for layer in layers]
             for row, col in places:
                 self._pass_up(level, top + row, left + col, [_square(half, row, col, _HALF) for half in halves])
 
@@ -87,6 +90,9 @@ def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterato
         container.write_index(finished, writer.index)
     for suffix in (".aux.xml", ".ovr"):  # QGIS would lay the old map's statistics and overviews over this one
         path.with_name(path.name + suffix).unlink(missing_ok=True)
+    if names := container.category_names():
+        with atomic(path.with_name(path.name + ".aux.xml")) as scratch:
+            scratch.write_bytes(names)
 
 
 def _with_statistics(container: Container, statistics: Sequence[Statistics]) -> Container:

@@ -93,6 +93,6 @@ def _draw(archive: Archive, locations: pa.Table, counts: np.ndarray, summary: di
     for key, (heading, counted) in _HISTOGRAMS.items():
         panels[key].bar_label(panels[key].bar(summary[key].keys(), summary[key].values()), fmt="{:,.0f}", fontsize=8)
         panels[key].set(title=heading, ylabel=counted)
-        panels[key].tick_params(labelsize=8)
+        panels[key].tick_params(labelsize=7)
     with atomic(path) as scratch:
         figure.savefig(scratch, format="png", dpi=100)

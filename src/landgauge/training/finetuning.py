@@ -1,5 +1,6 @@
 """Training a model of a task: from scratch, on published weights, or on a pretrained encoder."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,7 +28,16 @@ from landgauge.training.draws import CACHE_BYTES, Drawing, Labelled, TaskDraws
 from landgauge.training.options import Options
 from landgauge.training.recipes import Optimisation
 from landgauge.training.seen import Seen, require_unseen_future
-from landgauge.training.series_run import STATISTICS_PATCHES, Job, Schedule, fit, is_same_input, sensing_of, spec_of
+from landgauge.training.series_run import (
+    STATISTICS_PATCHES,
+    Job,
+    Schedule,
+    fit,
+    introduce,
+    is_same_input,
+    sensing_of,
+    spec_of,
+)
 from landgauge.training.task_scores import HEADLINE, Scores, score_split, task_loss
 
 DEFAULT_BACKBONE, PAPER_BACKBONE = "conv", "spectralvit-base"
@@ -57,6 +67,7 @@ def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskM
 
     torch.manual_seed(options.seed)
     network = TaskNetwork(description)
+    introduce(network, _examples(training))
     notes, start = _start_from(network, description, options)
     if options.freeze:
         network.freeze_encoder()
@@ -77,7 +88,7 @@ def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskM
         headline = scores.get("micro_map" if options.paper and target.kind == "multilabel" else HEADLINE[target.kind])
         if headline is None:
             raise LandgaugeError(
-                f"The val split of {task.path} cannot be scored: it has no label, or all its samples have the same. "
+                f"The val split of {task.path} cannot be scored: its labels are missing or all the same. "
                 "Make the task again with another --seed, or with more labelled ground."
             )
         return headline if target.kind == "regression" else -headline
@@ -117,17 +128,21 @@ def _survey(dataset: TaskDataset) -> tuple[Target, np.ndarray]:
     return target, shares
 
 
+def _examples(dataset: TaskDataset) -> Iterator[np.ndarray]:
+    paths = sorted({path for sample in dataset.samples for path in sample.paths})
+    return (dataset.patches.read(paths[at]) for at in evenly_spaced(len(paths), STATISTICS_PATCHES))
+
+
 def _describe(
     dataset: TaskDataset, target: Target, source: EncoderDescription | TaskModelDescription | None, options: Options
 ) -> TaskModelDescription:
-    archive, paths = dataset.task.archive, sorted({path for sample in dataset.samples for path in sample.paths})
-    statistics = band_statistics(
-        dataset.patches.read(paths[at]) for at in evenly_spaced(len(paths), STATISTICS_PATCHES)
-    )
+    archive, statistics = dataset.task.archive, band_statistics(_examples(dataset))
     sensing = sensing_of(archive, statistics, paper=source.sensing.clipped if source else options.paper)
     if source and is_same_input(source.sensing, archive):
         sensing = sensing.model_copy(update={"mean": source.sensing.mean, "deviation": source.sensing.deviation})
-    spec = spec_of(options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE), sensing)
+    spec = spec_of(
+        options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE), sensing, paper=options.paper
+    )
     if source:
         spec = spec.model_copy(update={"name": source.encoder.name, "options": source.encoder.options})
     return TaskModelDescription(
@@ -157,7 +172,7 @@ def _fusion(
 
 
 def fusion_for(options: Options) -> Fusion:
-    return Fusion(name="pretrained", depth=4 if options.paper else 2, paper=options.paper)
+    return Fusion(name="pretrained", depth=4 if options.paper else 1, paper=options.paper)
 
 
 def _start_from(network: TaskNetwork, description: TaskModelDescription, options: Options) -> tuple[list[str], str]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import location_starts
+from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders.base import Encoder
 from landgauge.models.series import Forecaster, MaskedModel
@@ -23,7 +24,16 @@ from landgauge.training.options import Options
 from landgauge.training.pretext import Pretext, patch_moments
 from landgauge.training.recipes import Optimisation
 from landgauge.training.seen import Seen
-from landgauge.training.series_run import STATISTICS_PATCHES, Job, Schedule, fit, is_same_input, sensing_of, spec_of
+from landgauge.training.series_run import (
+    STATISTICS_PATCHES,
+    Job,
+    Schedule,
+    fit,
+    introduce,
+    is_same_input,
+    sensing_of,
+    spec_of,
+)
 
 DEFAULT_BACKBONE, PAPER_BACKBONE = "spectralvit-nano", "spectralvit-base"
 LEAST_DATES = 3
@@ -41,10 +51,13 @@ _VALIDATED = 64
 def pretrain_masked(archive: Archive, options: Options, device: torch.device, picture: Path) -> EncoderDescription:
     training, validation = _hold_out(archive, options.seed)
     sensing = sensing_of(archive, training.statistics(STATISTICS_PATCHES), paper=options.paper)
-    spec = spec_of(options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE), sensing)
+    spec = spec_of(
+        options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE), sensing, paper=options.paper
+    )
     description = EncoderDescription(preset=options.preset, sensing=sensing, encoder=spec)
     torch.manual_seed(options.seed)
     network = MaskedModel(description)
+    introduce(network, map(training.read, evenly_spaced(len(training), STATISTICS_PATCHES)))
     schedule, drawing = _plan("static", network.autoencoder.encoder, options)
     pretext = Pretext(Patches(validation, CACHE_BYTES), device, _VALIDATED)
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from landgauge.archive.archive import Archive, BandStatistics
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import checksum
 from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.series import MaskedModel, TaskNetwork
 from landgauge.models.series_description import GROUND, EncoderDescription, Sensing, TaskModelDescription
 from landgauge.models.storage import save_model
 from landgauge.training import team
@@ -28,6 +29,7 @@ from landgauge.training.recipes import Optimisation
 
 Described = TypeVar("Described", EncoderDescription, TaskModelDescription)
 STATISTICS_PATCHES = 200
+_PIXELS_A_PATCH = 256
 _MOST_EPOCHS = 100_000
 
 
@@ -53,6 +55,15 @@ def sensing_of(archive: Archive, statistics: BandStatistics, *, paper: bool) -> 
     return Sensing(**stated, mean=tuple(statistics.mean.tolist()), deviation=tuple(deviation.tolist()), clipped=paper)
 
 
+def introduce(network: MaskedModel | TaskNetwork, images: Iterable[np.ndarray]) -> None:
+    """Show the encoder a spread of the valid training pixels."""
+    spectra = []
+    for image in images:
+        scaled, valid = network.normaliser(torch.from_numpy(image))
+        spectra.append(scaled.flatten(1).T[valid.flatten()][:: valid.numel() // _PIXELS_A_PATCH | 1].clone())
+    network.encoder.meet(torch.cat(spectra))
+
+
 def is_same_input(sensing: Sensing, archive: Archive) -> bool:
     stated = archive.description
     with suppress(LandgaugeError):
@@ -61,10 +72,10 @@ def is_same_input(sensing: Sensing, archive: Archive) -> bool:
     return False
 
 
-def spec_of(backbone: str, sensing: Sensing) -> EncoderSpec:
+def spec_of(backbone: str, sensing: Sensing, *, paper: bool) -> EncoderSpec:
     """From `name`, or `name:option=value,option=value`."""
     name, _, listed = backbone.partition(":")
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"dropout": 0.1} if paper and name.startswith("lessvit") else {}
     for key, _, value in (entry.partition("=") for entry in filter(None, listed.split(","))):
         options[key.strip()] = value.strip()
         with suppress(ValueError):

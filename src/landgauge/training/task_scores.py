@@ -82,8 +82,8 @@ def score_split(network: nn.Module, dataset: TaskDataset, target: Target, device
 def class_scores(confusion: np.ndarray, names: list[str], kind: str = "segmentation") -> Scores:
     """Rows are true classes. Means are over the classes in the truth; for change, of the changed class alone."""
     right, true, given = np.diag(confusion), confusion.sum(1), confusion.sum(0)
-    if not true.any():
-        return {"miou": None, "f1": None, "pixels": 0}
+    if not (true[1] if kind == "change" else true.any()):
+        return {"miou": None, "f1": None, "pixels": int(true.sum())}
     iou, f1 = right / np.maximum(true + given - right, 1), 2 * right / np.maximum(true + given, 1)
     counted = [1] if kind == "change" else np.flatnonzero(true)
     return {

@@ -3,6 +3,7 @@
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders import layers
@@ -12,6 +13,7 @@ from landgauge.models.encoders.masking import flags, shares, weighted_squares
 from landgauge.models.encoders.spec import EncoderSpec, Settings
 
 _MASKED_SIDE, _VISIBLE_SHARE = 4, 0.25
+_WHITENING_FLOOR = 1e-4  # of the total variance, so that noise is not enlarged without limit
 
 
 class ConvolutionalSettings(Settings):
@@ -25,36 +27,45 @@ SIZES = {"nano": ConvolutionalSettings(width=32, depth=2), "small": Convolutiona
 class ConvolutionalEncoder(Encoder):
     """It has no normalisation layer, so no pixel depends on the rest of its window or batch."""
 
+    band_weights = ("spectra.", "whitening")
+    whitening: Tensor
+
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__(spec)
         settings = spec.settings(SIZES)
         self.width, self.patch = settings.width, 1
-        self.spectra = nn.Conv2d(spec.bands, self.width, 1)
+        self.spectra = nn.Linear(spec.bands, self.width)
+        self.register_buffer("whitening", torch.eye(spec.bands))
         self.blocks = nn.ModuleList(_block(self.width, kernel) for kernel in (1, *[3] * settings.depth))
+
+    def meet(self, spectra: Tensor) -> None:
+        """Bands rise and fall together, and what tells classes apart is in their small differences. Enlarge those."""
+        variances, axes = torch.linalg.eigh(spectra.double().T.cov().reshape(self.whitening.shape))
+        floor = _WHITENING_FLOOR * variances.sum().clamp(min=1e-6)
+        gains = (variances + floor).rsqrt()
+        self.whitening.copy_(axes * gains * (len(gains) / (variances * gains**2).sum().clamp(min=1)).sqrt() @ axes.T)
 
     def forward(self, image: Tensor) -> Tokens:
         self.grid_shape(image)
-        features = self.spectra(image.contiguous(memory_format=torch.channels_last))
+        weight = (self.spectra.weight @ self.whitening)[..., None, None]
+        features = functional.conv2d(image.contiguous(memory_format=torch.channels_last), weight, self.spectra.bias)
         for block in self.blocks:
             features = features + block(features)
         grid = features.permute(0, 2, 3, 1)
-        return Tokens(grid, grid.mean((1, 2)))
+        return Tokens(grid, grid.mean((1, 2)) + functional.adaptive_max_pool2d(features, 1).flatten(1))
 
     def autoencoder(self, *, paper: bool) -> Autoencoder:
         return _Inpainter(self)
 
     def transferable(self, other: Encoder) -> tuple[dict[str, Tensor], list[str]]:
         weights, old, new = other.state_dict(), other.spec.wavelengths_nm, self.spec.wavelengths_nm
-        if (other.spec.bands, old) == (self.spec.bands, new):
-            return weights, []
-        if old is None or new is None:
-            raise LandgaugeError(
-                f"This encoder learned on {other.spec.bands} bands and cannot be matched to these {self.spec.bands} "
-                "without the wavelengths of both. Ingest with --wavelengths, or use an encoder of these bands."
-            )
+        if old is None or new is None or old == new:
+            return super().transferable(other)
         nearest = (torch.tensor(old)[:, None] - torch.tensor(new)).abs().argmin(1)
-        moved = torch.zeros_like(self.spectra.weight).index_add_(1, nearest, weights["spectra.weight"])
-        return weights | {"spectra.weight": moved}, ["Each pretrained band went to the band nearest in wavelength."]
+        learned = weights["spectra.weight"] @ weights["whitening"]
+        moved = learned.new_zeros(self.width, len(new)).index_add_(1, nearest, learned) @ self.whitening.inverse()
+        fitted = {"spectra.weight": moved, "whitening": self.whitening}
+        return weights | fitted, ["Each pretrained band went to the band nearest in wavelength."]
 
 
 def _block(width: int, kernel: int) -> nn.Module:

@@ -1,5 +1,7 @@
 """ENVI: a raw binary file and its text header. GDAL reads the pixels, and applies none of the header's units."""
 
+import datetime as dt
+import re
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -7,7 +9,7 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
-from landgauge.sensors.dates import find_date
+from landgauge.sensors.dates import date_in_text, find_date
 from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import claiming, not_what_it_claims, read_bounded
 from landgauge.sensors.plain import band_names, nanometres, open_plain
@@ -66,8 +68,14 @@ def open_envi(header: File, data: File | None = None) -> Scene:
         sensor="ENVI",
         bands=bands,
         unit=Unit.REFLECTANCE if "reflectance_scale_factor" in fields else unit,
-        acquired=find_date(data.name, fields),
+        acquired=find_date(data.name, fields) or _landsat_date(fields.get("band_names", "")),
     )
+
+
+def _landsat_date(band_names: str) -> dt.date | None:
+    """ENVI names a band after the Landsat file that it came from, which has the path, two rows and the date."""
+    days = set(re.findall(r"\bL[1-7]\d{6,7}_\d{3}(\d{8})_", band_names))
+    return date_in_text(days.pop()) if len(days) == 1 else None
 
 
 def require_whole(data: File) -> None:

@@ -1,0 +1,183 @@
+"""A task's model over whole scenes. They pass through a scratch archive, so it sees what it saw in training."""
+
+import datetime as dt
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from landgauge.archive.archive import Archive
+from landgauge.archive.catalog import EPOCH
+from landgauge.archive.cells import Cell, zone_of
+from landgauge.archive.description import ArchiveDescription, read_description
+from landgauge.archive.frames import evenly_spaced
+from landgauge.archive.ingestion import Ingestion
+from landgauge.archive.patches import Patch
+from landgauge.archive.store import Store
+from landgauge.errors import LandgaugeError
+from landgauge.models.hardware import autocast
+from landgauge.models.series import Frames, TaskNetwork
+from landgauge.models.series_description import TaskModelDescription
+from landgauge.models.temporal import Dates
+from landgauge.outputs import explained
+from landgauge.physics.units import Unit
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.resample import resample
+from landgauge.sensors.composite import median
+from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.scene import Scene
+
+_CACHE_BYTES = 256 << 20
+_LEAST_CLEAR = 0.9  # of the clearest date's valid pixels, as an archive keeps patches that are 90% valid
+_MOST_COARSER = 1.6
+_FORECAST_DAY = (7, 2)
+
+
+@contextmanager
+def scratch_archive(
+    scenes: Sequence[Scene], model: TaskModelDescription, ground: Grid, beside: Path
+) -> Iterator[Archive]:
+    required = ArchiveDescription.model_validate(model.sensing.model_dump() | {"max_nodata": 1})
+    with explained(beside), TemporaryDirectory(prefix=".", suffix=".partial", dir=beside.parent) as folder:
+        store = Store(Path(folder))
+        job = Ingestion(store, required.cells, 1, Overrides(), required=required, ground=ground)
+        for scene in scenes:
+            if failures := job(_fitted(scene, model)).failures:
+                raise LandgaugeError(failures[0])
+        if read_description(store.root) is None:
+            raise LandgaugeError(f"{scenes[0]} is all cloud or nodata on this ground. Give another scene or area.")
+        yield Archive(store.root)
+
+
+def _fitted(scene: Scene, model: TaskModelDescription) -> Scene:
+    if scene.grid.pixel_side_m > _MOST_COARSER * model.sensing.resolution:
+        raise LandgaugeError(
+            f"{scene} has {scene.grid.pixel_side_m:.3g} m pixels, but the model was trained on "
+            f"{model.sensing.resolution:g} m. Train a model at this pixel size."
+        )
+    if model.sensing.unit is Unit.RADIANCE and all(band.radiance_scale for band in scene.bands):
+        bands = tuple(replace(band, scale=band.radiance_scale or 1, offset=0) for band in scene.bands)
+        scene = replace(scene, bands=bands, unit=Unit.RADIANCE)
+    return replace(scene, acquired=EPOCH) if model.target.horizon == "static" and not scene.acquired else scene
+
+
+@dataclass
+class SeriesPredictor:
+    """Windows of a cell's size overlap by half and are blended, so that cells leave no seams."""
+
+    network: TaskNetwork
+    archive: Archive
+    ground: Grid
+    device: torch.device
+    precision: torch.dtype
+
+    def __post_init__(self) -> None:
+        self.target, self.size = self.network.target, self.archive.cells.size
+        self._epsg = zone_of(self.ground)
+        self.origin = self.archive.cells.grid(Cell(self._epsg, 0, 0))
+        self.dates: list[dt.date] = sorted(set(self.archive.catalog["date"].to_pylist()))
+        if self.target.horizon == "change" and len(self.dates) != 2:
+            raise LandgaugeError(f"A change model compares two dates, and the scenes have {len(self.dates)}. Give two.")
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_patch"}
+
+    @property
+    def day(self) -> dt.date:
+        """The one that the map describes."""
+        last = self.dates[-1]
+        return dt.date(last.year + 1, *_FORECAST_DAY) if self.target.horizon == "long" else last
+
+    def __call__(self, grid: Grid) -> np.ndarray:
+        """(class, row, column) of probabilities, or one layer of a regression's values; NaN where nothing was seen."""
+        reached = self.origin.window_of(grid)
+        assert reached is not None
+        held = reached.padded(3)
+
+        def read(window: Window) -> np.ndarray:
+            return self._predict(Window(held.row + window.row, held.col + window.col, *window.shape))
+
+        return resample(read, len(self.target.classes) or 1, self.origin[held], grid)
+
+    def _predict(self, window: Window) -> np.ndarray:
+        step = self.size if self.target.kind == "multilabel" else self.size // 2
+        held = window.snapped(step).padded(self.size - step)
+        starts = [
+            range(first, first + length - self.size + 1, step)
+            for first, length in zip(held[:2], held.shape, strict=True)
+        ]
+        parts = [Window(row, col, self.size, self.size) for row in starts[0] for col in starts[1]]
+        ramp = np.minimum(np.arange(1, self.size + 1), np.arange(self.size, 0, -1)).astype(np.float32) ** 2
+        sums = np.zeros((1 + (len(self.target.classes) or 1), *held.shape), np.float32)
+        for part in parts:
+            if (frames := self.frames(part)) is None:
+                continue
+            missing = np.isnan(np.fmax.reduce(frames.images[0].numpy(), axis=1))
+            unseen = missing.any(axis=0) if self.target.horizon == "change" else missing.all(axis=0)
+            weights, total = np.outer(ramp, ramp) * ~unseen, part.view(sums, held)
+            total[0] += weights
+            total[1:] += weights * self._run(frames)
+        core = window.view(sums, held)
+        return core[1:] / np.where(core[0] > 0, core[0], np.nan)
+
+    @torch.inference_mode()
+    def _run(self, frames: Frames) -> np.ndarray:
+        with autocast(self.device, self.precision):
+            output = self.network(frames.to(self.device))[0]
+        if self.target.kind == "multilabel":
+            output = output.sigmoid()[:, None, None]
+        return (output.softmax(0) if self.target.kind in ("segmentation", "change") else output).cpu().numpy()
+
+    def frames(self, window: Window) -> Frames | None:
+        """The dates that the model takes for a window, chosen as evaluation chooses them."""
+        cells = {
+            part: {
+                row["date"]: row
+                for row in self._rows.get(Cell(self._epsg, part.col // self.size, -part.row // self.size).uid, ())
+            }
+            for part in window.snapped(self.size).split(self.size, self.size)
+        }
+        clear = {day: sum(rows[day]["valid"] for rows in cells.values() if day in rows) for day in self.dates}
+        if not (best := max(clear.values())):
+            return None
+        days = self.dates
+        if self.target.horizon != "change":
+            least = _LEAST_CLEAR * best if self.target.horizon != "static" else 1e-9
+            days = [day for day in days if clear[day] >= least]
+        if self.target.horizon == "long":
+            days = days[-self.target.frames :]
+        elif self.target.horizon == "short":
+            days = [days[at] for at in evenly_spaced(len(days), self.target.frames)]
+        images = np.full((len(days), len(self.archive.description.bands), *window.shape), np.nan, np.float32)
+        for part, rows in cells.items():
+            inside = part.intersection(window)
+            assert inside is not None
+            for image, day in zip(images, days, strict=True):
+                if day in rows:
+                    patch = self._patch(rows[day]["path"])
+                    inside.view(image, window)[:] = replace(patch, numbers=inside.view(patch.numbers, part)).values()
+        if self.target.horizon == "static":
+            images, days = median(list(images))[None], days[-1:]
+        target = self.day if self.target.dated or self.target.horizon == "long" else days[-1]
+        numbers = torch.tensor([[(day - EPOCH).days for day in (*days, target)]])
+        return Frames(
+            torch.from_numpy(images)[None],
+            Dates(torch.ones(1, len(days), dtype=torch.bool), numbers[:, :-1], numbers[:, -1]),
+        )
+
+    @cached_property
+    def _rows(self) -> dict[str, list[dict[str, Any]]]:
+        rows = self.archive.catalog.select(["date", "path", "valid"]).to_pylist()
+        return {uid: rows[span.start : span.stop] for uid, span in self.archive.sequences.items()}
+
+    @cached_property
+    def _patch(self) -> Callable[[str], Patch]:
+        return lru_cache(max(_CACHE_BYTES // (2 * len(self.archive.description.bands) * self.size**2), 4))(
+            self.archive.patch
+        )

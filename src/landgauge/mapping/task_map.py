@@ -1,0 +1,79 @@
+"""Writing what a task's model says of some scenes: a class map, each class's probability, or a regression's values."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from landgauge import __version__
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.mapper import write_blocks
+from landgauge.mapping.prediction import one_window_a_core
+from landgauge.mapping.series import SeriesPredictor, scratch_archive
+from landgauge.models.description import checksum
+from landgauge.models.hardware import choose_device, choose_precision
+from landgauge.models.series import TaskNetwork
+from landgauge.models.series_description import Target, TaskModelDescription
+from landgauge.models.storage import load_series_model
+from landgauge.raster.container import Container, MapBand, MapClass
+from landgauge.raster.grid import Grid, Window, round_up
+from landgauge.raster.tiles import TILE, Statistics
+from landgauge.sensors.scene import Scene
+from landgauge.vector.aoi import Outline
+
+_BLOCK_CELLS = 8
+_MOST_RATIO = 12  # 8-bit against 12-bit numbers is a ratio of 16
+
+
+def map_task(
+    scenes: Sequence[Scene],
+    grid: Grid,
+    outline: Outline | None,
+    model: Path,
+    output: Path,
+    *,
+    device: str | None,
+    precision: str | None,
+    cog: bool,
+    scheduler: str | None,
+) -> dict[str, Statistics]:
+    network, description = load_series_model(model)
+    assert isinstance(network, TaskNetwork) and isinstance(description, TaskModelDescription)
+    whole, where, target = outline.window if outline else grid.window, choose_device(device), description.target
+    with scratch_archive(scenes, description, grid[whole], output) as archive:
+        found, sensing = archive.statistics(16), description.sensing
+        if min(sensing.mean) > 0 and not 1 / _MOST_RATIO < found.mean.mean() / np.mean(sensing.mean) < _MOST_RATIO:
+            raise LandgaugeError(
+                f"{scenes[0]} has typical values of {np.mean(found.mean):.4g}, but {model} was trained on values near "
+                f"{np.mean(sensing.mean):.4g}. Use imagery with the same bit depth and --scale."
+            )
+        predictor = SeriesPredictor(network.to(where), archive, grid[whole], where, choose_precision(where, precision))
+        tags: dict[str, object] = {"landgauge_version": __version__, "scenes": [scene.path.name for scene in scenes]}
+        tags |= {"model": model.name, "model_sha256": checksum(model), "model_validation": description.validation}
+        tags |= {"task": target.name, **({} if target.horizon == "static" else {"describes": str(predictor.day)})}
+        has_codes = target.kind in ("segmentation", "change")
+        classes = [MapClass(each.code, each.name, each.colour) for each in target.classes] if has_codes else []
+        container = Container(grid[whole], _bands(target), tags, classes)
+        block = _Block(predictor, grid, outline, np.array([each.code for each in classes], np.float32))
+        shape = (_BLOCK_CELLS * round_up(sensing.size, TILE // _BLOCK_CELLS),) * 2
+        with one_window_a_core() as threads:
+            return write_blocks(output, container, whole, block, shape, threads=threads, cog=cog, scheduler=scheduler)
+
+
+class _Block:
+    def __init__(self, predictor: SeriesPredictor, grid: Grid, outline: Outline | None, codes: np.ndarray) -> None:
+        self.predictor, self.grid, self.outline, self.codes = predictor, grid, outline, codes
+
+    def __call__(self, window: Window) -> tuple[list[np.ndarray], None]:
+        layers = self.predictor(self.grid[window])
+        if len(self.codes):
+            layers = np.where(np.isnan(layers[0]), np.nan, self.codes[layers.argmax(0)])[None]
+        if self.outline:
+            np.copyto(layers, np.nan, where=~self.outline.touches(window))
+        return list(layers), None
+
+
+def _bands(target: Target) -> list[MapBand]:
+    if target.kind == "multilabel":
+        return [MapBand(each.name, "probability") for each in target.classes]
+    return [MapBand(target.name, target.unit or "") if target.kind == "regression" else MapBand("class")]

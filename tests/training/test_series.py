@@ -1,0 +1,223 @@
+import json
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+import rasterio
+import rasterio.warp
+import torch
+from safetensors.torch import load_file
+from sklearn.metrics import jaccard_score
+
+import landgauge
+from landgauge import LandgaugeError
+from landgauge.mapping.series import SeriesPredictor, scratch_archive
+from landgauge.models.storage import load_series_model
+from landgauge.raster.grid import Window
+from landgauge.training.datasets import TaskDataset
+from landgauge.training.draws import Drawing, TaskDraws
+from tests.cli.test_commands import run
+from tests.rasters import placed, read, read_band, write, write_scene
+
+GRID = placed(30, 480_000, 4_800_000)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def encoders(series, task_of, folder):
+    common = {"exclude": task_of("long"), "batch_size": 4}
+    landgauge.pretrain(series / "archive", folder / "one.safetensors", backbone="conv", steps=5, **common)
+    second = {"stage": "temporal", "encoder": folder / "one.safetensors", "steps": 60}
+    landgauge.pretrain(series / "archive", folder / "two.safetensors", **second, **common)
+    return folder / "one.safetensors", folder / "two.safetensors"
+
+
+@pytest.fixture(scope="module")
+def cover(task_of, folder):
+    landgauge.train(task=task_of("short"), output=folder / "cover.safetensors", steps=120, batch_size=4)
+    return folder / "cover.safetensors"
+
+
+def test_two_dates_tell_wheat_from_maize(cover, task_of):
+    classes = landgauge.evaluate(cover, task=task_of("short"))["metrics"]["short"]["classes"]
+    assert min(classes[code]["iou"] for code in ("3", "4")) > 0.6
+
+
+def test_stage_two_beats_the_last_frame_and_keeps_the_encoder(encoders, task_of):
+    result = landgauge.evaluate(encoders[1], task=task_of("long"))
+    assert result["metrics"]["next_frame"]["ratio"] < 0.75
+    assert result["overlap"] == {"test": {"pretraining": 0}}
+    first, second = map(load_file, encoders)
+    assert all(
+        torch.equal(value, first[f"autoencoder.{key}"]) for key, value in second.items() if key.startswith("enc")
+    )
+    assert all(path.with_suffix(".png").stat().st_size > 20_000 for path in encoders)
+
+
+def test_a_frozen_encoder_and_the_pretrained_module_are_the_ones_loaded(encoders, task_of, tmp_path):
+    options = {"task": task_of("long"), "encoder": encoders[1], "freeze": True, "steps": 1, "learning_rate": 1e-9}
+    source = load_file(encoders[1])
+    for temporal in ("pretrained", "random"):
+        landgauge.train(output=tmp_path / temporal, temporal=temporal, **options)
+        tuned = load_file(tmp_path / temporal)
+        same = {
+            key.split(".")[0] for key in source if key in tuned and torch.allclose(source[key], tuned[key], atol=1e-6)
+        }
+        assert same - {"ground"} == {"encoder"} | ({"temporal"} if temporal == "pretrained" else set())
+
+
+def test_overlap_is_stated_and_a_seen_future_is_refused(series, task_of, tmp_path):
+    landgauge.pretrain(series / "archive", tmp_path / "all", steps=1)
+    assert landgauge.evaluate(tmp_path / "all", task=task_of("static"))["overlap"]["test"] == {"pretraining": 1}
+    with pytest.raises(LandgaugeError, match="seen their future"):
+        landgauge.train(task=task_of("long"), encoder=tmp_path / "all", output=tmp_path / "model", steps=1)
+    landgauge.pretrain(series / "archive", tmp_path / "past", steps=1, dates="2003/2004")
+    landgauge.train(task=task_of("long"), encoder=tmp_path / "past", output=tmp_path / "model", steps=1)
+
+
+def test_a_model_is_not_scored_on_its_training_ground(series, cover, tmp_path):
+    area = ",".join(
+        map(str, rasterio.warp.transform_bounds("EPSG:32631", "EPSG:4326", 480_000, 4_798_000, 483_000, 4_800_000))
+    )
+    landgauge.task(series / "archive", labels=series / "labels", output=tmp_path / "t", horizon="short", test_area=area)
+    with pytest.raises(LandgaugeError, match="trained on the ground"):
+        landgauge.evaluate(cover, task=tmp_path / "t")
+
+
+def test_images_and_labels_are_turned_together(task_of):
+    dataset = TaskDataset(landgauge.Task(task_of("static")))
+    water = [each.code for each in dataset.task.description.classes].index(1)
+    frames, label = TaskDraws(dataset, Drawing(0, 64, 16, 12))[0]
+    assert (label == water).any()
+    assert torch.equal(frames.images[:, 0, 3] < 0.03, label == water)
+
+
+def test_a_class_map_has_the_labels_codes_colours_and_names(series, cover, tmp_path):
+    landgauge.map(series / "scenes", tmp_path / "map.tif", model=cover, dates="2004", preview=True, cog=True)
+    with rasterio.open(tmp_path / "map.tif") as mapped:
+        assert (mapped.transform, mapped.dtypes, mapped.nodata) == (GRID, ("uint8",), 255)
+        assert len({mapped.colormap(1)[code] for code in range(1, 7)}) == 6
+        assert list(json.loads(mapped.tags()["classes"])) == list("123456")
+    truth = read_band(series / "labels/cover_2004.tif").ravel()
+    assert jaccard_score(truth, read_band(tmp_path / "map.tif").ravel(), average="micro") > 0.8
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["map.png", "map.tif", "map.tif.aux.xml"]
+
+
+def test_a_scene_reaches_the_model_as_its_archive_does(series, cover, tmp_path):
+    values = np.random.default_rng(0).integers(1, 3000, (4, 40, 40), "uint16")
+    path = write_scene(tmp_path / "2004-05-10.tif", values, transform=placed(29, 479_900, 4_800_100))
+    landgauge.ingest(path, tmp_path / "archive", size=16)
+    (network, description), scene = load_series_model(cover), landgauge.open_scene(path)
+    with scratch_archive([scene], description, scene.grid, tmp_path / "map.tif") as archive:
+        predictor = SeriesPredictor(network, archive, scene.grid, torch.device("cpu"), torch.float32)
+        given = predictor.frames(Window(-10_000 * 16, 1000 * 16, 16, 16)).images[0]
+    np.testing.assert_array_equal(given, landgauge.Archive(tmp_path / "archive").sequence("32631:1000:10000").values)
+
+
+def test_change_takes_exactly_two_dates(series, task_of, tmp_path):
+    result = landgauge.train(task=task_of("change"), output=tmp_path / "model", steps=80, batch_size=4)
+    assert result["validation"]["change"]["f1"] > 0.5
+    scenes = sorted((series / "scenes").iterdir())
+    landgauge.map(scenes[1:4:2], tmp_path / "map.tif", model=tmp_path / "model")
+    assert set(np.unique(read_band(tmp_path / "map.tif"))) == {0, 1}
+    with pytest.raises(LandgaugeError, match="two dates"):
+        landgauge.map(scenes, tmp_path / "more.tif", model=tmp_path / "model")
+
+
+@pytest.mark.parametrize("kind", ["regression", "multilabel"])
+def test_other_kinds_train_score_and_map(series, tmp_path, kind):
+    scene = series / "scenes/2004-08-08.tif"
+    values = (
+        read(scene)["nir"] / np.float32(10) if kind == "regression" else read_band(series / "labels/cover_2004.tif")
+    )
+    labels = write(tmp_path / "2004-08-08.tif", values, transform=GRID)
+    landgauge.task(series / "archive", labels=labels, output=tmp_path / "t", kind=kind)
+    landgauge.train(task=tmp_path / "t", output=tmp_path / "model", steps=80)
+    scores = landgauge.evaluate(tmp_path / "model", task=tmp_path / "t")["metrics"]["t"]
+    assert scores["r2"] > 0.9 if kind == "regression" else scores["map"] > 0.75
+    landgauge.map(scene, tmp_path / "map.tif", model=tmp_path / "model")
+    mapped = read(tmp_path / "map.tif")
+    assert np.abs(mapped["t"] - values).mean() < 25 if kind == "regression" else list(mapped) == list("123456")
+
+
+@pytest.mark.parametrize("backbone", ["spectralvit", "lessvit:patch=4", "conv"])
+def test_an_encoder_moves_to_another_sensor(series, products, task_of, tmp_path, backbone):
+    landgauge.ingest(products[0], tmp_path / "hyperion", size=16)
+    landgauge.pretrain(tmp_path / "hyperion", tmp_path / "encoder", backbone=backbone, steps=1, batch_size=2)
+    result = landgauge.train(task=task_of("static"), encoder=tmp_path / "encoder", output=tmp_path / "model", steps=1)
+    assert (result["start"], len(landgauge.info(tmp_path / "model")["bands"])) == ("encoder", 4)
+    with pytest.raises(LandgaugeError, match="other bands"):
+        landgauge.evaluate(tmp_path / "encoder", task=task_of("static"))
+
+
+def test_the_papers_recipe_runs_through_both_stages_and_fine_tuning(series, task_of, tmp_path):
+    paper = {"preset": "paper", "steps": 1, "batch_size": 2}
+    landgauge.pretrain(series / "archive", tmp_path / "one", backbone="spectralvit-nano", dates="2003/2004", **paper)
+    stage_two = {"stage": "temporal", "encoder": tmp_path / "one", "dates": "2003/2004"}
+    landgauge.pretrain(series / "archive", tmp_path / "two", **stage_two, **paper)
+    landgauge.train(task=task_of("long"), encoder=tmp_path / "two", output=tmp_path / "model", **paper)
+    described = landgauge.info(tmp_path / "model")
+    assert described["temporal"] == {"name": "pretrained", "depth": 4, "paper": True}
+    assert described["training"]["schedule"]["optimisation"]["warm_up"] == 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temporal": "pretrained"}, "needs an --encoder"),
+        ({"temporal": "maximum"}, "Choose from max"),
+        ({"backbone": "spectralvti"}, "spectralvit"),
+        ({"backbone": "satmae-nano"}, "weights"),
+        ({"frames": 0}, "--frames"),
+        ({"agb_a": 1.0}, "no meaning with --task"),
+        ({"learning_rate": 1e12, "steps": 30}, "diverged"),
+    ],
+)
+def test_what_cannot_work_stops_early(task_of, tmp_path, options, message):
+    with pytest.raises(LandgaugeError, match=message):
+        landgauge.train(**{"task": task_of("short"), "output": tmp_path / "model", "steps": 1, **options})
+    assert not list(tmp_path.iterdir())
+
+
+def test_labels_of_one_class(task_of, tmp_path):
+    shutil.copytree(task_of("static"), tmp_path / "t")
+    for path in (tmp_path / "t").rglob("*.tif"):
+        write(path, np.full((16, 16), 2, "uint8"))
+    with pytest.raises(LandgaugeError, match="only one class"):
+        landgauge.train(task=tmp_path / "t", output=tmp_path / "model", steps=1)
+
+
+def test_two_processes_train_and_score_as_one_does(task_of, tmp_path):
+    options = {"task": task_of("long"), "steps": 4, "batch_size": 5}
+    landgauge.train(output=tmp_path / "one", **options)
+    landgauge.train(output=tmp_path / "two", devices=2, **options)
+    one, two = (load_file(tmp_path / name) for name in ("one", "two"))
+    # A key's bias cannot change attention, so its gradient is rounding alone.
+    assert all(torch.allclose(one[key], two[key], atol=2e-4) for key in one if "key.bias" not in key)
+    alone, shared = (landgauge.evaluate(tmp_path / "one", task=task_of("long"), devices=n)["metrics"] for n in (1, 2))
+    assert (shared["long"]["pixels"], shared["long"]["miou"]) == pytest.approx(
+        (alone["long"]["pixels"], alone["long"]["miou"]), abs=1e-3
+    )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_sigterm_saves_a_checkpoint_from_which_the_run_ends_the_same(task_of, tmp_path):
+    arguments = ["train", "--task", task_of("static"), "--steps", "12", "--batch-size", "2", "-o", tmp_path / "model"]
+    signalled = """
+import os, signal
+from landgauge.training.loop import Trainer
+step = Trainer._step
+Trainer._step = lambda self, *a: (step(self, *a), self.progress.step == 5 and os.kill(os.getpid(), signal.SIGTERM))"""
+    assert run(*arguments, before=signalled).returncode == 128 + signal.SIGTERM
+    assert [path.name for path in tmp_path.iterdir()] == ["model.checkpoint"]
+    options = {"task": task_of("static"), "steps": 12, "batch_size": 2}
+    assert "resumed" in landgauge.train(output=tmp_path / "model", **options)["notes"][-1]
+    landgauge.train(output=tmp_path / "whole", **options)
+    resumed, whole = (load_file(tmp_path / name) for name in ("model", "whole"))
+    assert all(torch.allclose(resumed[key], whole[key], atol=1e-5) for key in whole)
