@@ -96,9 +96,9 @@ class Pretext:
             torch.default_generator.manual_seed(row)  # every model meets the same masks
             rebuilt, hidden = (part[0] for part in network.reconstruct(image))
         truth, valid = network.normaliser(image[0])
-        visible = (valid & ~hidden).expand_as(truth)
-        guess = (truth * visible).sum((1, 2), keepdim=True) / visible.sum((1, 2), keepdim=True).clamp(min=1)
+        # Where bands are hidden too, the guess is still given all of them at the visible places.
         covered = hidden.all(0, keepdim=True)
+        guess = (truth * (valid & ~covered)).sum((1, 2), keepdim=True) / (valid & ~covered).sum().clamp(min=1)
         return _Case(truth.masked_fill(covered | ~valid, torch.nan), guess, rebuilt.float(), truth, valid & hidden)
 
     def _forecast(self, network: Forecaster, rows: range) -> _Case:
