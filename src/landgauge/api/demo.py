@@ -1,18 +1,22 @@
 """`landgauge demo`."""
 
+from pathlib import Path
 from typing import Any
 
 from landgauge import parsing
+from landgauge.api.demo_chronoearth import demo_chronoearth
 from landgauge.api.evaluate import evaluate
 from landgauge.api.map import map
 from landgauge.api.report import report
 from landgauge.api.train import train
+from landgauge.errors import LandgaugeError
 from landgauge.mapping.picture import draw_map
 from landgauge.outputs import check_output
 from landgauge.raster.file import reading
 from landgauge.simulation.files import save_heights, save_image, save_parcels
 from landgauge.simulation.landscape import simulate
 
+_FOLDER = "landgauge-demo"
 _SIZE, _SURVEYED_COLUMNS = 640, 416
 _PARCELS = 14
 _BACKBONE = "test_resnet"  # timm's smallest ResNet
@@ -32,10 +36,24 @@ _FILES = {
 
 
 def demo(
-    output: parsing.SomePath = "landgauge-demo", *, steps: int = _STEPS, overwrite: bool = False
+    output: parsing.SomePath | None = None,
+    *,
+    name: str | None = None,
+    steps: int | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Simulate a landscape, train on its west, score on its east, then map it and report on it. Downloads nothing."""
-    folder = parsing.path(output)
+    """Run the canopy height demo, or the one named chronoearth, on simulated data. Downloads nothing."""
+    if steps is not None and steps < 1:
+        raise LandgaugeError(f"--steps is {steps}. Give a number above 0.")
+    if name is None:
+        return _demo_heights(parsing.path(output or _FOLDER), steps or _STEPS, overwrite=overwrite)
+    if name.lower() != "chronoearth":
+        raise LandgaugeError(f"There is no demo called {name!r}. Name chronoearth or none; a folder goes after -o.")
+    return demo_chronoearth(parsing.path(output or f"{_FOLDER}/chronoearth"), steps, overwrite=overwrite)
+
+
+def _demo_heights(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]:
+    """Simulate a landscape, train on its west, score on its east, then map it and report on it."""
     files = {role: folder / name for role, name in _FILES.items()}
     for path in files.values():
         check_output(path, overwrite=overwrite)
