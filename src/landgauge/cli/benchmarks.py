@@ -15,7 +15,7 @@ from landgauge.cli.printing import Result
 
 @app.command()
 def demo(
-    name: Annotated[str | None, typer.Argument(metavar="[chronoearth]")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="chronoearth")] = None,
     output: Annotated[
         Path | None, option("The folder to write (default: in landgauge-demo).", "DIR", "--output", "-o")
     ] = None,
