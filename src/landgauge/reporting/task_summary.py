@@ -75,7 +75,7 @@ def _draw(task: Task, shares: dict[str, np.ndarray], picture: Path, notes: list[
     with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
         figure = Figure(figsize=(13, sum(heights) + 0.4), layout="constrained")
         figure.suptitle(f"{description.name}: {description.kind}, {description.horizon} horizon", size=12)
-        top, sheet = figure.subfigures(2, height_ratios=heights).flat
+        top, sheet = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
         left, right = top.subplots(1, 2)
         _draw_shares(left, task, shares, colours)
         _draw_map(right, task, colours)
@@ -108,7 +108,7 @@ def _draw_shares(axes: "Axes", task: Task, shares: dict[str, np.ndarray], colour
     axes.set(title="Class shares", xlabel=f"% of each split's {of}", ylim=(len(rows) - 0.5, -0.5))
     if description.kind != "multilabel":
         swatches = np.array([each.colour for each in classes]) / 255
-        at_edge = {"transform": axes.get_yaxis_transform(), "clip_on": False}
+        at_edge: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "clip_on": False}
         axes.scatter(np.full(len(rows), -0.025), rows, 90, swatches, marker="s", edgecolors="0.3", **at_edge)
         axes.tick_params(axis="y", length=0, pad=20)
 

@@ -41,7 +41,8 @@ def find_leaks(description: TaskDescription, table: pa.Table, source: object) ->
     corners = _footprints(uids.dictionary.to_pylist(), side, source)
     names = in_order(set(pc.unique(table["split"]).to_pylist()))
     splits = {name: _split(table, name, uids.indices.to_numpy(), corners) for name in names}
-    pairs, leaks, notes = [], [], []
+    pairs, leaks = [], []
+    notes: list[str] = []
     for first, second in combinations(names, 2):
         if first in _LEARNED_FROM:
             pairs.append({"splits": [first, second], **_compare(splits[first], splits[second], corners, side)})

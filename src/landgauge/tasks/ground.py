@@ -64,7 +64,8 @@ class Ground:
 
     def reached(self, shapes: shapely.STRtree, crs: CRS | None, *, inset: float = 1e-4) -> np.ndarray:
         """Cells and the shapes that reach into them, as two rows. An inset near 0.5 asks for the centres."""
-        corners = self.points(*(inset + (1 - 2 * inset) * _RING), crs, np.arange(len(self))).transpose(1, 2, 0)
+        across, down = inset + (1 - 2 * inset) * _RING
+        corners = self.points(across, down, crs, np.arange(len(self))).transpose(1, 2, 0)
         placed = np.flatnonzero(np.isfinite(corners).all(axis=(1, 2)))
         turns = (0, -360, 360) if crs and crs.is_geographic else (0,)
         found = np.hstack([shapes.query(shapely.polygons(corners[placed] + (x, 0)), "intersects") for x in turns])

@@ -95,7 +95,7 @@ def settle_times(
         return list(stamps)
     if rule.horizon == "change":
         return [stamp if len(stamp) == 2 and rule.match != "any" else () for stamp in stamps]
-    known = [stamp if len(stamp) == 1 else () for stamp in stamps]
+    known: list[Stamp] = [stamp if len(stamp) == 1 else () for stamp in stamps]
     if year is not None:
         return [stamp if stamp and len(set(known)) > 1 else (whole_year(year),) for stamp in known]
     if all(known) or (rule.match == "any" and rule.horizon != "long"):

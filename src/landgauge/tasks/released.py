@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from landgauge.errors import LandgaugeError
@@ -59,7 +58,7 @@ def _frames(rows: list[Row], horizon: Horizon, product: Product | None) -> list[
         samples.setdefault((row["split"], group), []).extend(frames)
     for number, frames in enumerate(samples.values()):
         last = max(frames, key=lambda frame: frame["date"])
-        label = {key: last[key] for key in ("label_path", "label") if key in last}
+        label: Row = {key: last[key] for key in ("label_path", "label") if key in last}
         label["label_date"] = dt.date(_label_year(last), 7, 2) if horizon == "long" else last["date"]
         for frame in frames:
             del frame["label_timestamp"]
@@ -76,13 +75,13 @@ def _frame(row: Row, end: str, product: Product | None) -> Row:
         raise ValueError("a row has no split")
     date = _day(named[1] if (named := _IMAGE_DAY.search(image)) else row[f"timestamp{end}"])
     uid = ":".join(cell.groups())
-    frame = {"uid": uid, "split": row["split"], "date": date, "path": f"{uid}_{date:%Y%j}"}
+    frame: Row = {"uid": uid, "split": row["split"], "date": date, "path": f"{uid}_{date:%Y%j}"}
     frame |= {"region": row.get("region") or "NA", "label_timestamp": row.get("label_timestamp")}
     frame |= {"label_path": row["label_path"]} if "label_path" in row else {}
     frame |= {"scenes": [row["scene_id"]]} if "scene_id" in row else {}
     if "fraction_labels" in row:
         frame["label"] = [int(share > LEAST_PRESENCE) for share in row["fraction_labels"][1:]]
-    elif np.ndim(row.get("label")):
+    elif isinstance(row.get("label"), list):
         frame["label"] = [int(present) for present in row["label"]]
     if product and len(frame.get("label", product.classes)) != len(product.classes):
         raise ValueError(f"a label has {len(frame['label'])} classes, and {product.name} has {len(product.classes)}")

@@ -71,10 +71,8 @@ def assign_splits(
             f"{', or lower --buffer' * bool(options.buffer_m)}."
         )
     cut = set(division.cut)
-    if (
-        options.test_area
-        and np.intersect1d(*(splitter.components[present & s] for s in (start == TEST, start < TEST))).size
-    ):
+    tested, others = (splitter.components[present & cells] for cells in (start == TEST, start < TEST))
+    if np.isin(tested, others).any():
         cut.add(TEST)
         notes.append("--test-area cuts through swaths, so test shares scenes with the other splits, but no ground.")
     _explain(division, margin if options.has_pixels else 0, buffer_m, notes)

@@ -59,7 +59,7 @@ def counted(values: np.ndarray, fill: float) -> Label:
     else:
         codes, pixels = np.unique(values, return_counts=True)
     counts = dict(zip(codes.tolist(), pixels.tolist(), strict=True))
-    return Label(values, counts, values.size - counts.pop(fill, 0))
+    return Label(values, counts, values.size - counts.pop(int(fill), 0))
 
 
 def probes(reach: Sequence[np.ndarray]) -> list[tuple[int, int]]:
