@@ -18,13 +18,19 @@ from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
 
 _ARCHIVE_FILES = ("archive.json", "metadata.parquet", "dataset/metadata.parquet", "EO1H/metadata.*")
-_TASK_FILES = ("task.json", *(f"*_{horizon}*.parquet" for horizon in ("static", "sh", "lh", "change", "seasonal")))
+_TASK_FILES = (
+    "task.json",
+    "splits/*/train.txt",
+    "splits/train.txt",
+    *(f"*_{horizon}*.parquet" for horizon in ("static", "sh", "lh", "change", "seasonal")),
+)
 
 
 def info(
     path: parsing.SomePath,
     *,
     picture: parsing.SomePath | None = None,
+    archive: parsing.SomePath | None = None,
     bands: parsing.SomeWords | None = None,
     wavelengths: parsing.SomePath | None = None,
     scale: parsing.SomeNumbers | None = None,
@@ -35,8 +41,8 @@ def info(
     source = parsing.path(path)
     if _is_safetensors(source):
         return _model(source)
-    if source.suffix == ".parquet" or any(any(source.glob(name)) for name in (*_ARCHIVE_FILES, *_TASK_FILES)):
-        return _collection(source, picture)
+    if source.suffix == ".parquet" or _is_task(source) or any(any(source.glob(name)) for name in _ARCHIVE_FILES):
+        return _collection(source, picture, archive)
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
     with reading():
         scenes = open_scenes(source, overrides)
@@ -46,17 +52,26 @@ def info(
         return _map(file) if "landgauge_version" in file.header.tags else _scene(scenes[0], overrides)
 
 
-def _collection(path: Path, picture: parsing.SomePath | None) -> dict[str, Any]:
+def _is_task(path: Path) -> bool:
+    if (path / "enmap").is_dir() or (path.parent / "enmap").is_dir():
+        from landgauge.tasks.spectral_earth import find_masks
+
+        if find_masks(path):
+            return True
+    return any(path.match(name) or any(path.glob(name)) for name in _TASK_FILES)
+
+
+def _collection(path: Path, picture: parsing.SomePath | None, archive: parsing.SomePath | None) -> dict[str, Any]:
     folder = path if path.is_dir() else path.parent
     target = parsing.path(picture) if picture else folder / "overview.png" if os.access(folder, os.W_OK) else None
     if picture and target and target.suffix.lower() != ".png":
         raise LandgaugeError(f"--picture is {picture}. End its name in .png.")
     notes = [] if target else [f"{folder} is read-only, so nothing was drawn. Pass --picture FILE."]
-    if any(path.match(name) or any(path.glob(name)) for name in _TASK_FILES):
+    if _is_task(path):
         from landgauge.reporting.task_summary import summarise_task
         from landgauge.tasks.task import Task
 
-        return {"notes": notes} | summarise_task(Task(path), target)
+        return {"notes": notes} | summarise_task(Task(path, archive), target)
     from landgauge.archive.archive import Archive
     from landgauge.reporting.archive_summary import summarise_archive
 

@@ -55,7 +55,7 @@ class Patch:
 
     @property
     def valid(self) -> np.ndarray:
-        return ~self.missing.all(axis=0)
+        return ~np.logical_and.reduce(self.missing)
 
     def values(self, *, radiance: bool = False) -> np.ndarray:
         """As float32, NaN at nodata."""

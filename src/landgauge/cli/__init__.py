@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
@@ -20,6 +21,8 @@ def main() -> None:
     from landgauge.cli import benchmarks, commands, downloads  # noqa: F401  (each registers its commands)
     from landgauge.cli.app import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a class's name may not fit the terminal's encoding
     for name, value in _PROCESS_DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Loading torch makes a million objects that live to the end. Searching them for garbage costs over a second.

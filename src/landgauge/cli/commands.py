@@ -17,6 +17,7 @@ def info(
     picture: Annotated[
         Path | None, option("Where to draw an archive or a task (default: overview.png inside it).", "FILE")
     ] = None,
+    archive: shared.TaskArchive = None,
     bands: shared.Bands = None,
     wavelengths: shared.Wavelengths = None,
     scale: shared.Scale = None,

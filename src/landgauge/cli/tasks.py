@@ -1,28 +1,17 @@
 """The commands that make and audit tasks, and their results as text."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from landgauge.cli import options as shared
-from landgauge.cli.app import app, run
+from landgauge.cli.app import ManyValues, app, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result, table
 
 
-class _ManyLabels(TyperCommand):
-    """Lets `--labels` take all the names that a shell's wildcard gives."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelled: list[str] = []
-        for word in args:
-            spelled += ["--labels", word] if spelled[-2:-1] == ["--labels"] and not word.startswith("-") else [word]
-        return super().parse_args(ctx, spelled)
-
-
-@app.command(cls=_ManyLabels)
+@app.command(cls=ManyValues)
 def task(
     archive: Annotated[Path, typer.Argument(metavar="ARCHIVE")],
     labels: Annotated[list[Path], option("Label rasters or polygons, or folders of them.", "PATH...", "--labels")],

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -48,12 +49,12 @@ def draw_map(source: Path, target: Path, title: str) -> None:
 def _draw_classes(axes: Axes, layer: np.ndarray, file: RasterFile) -> None:
     names = {int(code): name for code, name in decoded_tag(file.header.tags["classes"]).items()}
     with file.dataset() as dataset:
-        table = dataset.colormap(1) if dataset.dtypes[0] != "float32" else {}
+        table = dataset.colormap(1) if dataset.colorinterp[0].name == "palette" else {}
     picture, entries = np.full((*layer.shape, 3), float(_NO_DATA_COLOUR)), []
     for position, (code, name) in enumerate(names.items()):
         colour = np.divide(table[code][:3], 255) if table else colormaps["tab20"](position % 20)[:3]
-        picture[layer == code] = colour
-        entries.append((Patch(color=tuple(colour)), name.replace("$", r"\$")))
+        picture[layer == np.float32(code)] = colour
+        entries.append((Patch(color=to_hex(tuple(colour))), name.replace("$", r"\$")))
     axes.imshow(picture, interpolation="nearest")
     axes.set(xticks=[], yticks=[])
     axes.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")

@@ -1,6 +1,7 @@
 """Writing what a task's model says of some scenes: a class map, each class's probability, or a regression's values."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -54,20 +55,23 @@ def map_task(
         has_codes = target.kind in ("segmentation", "change")
         classes = [MapClass(each.code, each.name, each.colour) for each in target.classes] if has_codes else []
         container = Container(grid[whole], _bands(target), tags, classes)
-        block = _Block(predictor, grid, outline, np.array([each.code for each in classes], np.float32))
+        block = _Block(predictor, grid, outline, has_codes)
         shape = (_BLOCK_CELLS * round_up(sensing.size, TILE // _BLOCK_CELLS),) * 2
         with one_window_a_core() as threads:
             return write_blocks(output, container, whole, block, shape, threads=threads, cog=cog, scheduler=scheduler)
 
 
+@dataclass(frozen=True)
 class _Block:
-    def __init__(self, predictor: SeriesPredictor, grid: Grid, outline: Outline | None, codes: np.ndarray) -> None:
-        self.predictor, self.grid, self.outline, self.codes = predictor, grid, outline, codes
+    predictor: SeriesPredictor
+    grid: Grid
+    outline: Outline | None
+    picks_a_class: bool
 
     def __call__(self, window: Window) -> tuple[list[np.ndarray], None]:
         layers = self.predictor(self.grid[window])
-        if len(self.codes):
-            layers = np.where(np.isnan(layers[0]), np.nan, self.codes[layers.argmax(0)])[None]
+        if self.picks_a_class:
+            layers = np.where(np.isnan(layers[0]), np.nan, layers.argmax(0))[None]
         if self.outline:
             np.copyto(layers, np.nan, where=~self.outline.touches(window))
         return list(layers), None

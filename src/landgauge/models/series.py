@@ -129,7 +129,7 @@ class TaskNetwork(_Encoded):
         super().__init__(description)
         self.target, self.paper = description.target, description.paper
         width, outputs = self.encoder.width, len(self.target.classes) or 1
-        self.temporal = description.temporal and build_fusion(description.temporal, width)
+        self.temporal = build_fusion(description.temporal, width) if description.temporal else None
         self.head: nn.Module
         if self.target.kind == "multilabel":
             self.head = nn.Linear(width, outputs)

@@ -20,6 +20,8 @@ from landgauge.raster.tiles import TILE
 
 _GDAL_METADATA, _GDAL_NODATA = 42112, 42113
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, _GDAL_METADATA, _GDAL_NODATA)
+_CODE_TYPES = ("uint8", "uint16", "int32", "uint32", "int64")
+_PALETTE_TYPES = _CODE_TYPES[:2]
 _CLASSIC_TIFF_BYTES = 4_000_000_000
 GeoTags = dict[int, tuple[int, int, int, Any, bool]]
 
@@ -47,14 +49,14 @@ class Container:
     bands: Sequence[MapBand]
     tags: Mapping[str, object]
     classes: Sequence[MapClass] = ()
-    """Those of a class map, which has one band."""
+    """Those of a class map, whose one band is given to the writer as positions in this list."""
 
     @property
     def dtype(self) -> str:
-        """A class map's is the narrowest that a colour table can have, with its highest number left for nodata."""
-        codes = [each.code for each in self.classes]
-        fitting = [name for name in ("uint8", "uint16") if codes and 0 <= min(codes) <= max(codes) < np.iinfo(name).max]
-        return (*fitting, "float32")[0]
+        """A class map's is the narrowest that leaves its highest number for nodata."""
+        if not (codes := [each.code for each in self.classes]):
+            return "float32"
+        return next(name for name in _CODE_TYPES if np.iinfo(name).min <= min(codes) <= max(codes) < np.iinfo(name).max)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -86,7 +88,7 @@ class Container:
                     colormap=colours,
                     planarconfig="separate" if len(self.bands) > 1 else None,
                     compression="zstd",
-                    predictor=3 if colours is None else None,
+                    predictor=None if self.classes else 3,
                     subfiletype=1 if level else 0,
                     extratags=[tag for code, tag in tags.items() if not level or code == _GDAL_NODATA],
                     metadata=None,
@@ -106,11 +108,11 @@ class Container:
 
     def _geo_tags(self) -> GeoTags:
         names = {"classes": {each.code: each.name for each in self.classes}} if self.classes else {}
-        nodata = np.nan if self.dtype == "float32" else np.iinfo(self.dtype).max
+        nodata = np.iinfo(self.dtype).max if self.classes else np.nan
         return geo_tags(self.grid, self.bands, {**self.tags, **names}, self.dtype, nodata)
 
     def _colours(self) -> np.ndarray | None:
-        if self.dtype == "float32":
+        if self.dtype not in _PALETTE_TYPES:
             return None
         colours = np.zeros((3, np.iinfo(self.dtype).max + 1), np.uint16)
         for each in self.classes:
@@ -119,7 +121,7 @@ class Container:
 
     def category_names(self) -> bytes | None:
         """The sidecar in which GDAL and QGIS look for a class map's legend; a GeoTIFF has no place for it."""
-        if self.dtype == "float32":
+        if self.dtype not in _PALETTE_TYPES:
             return None
         names, root = {each.code: each.name for each in self.classes}, Element("PAMDataset")
         listed = SubElement(SubElement(root, "PAMRasterBand", band="1"), "CategoryNames")

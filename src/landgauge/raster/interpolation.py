@@ -22,7 +22,8 @@ class Interpolation:
         else:
             knots = [np.linspace(0, length, length // _LATTICE + 2) for length in target.shape]
             rows, cols = np.meshgrid(*knots, indexing="ij")
-            exact = source.pixels_of(*target.coordinates(cols.ravel(), rows.ravel()), target.crs)
+            xs, ys = target.coordinates(cols.ravel(), rows.ravel())
+            exact = source.pixels_of(xs, ys, target.crs)
             exact = np.nan_to_num(exact, posinf=0, neginf=0).reshape(2, *rows.shape)
             self._cols, self._rows = _hats(down, knots[0]) @ exact @ _hats(across, knots[1]).T
 

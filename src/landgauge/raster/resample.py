@@ -43,7 +43,7 @@ def resample(
         return _nearest(read(inside), source[inside], target)
     held = needed.padded(2)
     values = read_padded(read, layers, source, held)
-    valid = ~np.isnan(values).any(axis=0)
+    valid = ~np.logical_or.reduce(np.isnan(values))
     return smooth(values, valid, source[held], target, finer=is_finer(source, target))[0]
 
 

@@ -38,8 +38,9 @@ def _encode_words(words: np.ndarray) -> bytes | bytearray:
     return imagecodecs.zstd_encode(differences, level=1)  # type: ignore[arg-type]
 
 
-def encode_codes(tile: np.ndarray, dtype: str) -> bytes | bytearray:
-    return imagecodecs.zstd_encode(np.nan_to_num(tile, nan=np.iinfo(dtype).max).astype(dtype), level=1)  # type: ignore[arg-type]
+def encode_codes(tile: np.ndarray, codes: np.ndarray) -> bytes | bytearray:
+    """From positions in `codes`, whose last is for nodata."""
+    return imagecodecs.zstd_encode(codes[np.nan_to_num(tile, nan=-1).astype(np.intp)], level=1)
 
 
 def thin(layer: np.ndarray) -> np.ndarray:
@@ -71,6 +72,8 @@ class Statistics:
     squares: float = 0.0
     least: float = math.inf
     most: float = -math.inf
+    of_classes: bool = False
+    """Classes have no mean or range."""
 
     @classmethod
     def of(cls, layer: np.ndarray) -> "Statistics":
@@ -93,12 +96,13 @@ class Statistics:
             self.squares + other.squares,
             min(self.least, other.least),
             max(self.most, other.most),
+            self.of_classes,
         )
 
     def summary(self, pixels: int) -> dict[str, float]:
         """Under GDAL's names for them."""
         found = {"valid_percent": 100 * self.count / pixels}
-        if self.count:
+        if self.count and not self.of_classes:
             mean = self.total / self.count
             deviation = math.sqrt(max(self.squares / self.count - mean**2, 0))
             found |= {"minimum": self.least, "maximum": self.most, "mean": mean, "stddev": deviation}

@@ -1,7 +1,7 @@
 """The one map writer. The thread that computed a block also compresses it and builds its overviews."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,10 +24,13 @@ class MapWriter:
 
     def __init__(self, container: Container, file: BinaryIO) -> None:
         self.index = container.empty_index()
-        self.statistics = [Statistics() for _ in container.bands]
+        self.statistics = [Statistics(of_classes=bool(container.classes)) for _ in container.bands]
         self._file = file
-        self._encode = encode if container.dtype == "float32" else partial(encode_codes, dtype=container.dtype)
+        self._encode: Callable[[np.ndarray], bytes | bytearray] = encode
         self._halve = thin if container.classes else halve
+        if container.classes:
+            codes = [*(each.code for each in container.classes), np.iinfo(container.dtype).max]
+            self._encode = partial(encode_codes, codes=np.array(codes, container.dtype))
         self._lock = threading.Lock()
         self._waiting: dict[tuple[int, int, int], _Quarters] = {}
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.archive.cells import Cell, CellGrid
+from landgauge.archive.frames import evenly_spaced
 from landgauge.archive.released import find_table
 from landgauge.errors import LandgaugeError
 from landgauge.tasks.description import IGNORE, in_order
@@ -133,7 +134,7 @@ class Task:
             return list(range(max(held - count, 0), held))
         if rng is not None:
             return sorted(rng.choice(held, count, replace=False).tolist())
-        chosen = [(held - 1) // 2] if count == 1 else [step * (held - 1) // (count - 1) for step in range(count)]
+        chosen = evenly_spaced(held, count)
         if self.description.dated and sample.label_date in sample.dates:
             own = sample.dates.index(sample.label_date)
             chosen[min(range(count), key=lambda place: abs(chosen[place] - own))] = own

@@ -12,10 +12,12 @@ from landgauge.archive.archive import band_statistics
 from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders.base import Encoder
+from landgauge.models.encoders.spec import EncoderSpec
 from landgauge.models.series import Forecaster, TaskNetwork
 from landgauge.models.series_description import (
     EncoderDescription,
     Fusion,
+    Sensing,
     Target,
     TaskModelDescription,
     read_ground,
@@ -38,11 +40,11 @@ from landgauge.training.series_run import (
     sensing_of,
     spec_of,
 )
-from landgauge.training.task_scores import HEADLINE, Scores, score_split, task_loss
+from landgauge.training.task_scores import Scores, deciding_score, score_split, task_loss
 
 DEFAULT_BACKBONE, PAPER_BACKBONE = "conv", "spectralvit-base"
-DEFAULT_FUSION = "random"
-_DEFAULT = Schedule(Optimisation(0, 0.05, anneals=True, averages_weights=True, default_minutes=3, clip=1.0), 8)
+DEFAULT_FUSION = "attention"
+_DEFAULT = Schedule(Optimisation(0, 0.05, anneals=True, averages_weights=True, default_minutes=3, clip=1.0), 4)
 _PAPER = Schedule(Optimisation(5e-5, 0.05, anneals=True, averages_weights=False, warm_up=0.05, clip=1.0), 32, 50)
 _TEN_EPOCHS = {("clcd", "static"), ("nlcd", "static"), ("nlcd", "short"), ("isdasoil", "static")}  # table 10
 _TEN_EPOCHS |= {("corine", "static"), ("gfc", "change")}
@@ -85,7 +87,7 @@ def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskM
         return task_loss(predicted, batch.label.to(device), target, weights, paper=options.paper)
 
     def badness(scores: Scores) -> float:
-        headline = scores.get("micro_map" if options.paper and target.kind == "multilabel" else HEADLINE[target.kind])
+        headline = scores.get(deciding_score(target.kind, paper=options.paper))
         if headline is None:
             raise LandgaugeError(
                 f"The val split of {task.path} cannot be scored: its labels are missing or all the same. "
@@ -140,14 +142,18 @@ def _describe(
     sensing = sensing_of(archive, statistics, paper=source.sensing.clipped if source else options.paper)
     if source and is_same_input(source.sensing, archive):
         sensing = sensing.model_copy(update={"mean": source.sensing.mean, "deviation": source.sensing.deviation})
-    spec = spec_of(
-        options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE), sensing, paper=options.paper
-    )
-    if source:
-        spec = spec.model_copy(update={"name": source.encoder.name, "options": source.encoder.options})
+    spec = encoder_for(sensing, source, options)
     return TaskModelDescription(
         preset=options.preset, sensing=sensing, encoder=spec, temporal=_fusion(target, source, options), target=target
     )
+
+
+def encoder_for(
+    sensing: Sensing, source: EncoderDescription | TaskModelDescription | None, options: Options
+) -> EncoderSpec:
+    backbone = options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE)
+    spec = spec_of(backbone, sensing, paper=options.paper)
+    return spec.model_copy(update={"name": source.encoder.name, "options": source.encoder.options}) if source else spec
 
 
 def _fusion(
@@ -184,8 +190,12 @@ def _start_from(network: TaskNetwork, description: TaskModelDescription, options
             assert isinstance(source, Forecaster) and network.temporal
             network.temporal.load_state_dict(source.temporal.state_dict())
         return notes, "encoder"
-    is_published = type(network.encoder).load_published is not Encoder.load_published
+    return load_any_published(network.encoder, options)
+
+
+def load_any_published(encoder: Encoder, options: Options) -> tuple[list[str], str]:
+    is_published = type(encoder).load_published is not Encoder.load_published
     if options.weights or (options.pretrained and is_published):
         named = Path(options.weights).name if options.weights else "published weights"
-        return network.encoder.load_published(options.weights), named
+        return encoder.load_published(options.weights), named
     return [], "scratch"

@@ -26,7 +26,7 @@ _VALIDATIONS = 16
 _TRAINING_PER_VALIDATION = 8
 _AVERAGED_SHARE = 0.08  # of the steps so far
 _PLATEAU_PATIENCE, _STOP_PATIENCE = 1, 3
-_CLOSING_VALIDATIONS, _CLOSING_SECONDS = 5, 1.5  # the last one, then measuring errors and saving
+_CLOSING_SECONDS = 1.5  # for saving
 _MOST_LOADERS = 8
 
 
@@ -39,6 +39,8 @@ class Budget:
     seconds: float
     started: float
     """On the monotonic clock. Reading the data counts against the budget too."""
+    closing_validations: int = 5
+    """Time kept back for the last one, and for measuring the model's errors."""
 
 
 class Trainer:
@@ -121,7 +123,9 @@ class Trainer:
 
     def _share(self, budget: Budget, setup: float) -> float:
         """How much of the budget is spent, keeping time back for the last validation and for saving."""
-        available = budget.seconds - setup - _CLOSING_SECONDS - _CLOSING_VALIDATIONS * self.progress.validation_seconds
+        available = (
+            budget.seconds - setup - _CLOSING_SECONDS - budget.closing_validations * self.progress.validation_seconds
+        )
         by_clock = max(self.progress.seconds - setup, 0) / available if available > 0 else 1.0
         return min(max(self.progress.step / budget.steps, by_clock), 1.0)
 

@@ -73,13 +73,12 @@ def without_held_out(archive: Archive, tasks: Iterable[Task]) -> Archive:
     return archive
 
 
-def overlaps(ground: Mapping[str, np.ndarray], task: Task, split: str) -> dict[str, float]:
-    """The share of a split's samples on ground seen in each stage."""
+def overlaps(ground: Mapping[str, np.ndarray], task: Task, split: str) -> dict[str, float | None]:
+    """The share of a split's samples on ground seen in each stage; None where the samples' places are unknown."""
     samples = Seen.of_samples(task, task.samples(split))
-    return {
-        stage: float((Seen(rows).latest_on(samples) >= 0).sum() / max(len(samples.rows), 1))
-        for stage, rows in ground.items()
-    }
+    if not len(samples.rows):
+        return dict.fromkeys(ground)
+    return {stage: float((Seen(rows).latest_on(samples) >= 0).mean()) for stage, rows in ground.items()}
 
 
 def require_unseen_future(ground: Mapping[str, np.ndarray], task: Task, model: object) -> None:

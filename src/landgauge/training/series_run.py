@@ -110,7 +110,7 @@ def fit(job: Job, description: Described, schedule: Schedule, options: Options, 
     has_budget = options.minutes or options.steps or options.epochs
     epochs = options.epochs or (None if options.steps else schedule.epochs) or _MOST_EPOCHS
     minutes = options.minutes if has_budget else schedule.optimisation.default_minutes
-    budget = Budget(options.steps or epochs * epoch_steps, epoch_steps, 60 * (minutes or math.inf), options.started)
+    budget = Budget(options.steps or epochs * epoch_steps, epoch_steps, 60 * (minutes or math.inf), options.started, 2)
     settings = {
         "schedule": asdict(schedule),
         "seed": options.seed,

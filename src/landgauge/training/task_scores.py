@@ -20,6 +20,11 @@ _PAPER_CHANGE_WEIGHT = 10.0
 Scores = dict[str, Any]
 
 
+def deciding_score(kind: str, *, paper: bool) -> str:
+    """The one that chooses a checkpoint or a learning rate."""
+    return "micro_map" if paper and kind == "multilabel" else HEADLINE.get(kind, "mae")
+
+
 def task_loss(predicted: Tensor, label: Tensor, target: Target, shares: Tensor, *, paper: bool) -> Tensor:
     """Over the labelled pixels of the whole batch. `shares` are the classes' in the training split."""
     if target.kind == "multilabel":

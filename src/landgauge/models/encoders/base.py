@@ -43,6 +43,9 @@ class Encoder(nn.Module):
         """Takes (batch, band, row, column), normalised and 0 at nodata, with any sides that `patch` divides."""
         raise NotImplementedError
 
+    def meet(self, spectra: Tensor) -> None:
+        """Called once before training, with normalised (pixel, band) from the training ground."""
+
     def autoencoder(self, *, paper: bool) -> "Autoencoder":
         """This encoder with a fresh decoder: the published one, or the one that learns fastest."""
         raise LandgaugeError(

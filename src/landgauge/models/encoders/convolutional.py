@@ -19,9 +19,14 @@ _WHITENING_FLOOR = 1e-4  # of the total variance, so that noise is not enlarged 
 class ConvolutionalSettings(Settings):
     width: PositiveInt
     depth: NonNegativeInt
+    """3 x 3 blocks. With none, each pixel is encoded alone and the head supplies the context."""
 
 
-SIZES = {"nano": ConvolutionalSettings(width=32, depth=2), "small": ConvolutionalSettings(width=64, depth=4)}
+SIZES = {
+    "nano": ConvolutionalSettings(width=32, depth=0),
+    "tiny": ConvolutionalSettings(width=32, depth=2),
+    "small": ConvolutionalSettings(width=64, depth=4),
+}
 
 
 class ConvolutionalEncoder(Encoder):

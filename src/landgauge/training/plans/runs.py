@@ -17,7 +17,7 @@ from landgauge.outputs import atomic
 from landgauge.training.plans.keys import digest
 from landgauge.training.plans.plan import Command, Settings
 from landgauge.training.plans.trials import Trial
-from landgauge.training.task_scores import HEADLINE
+from landgauge.training.task_scores import deciding_score
 
 Record = dict[str, Any]
 LOWER_IS_BETTER = ("mae", "parameters", "seconds")
@@ -47,8 +47,7 @@ class Run:
 
 
 def criterion(trial: Trial) -> str:
-    """The validation score that chooses the rate, as it chooses the checkpoint."""
-    return "micro_map" if trial.paper and trial.kind == "multilabel" else HEADLINE.get(trial.kind, "mae")
+    return deciding_score(trial.kind, paper=trial.paper)
 
 
 @dataclass(frozen=True)

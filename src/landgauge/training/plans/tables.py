@@ -128,8 +128,6 @@ def _provenance(trial: Trial, rate: float | None, record: Row) -> Iterator[str]:
     yield from map(_text, (str(trial), record["backbone"], record["weights"], f"{rate:g}" if rate else "the recipe's"))
     shares = {split: share for split in record["test"] if (share := _overlap(record, split)) is not None}
     stated = ", ".join(f"{_text(split)} {share:.0%}" for split, share in shares.items())
-    if trial.task and trial.task.description.origin == "spectralearth":
-        stated = ""  # its samples have no footprints to compare
     yield stated or ("none" if record["weights"] == "scratch" else "unknown")
 
 

@@ -11,17 +11,15 @@ import timm
 from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.base import Encoder
 from landgauge.models.encoders.registry import build_encoder
 from landgauge.models.series_description import EncoderDescription, Sensing, read_ground, read_series_description
 from landgauge.models.temporal import BUILT_IN, ENTRY_POINTS
 from landgauge.tasks.task import Task
 from landgauge.training.datasets import frames_of
-from landgauge.training.finetuning import DEFAULT_BACKBONE, PAPER_BACKBONE
+from landgauge.training.finetuning import encoder_for, load_any_published
 from landgauge.training.options import Options
 from landgauge.training.plans.plan import HEIGHT_DATA, SWEPT, Plan, Settings, located, require_known, within
 from landgauge.training.seen import require_unseen_future
-from landgauge.training.series_run import spec_of
 
 MOST_RUNS = 2000
 PAPER_RATES = [1e-5, 3e-5, 5e-5, 8e-5, 1e-4]  # appendix G
@@ -139,17 +137,14 @@ def _check_start(task: Task, options: Options, temporal: list[str | None], built
     source = read_series_description(options.encoder) if options.encoder else None
     if "pretrained" in temporal and not (isinstance(source, EncoderDescription) and source.temporal):
         raise LandgaugeError("temporal is pretrained. Give this model an encoder from `pretrain --stage temporal`.")
-    backbone = options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE)
-    spec = spec_of(backbone, _sensing(task.archive), paper=options.paper)
-    if source and options.encoder:
+    spec = encoder_for(_sensing(task.archive), source, options)
+    if options.encoder:
         require_unseen_future(read_ground(options.encoder), task, options.encoder)
-        spec = spec.model_copy(update={"name": source.encoder.name, "options": source.encoder.options})
     if (start := (spec.model_dump_json(), f"{options.weights} {options.pretrained} {bool(source)}")) not in built:
         built.add(start)
         encoder = build_encoder(spec)
-        is_published = type(encoder).load_published is not Encoder.load_published
-        if not source and (options.weights or (options.pretrained and is_published)):
-            encoder.load_published(options.weights)
+        if not source:
+            load_any_published(encoder, options)
 
 
 def _sensing(archive: Archive) -> Sensing:
