@@ -48,7 +48,9 @@ def scene(geometry: str, length: int = 1) -> Path:
 
     def layers() -> Iterator[np.ndarray]:
         for band in band_table():
-            real = cube[np.abs(numbers - band.number).argmin()] * band.calibrated
+            # Ankara lacks some bands. Each gets the nearest, a little darker, since no real band repeats another.
+            away = np.abs(numbers - band.number)
+            real = np.rint(cube[away.argmin()] * 0.97 ** away.min()) * band.calibrated
             tiled = np.pad(real, [(0, full - part) for full, part in zip(grid.shape, real.shape, strict=True)], "wrap")
             yield np.tile(tiled * swath, (length, 1)).astype(np.int16)
 
@@ -64,15 +66,15 @@ def fresh(output: Path, command: Sequence[object], repeats: int = 3) -> Cost:
     return sorted(costs)[repeats // 2]
 
 
-def rate(read: Callable[[object], object], items: Sequence[object]) -> float:
-    """The best of five passes, on one core."""
-    passes = []
-    for _ in range(5):
-        started = time.perf_counter()
+def rates(*ways: tuple[Callable[[object], object], Sequence[object]]) -> np.ndarray:
+    """Items a second on one core: the median of seven passes, in which the ways take turns."""
+    passes = np.zeros((7, len(ways)))
+    for turn, way in np.ndindex(passes.shape):
+        (read, items), started = ways[way], time.perf_counter()
         for item in items:
             read(item)
-        passes.append(len(items) / (time.perf_counter() - started))
-    return max(passes)
+        passes[turn, way] = len(items) / (time.perf_counter() - started)
+    return np.median(passes, axis=0)
 
 
 def read_with_rasterio(path: object) -> np.ndarray:
@@ -92,9 +94,9 @@ def compare(geometry: str) -> None:
     show(f"{geometry}: authors", fresh(theirs, authors, 1), cost)
     archive, files = landgauge.Archive(ours), sorted(theirs.glob("*.TIF"))
     print(f"  {len(archive)} patches in {megabytes(ours):.0f} MB against {len(files)} in {megabytes(theirs):.0f} MB")
-    slow = rate(read_with_rasterio, files)
-    for label, read in (("stored numbers", archive.patch), ("float32 reflectance", archive.read)):
-        fast = rate(read, range(len(archive)))
+    rows = range(len(archive))
+    slow, *faster = rates((read_with_rasterio, files), (archive.patch, rows), (archive.read, rows))
+    for label, fast in zip(("stored numbers", "float32 reflectance"), faster, strict=True):
         print(f"  {label}: {fast:.0f} a second against {slow:.1f}, {fast / slow:.1f}x")
 
 

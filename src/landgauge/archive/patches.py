@@ -86,20 +86,24 @@ def stored_type(dtypes: set[str]) -> str:
 
 
 def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description: ArchiveDescription) -> None:
-    """One ZSTD strip a band, with no predictor: undoing one takes longer than it saves."""
+    """One ZSTD strip a band. Integers are stored as differences along their rows, by TIFF's own predictor."""
     corner = description.cells.grid(cell).transform
     tags = _shared_tags(description, patch.calibration, patch.numbers.dtype.name, cell.epsg, day)
     tags = tags | {_TIEPOINT: (*tags[_TIEPOINT][:3], (0, 0, 0, corner.c, corner.f, 0), True)}
+    stored, differs = np.array(patch.numbers, order="C"), patch.numbers.dtype.kind != "f"
+    if differs:
+        np.subtract(patch.numbers[..., 1:], patch.numbers[..., :-1], out=stored[..., 1:])
     several = len(patch.numbers) > 1
     tifffile.imwrite(
         path,
-        (bytes(imagecodecs.zstd_encode(layer, level=1)) for layer in np.ascontiguousarray(patch.numbers)),
+        (bytes(imagecodecs.zstd_encode(layer, level=1)) for layer in stored),
         shape=patch.numbers.shape if several else patch.numbers.shape[1:],
         dtype=patch.numbers.dtype,
         photometric="minisblack",
         planarconfig="separate" if several else None,
         rowsperstrip=description.size,
         compression="zstd",
+        predictor=2 if differs else None,
         description=json.dumps({**vars(patch.calibration), "scenes": patch.scenes}),
         extratags=list(tags.values()),
         metadata=None,
@@ -118,6 +122,8 @@ def read_patch(path: Path) -> Patch:
         strips = tiff.filehandle.read(sum(page.databytecounts))
         if len(imagecodecs.zstd_decode(strips, out=numbers.reshape(-1).view(np.uint8).data)) != numbers.nbytes:
             raise ValueError("it ends early")
+        if page.predictor == 2:
+            imagecodecs.delta_decode(numbers, axis=-1, out=numbers)
         return Patch(numbers, Calibration(**{key: tuple(values) for key, values in stated.items()}), scenes)
 
 
