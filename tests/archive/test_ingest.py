@@ -14,7 +14,7 @@ from rasterio.vrt import WarpedVRT
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.archive.cells import Cell, CellGrid
+from landgauge.archive.cells import Cell, CellGrid, zone_of
 from landgauge.raster.grid import Grid
 from landgauge.simulation.hyperion import pack, product_grid
 from tests.archive.scenes import contents, ingest, scene
@@ -178,6 +178,18 @@ def test_what_does_not_belong_is_refused(tmp_path, other, options, message):
     with pytest.raises(LandgaugeError, match=message):
         ingest(scene(tmp_path, **{"name": "b_2021-01-01", **other}), tmp_path / "archive", **options)
     assert contents(tmp_path / "archive") == before
+
+
+def test_a_utm_zone_is_kept_however_its_crs_is_spelled():
+    esri = rasterio.CRS.from_wkt(rasterio.CRS.from_epsg(32651).to_wkt(version="WKT1_ESRI"))
+    west_of_the_zone = placed(30, 200_000, 3_600_000)
+    crss = esri, rasterio.CRS.from_epsg(26911), rasterio.CRS.from_epsg(32751)
+    assert [zone_of(Grid(crs, west_of_the_zone, 9, 9)) for crs in crss] == [32651, 32611, 32751]
+
+
+def test_one_file_under_two_dates_is_pointed_out(tmp_path):
+    ingest(source := scene(tmp_path), tmp_path / "archive")
+    assert "as of 2020-06-01" in landgauge.ingest(source, tmp_path / "archive", date="2021-01-01")["notes"][0]
 
 
 def test_bands_are_matched_by_name(tmp_path):

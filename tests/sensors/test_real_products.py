@@ -122,3 +122,8 @@ def test_wavelengths_from_tags_and_from_a_table():
 
 def test_a_folder_of_chips():
     assert len(open_scenes(SHARED / "canopy-neon-plots" / "image", Overrides())) == 84
+
+
+@needs_real_data
+def test_envi_band_names_give_the_date_of_their_landsat_product():
+    assert str(open_scene(SHARED / "change-taizhou/2003TM").date) == "2003-02-06"

@@ -1,7 +1,9 @@
 import json
 import pickle
+import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from matplotlib.image import imread
@@ -95,3 +97,24 @@ def test_the_real_crop_map_becomes_a_task(tmp_path):
     grass = next(each for each in summary["classes"] if each["name"] == "Grassland/Pasture")
     assert grass["shares"] == pytest.approx(dict.fromkeys(("train", "val", "test"), 0.47), abs=0.12)
     assert landgauge.audit(tmp_path / "task")["passed"]
+
+
+@pytest.mark.parametrize("column", ["path", "label_path", "date"])
+def test_the_audit_catches_a_row_that_names_another_rows_file(task_of, tmp_path, column):
+    shutil.copytree(task_of("long"), tmp_path / "t")
+    rows = pq.read_table(file := next((tmp_path / "t").glob("*.parquet"))).to_pylist()
+    other = next(row for row in rows if row["split"] != rows[0]["split"] and row["date"] != rows[0]["date"])
+    pq.write_table(pa.Table.from_pylist([rows[0] | {column: other[column]}, *rows[1:]]), file)
+    assert landgauge.audit(tmp_path / "t")["leaks"] == ["1 row(s) name a file of another cell or day than their own."]
+
+
+def test_overwriting_a_task_spares_files_put_among_its_labels(series, task_of, tmp_path):
+    shutil.copytree(task_of("static"), tmp_path / "t")
+    (tmp_path / "t/labels/mine.tif").touch()
+    with pytest.raises(LandgaugeError, match="labels/mine"):
+        landgauge.task(series / "archive", series / "labels", tmp_path / "t", overwrite=True)
+
+
+def test_undeclared_fill_is_no_measurement(make, tmp_path):
+    task = make(write_labels(tmp_path / "biomass.tif", stripes(1.5, -9999, dtype="float32")))
+    np.testing.assert_array_equal(task.label(task.samples("test")[0])[0], [1.5] * 4 + [np.nan] * 4)

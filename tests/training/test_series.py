@@ -8,6 +8,7 @@ import pytest
 import rasterio
 import rasterio.warp
 import torch
+from affine import Affine
 from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 
@@ -15,7 +16,9 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.mapping.series import SeriesPredictor, scratch_archive
 from landgauge.models.storage import load_series_model
-from landgauge.raster.grid import Window
+from landgauge.raster.container import Container, MapBand, MapClass
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.writer import write_map
 from landgauge.training.datasets import TaskDataset
 from landgauge.training.draws import Drawing, TaskDraws
 from tests.cli.test_commands import run
@@ -118,6 +121,24 @@ def test_a_scene_reaches_the_model_as_its_archive_does(series, cover, tmp_path):
         predictor = SeriesPredictor(network, archive, scene.grid, torch.device("cpu"), torch.float32)
         given = predictor.frames(Window(-10_000 * 16, 1000 * 16, 16, 16)).images[0]
     np.testing.assert_array_equal(given, landgauge.Archive(tmp_path / "archive").sequence("32631:1000:10000").values)
+
+
+@pytest.mark.parametrize("code", [300, -2, 3_301_010_101])
+def test_any_code_is_exact_in_a_class_map(tmp_path, code):
+    classes = [MapClass(1, "a", (0, 0, 0)), MapClass(code, "<b>", (9, 9, 9))]
+    container = Container(Grid(rasterio.CRS.from_epsg(32631), GRID, 1, 3), [MapBand("class")], {}, classes)
+    with write_map(tmp_path / "map.tif", container) as writer:
+        writer.write(Window(0, 0, 1, 3), [np.array([[1, 0, np.nan]])])
+    with rasterio.open(tmp_path / "map.tif") as mapped:
+        assert mapped.read(1, masked=True).tolist() == [[code, 1, None]]
+
+
+def test_exactly_the_valid_pixels_of_a_turned_scene_are_mapped(cover, tmp_path):
+    values = np.full((4, 40, 40), 900, "uint16")
+    values[:, 10:20, 13:21] = 0
+    scene = write_scene(tmp_path / "2004-05-10.tif", values, transform=GRID @ Affine.rotation(7))
+    landgauge.map(scene, tmp_path / "map.tif", model=cover)
+    assert np.array_equal(read_band(tmp_path / "map.tif") == 255, values[0] == 0)
 
 
 def test_change_takes_exactly_two_dates(series, task_of, tmp_path):

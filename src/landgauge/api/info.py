@@ -8,6 +8,7 @@ from typing import Any
 from landgauge import parsing
 from landgauge.api.inputs import check_stated_scaling
 from landgauge.errors import LandgaugeError
+from landgauge.outputs import check_output
 from landgauge.physics.variables import INDICES
 from landgauge.raster.container import decoded_tag
 from landgauge.raster.file import RasterFile, reading, require_georeferencing
@@ -36,12 +37,15 @@ def info(
     scale: parsing.SomeNumbers | None = None,
     offset: parsing.SomeNumbers | None = None,
     date: parsing.SomeDate | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """What landgauge understands of a scene, a folder of scenes, a map, a model, an archive or a task."""
     source = parsing.path(path)
     if _is_safetensors(source):
         return _model(source)
     if source.suffix == ".parquet" or _is_task(source) or any(any(source.glob(name)) for name in _ARCHIVE_FILES):
+        if picture:
+            check_output(parsing.path(picture), overwrite=overwrite)
         return _collection(source, picture, archive)
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
     with reading():

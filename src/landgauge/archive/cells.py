@@ -94,10 +94,10 @@ def zone_crs(epsg: int) -> CRS:
 
 
 def zone_of(grid: Grid) -> int:
-    """A grid's own WGS 84 UTM zone, as in the paper, or else the zone of its centre."""
+    """A grid's own UTM zone, as in the paper, however its CRS is spelled; or else the zone of its centre."""
     assert grid.crs is not None
-    if (epsg := grid.crs.to_epsg(100)) and epsg // 100 in (326, 327) and 1 <= epsg % 100 <= 60:
-        return int(epsg)
+    if (stated := grid.crs.to_dict()).get("proj") == "utm":
+        return (32700 if stated.get("south") else 32600) + int(stated["zone"])
     (lon,), (lat,) = grid.lonlat([grid.width / 2], [grid.height / 2])
     if not math.isfinite(lon + lat):
         raise LandgaugeError(f"The grid at {grid.describe()} is nowhere on Earth. Assign its real CRS (gdal_edit).")

@@ -38,6 +38,7 @@ from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.sampling import require_stated_scaling
 from landgauge.sensors.scene import Scene
+from landgauge.sensors.vendors.envi import ENVI
 from landgauge.vector.regions import regions_at
 
 MOST_CELLS = 1_000_000
@@ -137,12 +138,17 @@ class Ingestion:
             # Another process may just have made the archive from a different first scene.
             is_current = not rows or self.store.claim(description) == description
             if is_current:
+                other_days = self.store.note_day(_digest(_origin(scene)), day) if rows else []
                 entry = Entry(identity=own.identity, source=str(scene.path.absolute()), bounds=covering.bounds)
                 ledger.commit(entry, catalog.of(rows))
         if not is_current:
             return self._scene(scene)
         merged = sum(len(row["scenes"]) > 1 for row in rows)
-        return Outcome(1, 0, len(rows), merged, [] if rows else [str(scene)], [], list(scene.notes))
+        twice = [
+            f"{scene} is also in the archive as of {other}. If that is wrong, make a new archive."
+            for other in other_days
+        ]
+        return Outcome(1, 0, len(rows), merged, [] if rows else [str(scene)], [], [*scene.notes, *twice])
 
     @property
     def _cutting(self) -> tuple[CellGrid, float]:
@@ -172,14 +178,7 @@ class Ingestion:
                 f"{scene} has {len(bands)} bands, but {holder} holds {len(positions)}. Use scenes of one sensor."
             )
         cutter = Cutter(scene, [bands[position] for position in positions], self.threads)
-        first = scene.bands[0].file
-        # A vendor's names are unique, so a product is known again wherever it is moved. A plain raster's are not.
-        stored = (
-            (os.path.realpath(str(first)), _version(scene.path)) if scene.sensor == PLAIN else file_name(first).lower()
-        )
-        identity = _digest(
-            scene.sensor, scene.acquired, scene.grid.transform[:6], stored, cutter.calibration, self._cutting
-        )
+        identity = _digest(_origin(scene), scene.acquired, cutter.calibration, self._cutting)
         return _Contributor(_scene_name(scene), identity, cutter)
 
     def _siblings(
@@ -284,6 +283,16 @@ def _scene_name(scene: Scene) -> str:
         return names[0]
     shared = os.path.commonprefix(names)  # noqa: RUF071
     return re.sub(r"[_.]?(SR_)?B\d*$|[_.]$", "", shared) or scene.path.stem
+
+
+def _origin(scene: Scene) -> object:
+    """A vendor's names are unique, so a product is known again wherever it is moved. A plain raster's are not."""
+    first = scene.bands[0].file
+    if scene.sensor not in (PLAIN, ENVI):
+        # A catalogue calls every date's file B04.tif, so the item's own time tells them apart.
+        taken = scene.acquired if isinstance(scene.acquired, dt.datetime) else None
+        return scene.sensor, scene.grid.transform[:6], file_name(first).lower(), taken
+    return os.path.realpath(str(first)), _version(Path(str(first)))
 
 
 def _version(path: Path) -> tuple[int, int]:

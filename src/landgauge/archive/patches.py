@@ -134,7 +134,8 @@ def readable(path: Path) -> Iterator[None]:
     except (OSError, ValueError, RuntimeError, LookupError, TypeError, struct.error) as error:
         cause = getattr(error, "strerror", None) or "it is truncated or has been rewritten"
         raise LandgaugeError(
-            f"Cannot read the patch {path}: {cause}. Restore it from a copy, or ingest into a new archive."
+            f"Cannot read the patch {path}: {cause}. Restore it from a copy; or delete it and the archive's "
+            ".ingest folder, and ingest its scene again."
         ) from error
 
 

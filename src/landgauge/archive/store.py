@@ -72,6 +72,13 @@ class Store:
             (self.root / ".ingest/sources").mkdir(parents=True, exist_ok=True)
             (self.root / ".ingest/sources" / source).touch()
 
+    def note_day(self, scene: str, day: dt.date) -> list[str]:
+        """Gives the other days under which this scene has been ingested."""
+        folder = self.root / ".ingest/scenes" / scene
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / day.isoformat()).touch()
+        return sorted({path.name for path in folder.iterdir()} - {day.isoformat()})
+
     def update_catalog(self) -> None:
         if not (self.root / FILE_NAME).exists():
             return

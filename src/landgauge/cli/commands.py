@@ -23,6 +23,7 @@ def info(
     scale: shared.Scale = None,
     offset: shared.Offset = None,
     date: shared.Date = None,
+    overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
 ) -> None:
     """Say what is understood of a scene, a map, a model, an archive or a task."""

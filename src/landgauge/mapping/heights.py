@@ -8,7 +8,7 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
-from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.file import UNDECLARED_FILL, RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
 from landgauge.sensors.dates import find_date
@@ -22,7 +22,6 @@ _SPELLINGS = {
     1200 / 3937: "usft ftus footus ussurveyfoot ussurveyfeet",
 }
 _METRES = {word: factor for factor, words in _SPELLINGS.items() for word in words.split()}
-_UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
 
 TALLEST_M = 120.0  # the tallest tree known is 116 m
 _LOWEST_M = -10.0  # a terrain model's errors leave small negative heights, which mean 0
@@ -60,7 +59,7 @@ class HeightRaster:
         if not (unit or self._has_own_unit):
             self.notes.append(f"{path} states no unit, so metres were assumed. If it is in feet, pass --height-unit.")
         self.date = date or find_date(path.name, header.tags)
-        self._fill = (*_UNDECLARED_FILL, *([255] if band.dtype == "uint8" and self._metres == 1 else []))
+        self._fill = (*UNDECLARED_FILL, *([255] if band.dtype == "uint8" and self._metres == 1 else []))
         self._counts, self._reported = np.zeros((2, 3), np.int64)
 
     def __str__(self) -> str:

@@ -31,6 +31,7 @@ from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
 from landgauge.sensors.composite import median
 from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.quality import grow
 from landgauge.sensors.scene import Scene
 
 _CACHE_BYTES = 256 << 20
@@ -120,7 +121,8 @@ class SeriesPredictor:
                 continue
             missing = np.isnan(np.fmax.reduce(frames.images[0].numpy(), axis=1))
             unseen = missing.any(axis=0) if self.target.horizon == "change" else missing.all(axis=0)
-            weights, total = np.outer(ramp, ramp) * ~unseen, part.view(sums, held)
+            # One pixel further, since resampling there and back loses some at the edge of the data.
+            weights, total = np.outer(ramp, ramp) * grow(np.pad(~unseen, 1), 1), part.view(sums, held)
             total[0] += weights
             total[1:] += weights * self._run(frames)
         core = window.view(sums, held)

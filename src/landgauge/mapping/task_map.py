@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from landgauge import __version__
+from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.mapper import write_blocks
 from landgauge.mapping.prediction import one_window_a_core
@@ -22,7 +23,7 @@ from landgauge.raster.tiles import TILE, Statistics
 from landgauge.sensors.scene import Scene
 from landgauge.vector.aoi import Outline
 
-_BLOCK_CELLS = 8
+_BLOCK_CELLS, _PROBED_BANDS = 8, 3
 _MOST_RATIO = 12  # 8-bit against 12-bit numbers is a ratio of 16
 
 
@@ -55,7 +56,7 @@ def map_task(
         has_codes = target.kind in ("segmentation", "change")
         classes = [MapClass(each.code, each.name, each.colour) for each in target.classes] if has_codes else []
         container = Container(grid[whole], _bands(target), tags, classes)
-        block = _Block(predictor, grid, outline, has_codes)
+        block = _Block(predictor, scenes, grid, outline, has_codes)
         shape = (_BLOCK_CELLS * round_up(sensing.size, TILE // _BLOCK_CELLS),) * 2
         with one_window_a_core() as threads:
             return write_blocks(output, container, whole, block, shape, threads=threads, cog=cog, scheduler=scheduler)
@@ -64,6 +65,7 @@ def map_task(
 @dataclass(frozen=True)
 class _Block:
     predictor: SeriesPredictor
+    scenes: Sequence[Scene]
     grid: Grid
     outline: Outline | None
     picks_a_class: bool
@@ -72,8 +74,12 @@ class _Block:
         layers = self.predictor(self.grid[window])
         if self.picks_a_class:
             layers = np.where(np.isnan(layers[0]), np.nan, layers.argmax(0))[None]
-        if self.outline:
-            np.copyto(layers, np.nan, where=~self.outline.touches(window))
+        unseen = ~np.isnan(layers[0])
+        for scene in self.scenes:
+            if unseen.any():
+                probes = [scene.bands[at].name for at in evenly_spaced(len(scene.bands), _PROBED_BANDS)]
+                unseen &= ~np.nan_to_num(scene.read_onto(probes, self.grid[window])).any(axis=0)
+        np.copyto(layers, np.nan, where=unseen | ~self.outline.touches(window) if self.outline else unseen)
         return list(layers), None
 
 

@@ -146,7 +146,9 @@ def read_description(path: Path) -> Description:
 
 def read_record(path: Path, record: type[SomeRecord]) -> SomeRecord:
     if not path.is_file():
-        raise LandgaugeError(f"There is no model file at {path}. Give the file that `landgauge train` wrote.")
+        raise LandgaugeError(
+            f"There is no model file at {path}. Give the file that `landgauge train` or `pretrain` wrote."
+        )
     try:
         with safe_open(path, "numpy") as file:
             stored = json.loads((file.metadata() or {})[METADATA_KEY])

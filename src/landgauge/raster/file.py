@@ -20,6 +20,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid, Window
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc")
+UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
+"""What rasters of measurements use for no data without saying so."""
 _HUGE = 1e30
 _OPEN_FILES = 128  # below macOS's default limit of 256
 _LEAST_CACHE_BYTES = 16 << 20

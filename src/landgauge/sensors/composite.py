@@ -148,7 +148,7 @@ def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_
         (start, first), (end, last) = dated[0], dated[-1]
         raise LandgaugeError(
             f"{first} ({start}) and {last} ({end}) are more than a year apart, so their median would blend "
-            f"different forests. Choose a period with --dates, or ask for all of them with --dates {start}/{end}."
+            f"different years. Choose a period with --dates, or ask for all of them with --dates {start}/{end}."
         )
     crs = Counter(scene.grid.crs for scene in scenes).most_common(1)[0][0]
     finest = min(

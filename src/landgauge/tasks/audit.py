@@ -18,6 +18,8 @@ from landgauge.tasks.description import TaskDescription, in_order
 _LEARNED_FROM = ("train", "val")
 _LATER = ("ood_temp_test", "ood_all_test")
 _UID = re.compile(r"(32[67](?:0[1-9]|[1-5]\d|60)):(-?\d+):(-?\d+)")
+_NAMED_CELL = r"(?P<uid>32[67]\d\d[:_]-?\d+[:_]-?\d+)"
+_IN_PATH = {"path": _NAMED_CELL + r"_(?P<day>\d{7})[^/]*$", "label_path": _NAMED_CELL + "/"}
 _RADIUS_M = 6_371_000
 _GROUND_PER_GRID = 0.96  # at the least: a buffer is laid out in UTM, whose metres shrink away from the meridian
 _LEAST_OVERLAP_M2 = 25
@@ -52,6 +54,8 @@ def find_leaks(description: TaskDescription, table: pa.Table, source: object) ->
             # The paper does not say that its temporal test set is on new ground.
             by_design = description.separation is None and second == "ood_temp_test" and is_later
             (notes if by_design else leaks).extend(_faults(pairs[-1], description))
+    if strays := _strays(table):
+        leaks.append(f"{strays} row(s) name a file of another cell or day than their own.")
     late = _late_frames(table) if description.horizon == "long" else 0
     if late:
         leaks.append(f"{late} frame(s) are from the year that their sample must forecast, or later.")
@@ -144,6 +148,19 @@ def _faults(pair: dict[str, Any], description: TaskDescription) -> list[str]:
     if pair["shared_scenes"] and not (promise and set(promise.cut) & set(pair["splits"])):
         faults.append(f"{both} share {pair['shared_scenes']} scene(s).")
     return faults
+
+
+def _strays(table: pa.Table) -> int:
+    """Everything else is judged by the rows' cells and dates, so their files' names have to agree with those."""
+    stray = np.zeros(len(table), bool)
+    days = pc.add(pc.multiply(pc.year(table["date"]), 1000), pc.day_of_year(table["date"]))
+    for column in {"path", "label_path"}.intersection(table.column_names):
+        named = pc.extract_regex(table[column].cast(pa.string()), _IN_PATH[column])
+        differs = pc.not_equal(pc.replace_substring(pc.struct_field(named, "uid"), "_", ":"), table["uid"])
+        if column == "path":
+            differs = pc.or_(differs, pc.not_equal(pc.struct_field(named, "day").cast(pa.int64()), days))
+        stray |= differs.fill_null(False).to_numpy()
+    return int(stray.sum())
 
 
 def _late_frames(table: pa.Table) -> int:

@@ -197,6 +197,11 @@ class Builder:
         if product or self.kind == "change":
             return classes, shares
         common = self.filters.common_classes(shares[shares.any(axis=1)], self.kind)
+        if not common.any():
+            raise LandgaugeError(
+                f"Each of the {len(classes)} codes of {self.source.name} is too rare to be a class. Pass --kind "
+                "regression if they are measurements, or lower --min-class-share."
+            )
         if rare := [each.name for each in compress(classes, ~common & shares.any(axis=0))]:
             self.notes.append(
                 f"{len(rare)} class(es) under {self.filters.min_class_share:.2%} became background, which is ignored: "

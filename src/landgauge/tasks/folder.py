@@ -1,5 +1,6 @@
 """A task's folder appears whole or not at all."""
 
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from pathlib import Path
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import scratch_beside
 from landgauge.tasks.description import DESCRIPTION_FILE, TABLE_SUFFIXES
+
+_OWN_LABEL = re.compile(r"labels/\d{5}_-?\d+_-?\d+/[^/]+\.tif(\.aux\.xml)?")
 
 
 def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None:
@@ -20,7 +23,9 @@ def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None
     if not overwrite:
         raise LandgaugeError(f"{path} already exists. Pass --overwrite to replace it, or choose another name.")
     ours = (DESCRIPTION_FILE, "labels", "overview.png")
-    if others := [each.name for each in path.iterdir() if each.name not in ours and not _is_table(each)]:
+    others = [each.name for each in path.iterdir() if each.name not in ours and not _is_table(each)]
+    inner = (each.relative_to(path).as_posix() for each in (path / "labels").rglob("*") if each.is_file())
+    if others := others + [name for name in inner if not _OWN_LABEL.fullmatch(name)]:
         raise LandgaugeError(f"{path} also holds {others[0]}, which --overwrite would delete. Move it out first.")
 
 

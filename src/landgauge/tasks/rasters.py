@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.file import UNDECLARED_FILL, RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
 from landgauge.tasks.align import Picks, Projection, paint
@@ -103,7 +103,7 @@ class RasterLabels:
 
     def _numbers(self, file: RasterFile, cell: int) -> np.ndarray:
         def read(window: Window) -> np.ndarray:
-            return file.read_values([1], window)
+            return file.read_values([1], window, UNDECLARED_FILL)
 
         band = file.header.bands[0]
         return resample(read, 1, file.grid, self._ground.cells.grid(self._ground[cell]))[0] * band.scale + band.offset

@@ -15,6 +15,7 @@ from landgauge.archive.catalog import EPOCH, column
 from landgauge.archive.frames import evenly_spaced
 from landgauge.archive.patches import Patch
 from landgauge.errors import LandgaugeError
+from landgauge.parsing import SomePath
 from landgauge.raster.grid import Window
 from landgauge.tasks.task import IGNORE, Task
 
@@ -48,7 +49,8 @@ class Patches:
 class ArchiveDataset(Dataset[Item]):
     """One item for each patch or, with `frames`, for each location, its dates evenly thinned or padded to that many."""
 
-    def __init__(self, archive: Archive, frames: int | None = None) -> None:
+    def __init__(self, archive: Archive | SomePath, frames: int | None = None) -> None:
+        archive = archive if isinstance(archive, Archive) else Archive(archive)
         self.patches, self.frames, self.days = Patches(archive), frames, column(archive.catalog, "date")
         self.rows = list(archive.sequences.values()) if frames else None
 
@@ -65,7 +67,10 @@ class ArchiveDataset(Dataset[Item]):
 class TaskDataset(Dataset[Item]):
     """One split of a task, with the frames that evaluation uses."""
 
-    def __init__(self, task: Task, split: str = "train", frames: int | None = None, *, cache_bytes: int = 0) -> None:
+    def __init__(
+        self, task: Task | SomePath, split: str = "train", frames: int | None = None, *, cache_bytes: int = 0
+    ) -> None:
+        task = task if isinstance(task, Task) else Task(task)
         self.task, self.samples, self.frames = task, task.samples(split), frames_of(task, frames)
         self.patches = Patches(task.archive, cache_bytes)
         self._labels: dict[int, np.ndarray] = {}

@@ -147,11 +147,7 @@ class Trainer:
         self.optimiser.zero_grad()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.clip) if self.settings.clip else 0
-        if not (loss + norm).isfinite():
-            raise LandgaugeError(
-                f"Training diverged at step {progress.step}. Any checkpoint is kept as it was before. "
-                "Try a lower --learning-rate."
-            )
+        self._require_finite((loss + norm).item())
         self.optimiser.step()
         progress.step += 1
         if self.scored is not self.network:
@@ -159,9 +155,17 @@ class Trainer:
             for average, value in self._averaged:
                 average.lerp_(value, pull) if value.is_floating_point() else average.copy_(value)
 
+    def _require_finite(self, value: float) -> None:
+        if not math.isfinite(value):
+            raise LandgaugeError(
+                f"Training diverged at step {self.progress.step}. Any checkpoint is kept as it was before. "
+                "Try a lower --learning-rate."
+            )
+
     def _validate(self) -> None:
         progress, started = self.progress, time.monotonic()
         score = self.validate(self.scored.eval())
+        self._require_finite(score)
         progress.stale_validations += 1
         if score < progress.best_score or not self.best:
             progress.best_score, progress.best_step, progress.stale_validations = score, progress.step, 0

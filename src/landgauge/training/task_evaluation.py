@@ -40,7 +40,8 @@ def evaluate_on_task(
         if overlap[split].get("training") and split not in ("train", "ood_temp_test") and not include_training:
             raise LandgaugeError(
                 f"{path} was trained on the ground of {overlap[split]['training']:.0%} of the {split} samples of "
-                f"{task.path}. Score it on the task that it was trained on, or pass --include-training."
+                f"{task.path}. Score it on its own task, check that with `landgauge audit`, "
+                "or pass --include-training."
             )
         notes += [
             f"{share:.0%} of the {split} samples lie on ground that the model saw in {stage}."

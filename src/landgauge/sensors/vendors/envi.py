@@ -16,6 +16,9 @@ from landgauge.sensors.plain import band_names, nanometres, open_plain
 from landgauge.sensors.product import lacking
 from landgauge.sensors.scene import Scene
 
+ENVI = "ENVI"
+"""The `sensor` of such a scene."""
+
 _KIND = "an ENVI header"
 _DATA_SUFFIXES = ("", ".img", ".dat", ".bsq", ".bil", ".bip", ".raw", ".bin", ".envi", ".tif", ".tiff")
 _NANOMETRES_PER = {"nano": 1, "nm": 1, "micr": 1e3, "um": 1e3, "mill": 1e6, "mm": 1e6, "angs": 0.1}
@@ -65,7 +68,7 @@ def open_envi(header: File, data: File | None = None) -> Scene:
     unit = Unit.RADIANCE if any(band.scale != 1 for band in scene.bands) else Unit.UNCALIBRATED
     return replace(
         scene,
-        sensor="ENVI",
+        sensor=ENVI,
         bands=bands,
         unit=Unit.REFLECTANCE if "reflectance_scale_factor" in fields else unit,
         acquired=find_date(data.name, fields) or _landsat_date(fields.get("band_names", "")),

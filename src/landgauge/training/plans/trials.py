@@ -14,6 +14,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.encoders.registry import build_encoder
 from landgauge.models.series_description import EncoderDescription, Sensing, read_ground, read_series_description
 from landgauge.models.temporal import BUILT_IN, ENTRY_POINTS
+from landgauge.tasks.audit import find_leaks
 from landgauge.tasks.task import Task
 from landgauge.training.datasets import frames_of
 from landgauge.training.finetuning import encoder_for, load_any_published
@@ -74,7 +75,7 @@ def spread(plan: Plan) -> list[Trial]:
             task = None
             if "task" in settings:
                 place = settings["task"], settings.get("archive")
-                task = opened[place] = opened.get(place) or Task(*place)
+                task = opened[place] = opened.get(place) or _audited(Task(*place))
             rates = swept["learning_rate"] or (PAPER_RATES if task and settings["preset"] == "paper" else [None])
             seeds, variants = swept["seeds"] or [0], _over_time(task, swept, of_task)
             if (runs := runs + len(variants) * (len(rates) + len(seeds) - 1)) > MOST_RUNS:
@@ -131,6 +132,13 @@ def _check_task(task: Task, settings: Settings) -> None:
         raise LandgaugeError(f"split is {settings['split']!r}, on which the model is chosen. Name test splits only.")
     for split in ("train", "val", *(asked or ["test"])):
         require_known(split, task.splits, "split")
+
+
+def _audited(task: Task) -> Task:
+    """Published tasks are used as they are."""
+    if task.description.separation and (leaks := find_leaks(task.description, task.table, task.path)["leaks"]):
+        raise LandgaugeError(f"{task.path} leaks: {leaks[0]} Make it again with `landgauge task`.")
+    return task
 
 
 def _check_start(task: Task, options: Options, temporal: list[str | None], built: set[tuple[str, ...]]) -> None:
