@@ -1,6 +1,6 @@
 """Pretraining and fine-tuning on the real data sets, for three seeds. Two runs go at once, each on one core.
 
-python -m benchmarks.series [jiamusi cdl taizhou ankara]
+python -m benchmarks.series [jiamusi cdl taizhou ankara aviris]
 """
 
 import json
@@ -80,8 +80,19 @@ def ankara(seed: int) -> Rows:
         yield f"AVIRIS, {start}", tuned(pines, f"pines-{start}-{seed}", "miou", steps=250, seed=seed, **options)
 
 
-SETS = {each.__name__: each for each in (jiamusi, cdl, taizhou, ankara)}
+def aviris(seed: int) -> Rows:
+    """The same transfer with the default backbone."""
+    encoder, _ = pretrained(real_tasks.ankara(), f"ankara-conv-{seed}", backbone="conv", steps=150, seed=seed)
+    for start, options in (("scratch", {}), ("pretrained", {"encoder": encoder})):
+        yield (
+            start,
+            tuned(real_tasks.indian_pines(), f"pines-conv-{start}-{seed}", "miou", steps=250, seed=seed, **options),
+        )
+
+
+SETS = {each.__name__: each for each in (jiamusi, cdl, taizhou, ankara, aviris)}
 FORESTS = {"jiamusi": real_tasks.jiamusi, "cdl": real_tasks.landsat_cdl, "taizhou": real_tasks.taizhou}
+FORESTS["aviris"] = real_tasks.indian_pines
 
 
 def forests(name: str) -> Rows:

@@ -1,6 +1,9 @@
 import json
+import os
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 
 import numpy as np
@@ -225,6 +228,23 @@ def test_two_processes_train_and_score_as_one_does(task_of, tmp_path):
     assert (shared["long"]["pixels"], shared["long"]["miou"]) == pytest.approx(
         (alone["long"]["pixels"], alone["long"]["miou"]), abs=1e-3
     )
+
+
+def test_two_machines_pretrain_together(encoders, series, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    command = [sys.executable, "-m", "landgauge", "pretrain", series / "archive", "--stage", "temporal", "--encoder"]
+    command += [encoders[0], "--steps", "3", "--nodes", "2", "--json", "-o", tmp_path / "two"]
+    machines = [
+        subprocess.Popen(
+            command, env=os.environ | meeting | {"NODE_RANK": rank, "OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE
+        )
+        for rank in "01"
+    ]
+    alone = landgauge.pretrain(series / "archive", tmp_path / "one", stage="temporal", encoder=encoders[0], steps=3)
+    shared = [json.loads(machine.communicate()[0])["validation"] for machine in machines]
+    assert shared == [pytest.approx(alone["validation"], rel=1e-3)] * 2
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
