@@ -13,6 +13,7 @@ _HOMES = {
     "report": "api.report",
     "demo": "api.demo",
     "evaluate": "api.evaluate",
+    "export": "api.export",
     "info": "api.info",
     "map": "api.map",
     "train": "api.train",

@@ -7,7 +7,7 @@ import pytest
 from rasterio.shutil import copy
 
 import landgauge
-from landgauge.cli import benchmarks, commands, downloads  # noqa: F401  (registers its command)
+from landgauge.cli import benchmarks, commands, downloads, exports  # noqa: F401  (registers its command)
 from tests.rasters import flat, read, write, write_scene
 
 

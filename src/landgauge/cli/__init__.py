@@ -18,7 +18,7 @@ _PROCESS_DEFAULTS = {
 
 
 def main() -> None:
-    from landgauge.cli import benchmarks, commands, downloads  # noqa: F401  (each registers its commands)
+    from landgauge.cli import benchmarks, commands, downloads, exports  # noqa: F401  (each registers its commands)
     from landgauge.cli.app import app
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -13,6 +13,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.physics.correlation import ErrorModel
 from landgauge.physics.intervals import Stretch
 from landgauge.physics.units import Unit
+from landgauge.physics.variables import VARIABLES
 
 FORMAT_VERSION = 1
 METADATA_KEY = "landgauge"
@@ -126,6 +127,9 @@ class Description(Record):
     @property
     def learned(self) -> list[str]:
         return [output.name for output in self.outputs]
+
+    def unit_of(self, name: str) -> str:
+        return VARIABLES[name].unit
 
 
 def checksum(path: Path) -> str:

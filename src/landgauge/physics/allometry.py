@@ -1,7 +1,9 @@
 """Biomass and carbon from canopy height."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +32,7 @@ class Allometry:
             return self.a * np.exp(self.b * np.log(np.maximum(height_m, 0)))
 
 
-def expectation(at_quantiles: np.ndarray) -> np.ndarray:
+def expectation(at_quantiles: Iterable[Any]) -> np.ndarray:
     """The mean of a quantity, given its values at `QUANTILES` of height along the first axis.
 
     Biomass is convex in height, so the biomass of the median height would be too low.

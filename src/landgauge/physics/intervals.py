@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -27,9 +28,10 @@ class Stretch:
     low: float = 1.0
     high: float = 1.0
 
-    def apply(self, quantiles: np.ndarray, widening: np.ndarray | float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+    def apply(self, quantiles: Any, widening: np.ndarray | float = 1.0) -> tuple[Any, Any]:
+        """Of arrays or tensors."""
         below, above = _reaches(quantiles)
-        return np.maximum(quantiles[1] - self.low * widening * below, 0), quantiles[1] + self.high * widening * above
+        return (quantiles[1] - self.low * widening * below).clip(0), quantiles[1] + self.high * widening * above
 
     def undo(self, stretched: np.ndarray, widening: np.ndarray | float = 1.0) -> np.ndarray:
         """The network's quantiles again. A low bound that was cut off at 0 comes back a little high."""
@@ -60,4 +62,4 @@ def widening(novel: np.ndarray) -> np.ndarray:
 def _reaches(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The quantiles are learned separately, and can cross."""
     low, median, high = quantiles
-    return np.maximum(median - low, 0) + _LEAST_REACH_M, np.maximum(high - median, 0) + _LEAST_REACH_M
+    return (median - low).clip(0) + _LEAST_REACH_M, (high - median).clip(0) + _LEAST_REACH_M
