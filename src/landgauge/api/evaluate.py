@@ -3,17 +3,19 @@
 from typing import Any
 
 from landgauge import parsing
-from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, require_one_subject
+from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, require_one_subject, require_pairs_fit
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.classes import parse_classes
-from landgauge.mapping.fit import require_fit
 from landgauge.models.description import read_description
 from landgauge.raster.file import RasterFile, reading, require_georeferencing
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.sensors.overrides import Overrides
+from landgauge.training.metrics import HEIGHT_CLASSES_M
 from landgauge.training.pairs import raster_paths
+from landgauge.training.target_raster import SomeTargets
 
 _CACHE_BYTES = 128 << 20
+_OF_A_CLASS = ("mae", "nmae", "rmse", "bias")
 
 
 def evaluate(
@@ -21,6 +23,7 @@ def evaluate(
     *,
     image: parsing.SomePaths | None = None,
     height: parsing.SomePaths | None = None,
+    target: SomeTargets | None = None,
     task: parsing.SomePath | None = None,
     archive: parsing.SomePath | None = None,
     split: parsing.SomeWords | None = None,
@@ -48,7 +51,7 @@ def evaluate(
     require_one_subject(evaluate, given, with_task=("archive", "split", "frames", "devices", "nodes"))
     if task:
         return _evaluate_on_task(given)
-    assert image and height
+    assert image
     path = parsing.path(model)
     description = read_description(path)
     codes = parse_classes(classes, has_mask=bool(mask))
@@ -58,14 +61,16 @@ def evaluate(
             image,
             height,
             Overrides.parse(bands, wavelengths, scale, offset, date),
+            target=target,
             height_unit=height_unit,
             height_date=height_date,
             max_years=max_years,
             dates=dates,
             cloud_buffer=cloud_buffer,
         )
-        for pair in pairs:
-            require_fit(pair.imagery, description.inputs, path)
+        require_pairs_fit(pairs, description.inputs, path)
+        if target and (name := pairs[0].measured[0]) not in description.learned:
+            raise LandgaugeError(f"{path} has not learned {name}. Add it with `train --from --target`.")
         masks = [RasterFile(file) for file in raster_paths(mask or ())]
         for file in masks:
             require_georeferencing(file.grid, file)
@@ -96,6 +101,11 @@ def evaluate(
     return {
         "metrics": found.model.metrics(predictor.biomass),
         "baseline": found.baseline.metrics(predictor.biomass),
+        "height_classes": [
+            {"from_m": low, "to_m": high, "pixels": scores.pixels, **{key: metrics[key] for key in _OF_A_CLASS}}
+            for (low, high), scores in zip(HEIGHT_CLASSES_M, found.by_height, strict=True)
+            if (metrics := scores.metrics(predictor.biomass).get("height"))
+        ],
         "pixels": found.model.pixels,
         "training_pixels": found.training_pixels,
         "validation_pixels": found.validation_pixels,

@@ -168,6 +168,7 @@ def _model(path: Path) -> dict[str, Any]:
         "nominal_scale": inputs.nominal_scale,
         "pixel_size_m": inputs.pixel_size_m,
         "split": {"block_m": split.block_m, "training": len(split.training), "validation": len(split.validation)},
+        "earlier_splits": len(description.earlier_splits),
         "coefficients": description.coefficients,
         "training": description.training,
         "validation": description.validation,

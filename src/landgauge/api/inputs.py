@@ -11,36 +11,51 @@ from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.sampling import require_stated_scaling
+from landgauge.training.target_raster import SomeTargets, TargetRaster, parse_target
 
 if TYPE_CHECKING:
+    from landgauge.models.description import Inputs
     from landgauge.training.pairs import Pair
 
 MAX_YEARS = 2.0
 _WITH_HEIGHTS = (
     *("image", "height", "height_unit", "height_date", "max_years", "mask", "classes", "precision", "forest_type"),
     *("agb_a", "agb_b", "carbon_fraction", "dates", "cloud_buffer", "bands", "wavelengths", "scale", "offset", "date"),
+    *("from_", "target"),
+)
+_ONLY_OF_HEIGHTS = (
+    *("height", "height_unit", "height_date", "forest_type", "agb_a", "agb_b", "carbon_fraction", "freeze"),
 )
 Dates = str | tuple[parsing.SomeDate, parsing.SomeDate]
 
 
 def require_one_subject(command: Callable[..., object], given: Mapping[str, Any], with_task: Sequence[str]) -> None:
     """A task, or images and heights; and no option that belongs to the other."""
-    if not (given["task"] or (given["image"] and given["height"])):
+    if not (given["task"] or (given["image"] and (given["height"] or given["target"]))):
         raise LandgaugeError("Nothing was given to work on. Pass --image and --height, or --task.")
     refuse_options(
         command, given, _WITH_HEIGHTS if given["task"] else with_task, "--task" if given["task"] else "--image"
     )
+    if given["target"]:
+        refuse_options(command, given, _ONLY_OF_HEIGHTS, "--target")
 
 
 def refuse_options(command: Callable[..., object], given: Mapping[str, Any], names: Sequence[str], other: str) -> None:
     for name, parameter in inspect.signature(command).parameters.items():
         if name in names and given[name] != parameter.default:
-            raise LandgaugeError(f"--{name.replace('_', '-')} has no meaning with {other}. Leave it out.")
+            raise LandgaugeError(f"--{name.strip('_').replace('_', '-')} has no meaning with {other}. Leave it out.")
 
 
 def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Overrides) -> None:
     for scene in scenes_of(imagery):
         require_stated_scaling(scene, bands, overrides)
+
+
+def require_pairs_fit(pairs: Sequence["Pair"], inputs: "Inputs", model: object) -> None:
+    from landgauge.mapping.fit import require_fit
+
+    for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
+        require_fit(imagery, inputs, model)
 
 
 def scene_notes(imagery: Imagery) -> list[str]:
@@ -55,9 +70,10 @@ def scene_notes(imagery: Imagery) -> list[str]:
 
 def open_pairs(
     image: parsing.SomePaths,
-    height: parsing.SomePaths,
+    height: parsing.SomePaths | None,
     overrides: Overrides,
     *,
+    target: SomeTargets | None = None,
     height_unit: str | None,
     height_date: parsing.SomeDate | None,
     max_years: float,
@@ -70,7 +86,12 @@ def open_pairs(
 
     period = parsing.period(dates)
     flown = None if height_date is None else parsing.date(height_date, "--height-date")
-    heights = [HeightRaster(path, height_unit, flown) for path in raster_paths(height)]
+    heights: Sequence[HeightRaster | TargetRaster]
+    if target:
+        name, paths = parse_target(target)
+        heights = [TargetRaster(path, name) for path in raster_paths(paths)]
+    else:
+        heights = [HeightRaster(path, height_unit, flown) for path in raster_paths(height or ())]
     scenes = select(open_scenes(image, overrides), period)
     pairs = pair_up(scenes, heights, period=period, cloud_buffer_m=cloud_buffer, max_years=max_years)
     for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():

@@ -122,7 +122,9 @@ def map(
             if biomass.fitted and source:
                 biomass.fitted.require_same_heights(source.tags, imagery.grid, allometry)
             asked = None if variables is None else parsing.words(variables)
-            chosen, left_out = select_variables(imagery, asked, own, source.names if source else ())
+            chosen, left_out = select_variables(
+                imagery, asked, own, *((source.names, source.added) if source else ((), ()))
+            )
             notes += left_out
             if source and not any(variable.name in source.names for variable in chosen):
                 source = None
@@ -201,7 +203,7 @@ def _model_source(
 
     description = read_description(path)
     require_fit(imagery, description.inputs, path)
-    if "agb" in description.learned and coefficients:
+    if {"agb", "carbon"} & set(description.learned) and coefficients:
         raise LandgaugeError(
             f"{path} learned biomass and carbon with fixed coefficients, so they cannot be changed now. "
             "Pass them to `train`, or use a model trained without --preset paper."

@@ -1,22 +1,24 @@
 """`landgauge train`."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from landgauge import parsing
-from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, require_one_subject
+from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, refuse_options, require_one_subject, require_pairs_fit
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import BiomassOptions
+from landgauge.models.description import read_description
 from landgauge.outputs import check_output
 from landgauge.raster.file import reading
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.sensors.overrides import Overrides
 from landgauge.training.options import Options
-from landgauge.training.recipes import RECIPES
+from landgauge.training.recipes import RECIPES, chosen_recipe
+from landgauge.training.target_raster import SomeTargets, TargetRaster
 
 _CACHE_BYTES = 256 << 20
+_SET_BY_A_MODEL = ("preset", "backbone", "pretrained", "weights")
 
 
 def train(
@@ -24,6 +26,8 @@ def train(
     output: parsing.SomePath,
     image: parsing.SomePaths | None = None,
     height: parsing.SomePaths | None = None,
+    from_: parsing.SomePath | None = None,
+    target: SomeTargets | None = None,
     task: parsing.SomePath | None = None,
     archive: parsing.SomePath | None = None,
     encoder: parsing.SomePath | None = None,
@@ -59,32 +63,35 @@ def train(
     nodes: int = 1,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Learn canopy height from imagery and heights, or learn a task. Repeat the call to resume a killed run."""
+    """Learn canopy height from imagery and heights, or learn a task. Repeat the call to resume a killed run.
+
+    `from_` is a model to adapt to these heights, or to add the variable of `target` to.
+    """
     given = dict(locals())
     options = Options.parse(given)
     require_one_subject(train, given, with_task=("archive", "encoder", "temporal", "frames"))
     if task:
         return _train_on_task(given, options)
-    assert image and height
+    assert image
+    if target and not from_:
+        raise LandgaugeError("--target adds a variable to a trained model. Pass that model as --from.")
+    if from_:
+        refuse_options(train, given, _SET_BY_A_MODEL, "--from")
+    earlier = read_description(parsing.path(from_)) if from_ else None
     if weights and not (Path(weights).suffix == ".safetensors" and Path(weights).is_file()):
         raise LandgaugeError(f"--weights is {weights}. Give an existing .safetensors file; pickles are not loaded.")
-    recipe = RECIPES[options.preset]
-    recipe = replace(
-        recipe,
-        backbone=backbone or recipe.backbone,
-        freeze=recipe.freeze if freeze is None else freeze,
-        batch_size=batch_size or recipe.batch_size,
-        optimisation=replace(recipe.optimisation, learning_rate=learning_rate or recipe.optimisation.learning_rate),
-    )
 
     with reading(_CACHE_BYTES):
-        biomass = BiomassOptions(forest_type, None, agb_a, agb_b, carbon_fraction).resolve()
+        biomass = BiomassOptions(forest_type, None, agb_a, agb_b, carbon_fraction).resolve(
+            earlier.coefficients if earlier else None
+        )
         if biomass.types:
             raise LandgaugeError(f"`train` takes one forest type by name. Pass {forest_type} to `map` instead.")
         pairs, notes = open_pairs(
             image,
             height,
             Overrides.parse(bands, wavelengths, scale, offset, date),
+            target=target,
             height_unit=height_unit,
             height_date=height_date,
             max_years=max_years,
@@ -92,17 +99,25 @@ def train(
             cloud_buffer=cloud_buffer,
         )
         inputs = [path for pair in pairs for path in (*pair.imagery.paths, *pair.heights.file.paths)]
-        inputs += [Path(path) for path in (weights, wavelengths) if path]
+        inputs += [parsing.path(path) for path in (weights, wavelengths, from_) if path]
         check_output(options.output, overwrite=overwrite, inputs=inputs)
 
         from landgauge.training import team
         from landgauge.training.calculator import train_calculator
+        from landgauge.training.origin import Origin
 
+        origin = None
+        if from_ and earlier:
+            require_pairs_fit(pairs, earlier.inputs, from_)
+            labels = pairs[0].heights
+            origin = Origin(parsing.path(from_), earlier, labels if isinstance(labels, TargetRaster) else None)
+            if earlier.added and not target:
+                notes.append(f"Only the heads were adapted, so that {earlier.added[0].name} stays as it was.")
+        recipe = chosen_recipe(origin.recipe() if origin else RECIPES[options.preset], options)
         with team.joined("train", given) as where:
-            description, resumed = train_calculator(pairs, biomass, recipe, options, where)
+            description, of_run = train_calculator(pairs, biomass, recipe, options, where, origin)
 
-    if resumed:
-        notes.append("The run was resumed from its checkpoint.")
+    notes += of_run
     if description.inputs.nominal_scale:
         notes.append("The images are 8-bit display values: SAVI and EVI were learned with a nominal scale of 1/255.")
     return {

@@ -82,6 +82,10 @@ def train(
     output: shared.Output,
     image: shared.Images = None,
     height: shared.Heights = None,
+    from_: Annotated[
+        Path | None, option("Adapt this model to --height, or add --target to it.", "MODEL", "--from")
+    ] = None,
+    target: shared.Target = None,
     task: shared.Task = None,
     archive: shared.TaskArchive = None,
     encoder: Annotated[Path | None, option("Start a task's model from this pretrained one.", "FILE")] = None,
@@ -131,6 +135,7 @@ def evaluate(
     model: Annotated[Path, typer.Argument(metavar="MODEL")],
     image: shared.Images = None,
     height: shared.Heights = None,
+    target: shared.Target = None,
     task: shared.Task = None,
     archive: shared.TaskArchive = None,
     split: Annotated[str | None, option("The task's splits to score (default: every test split).", "NAMES")] = None,

@@ -26,6 +26,9 @@ Images = Annotated[list[Path] | None, option("A scene or a folder of scenes. May
 Heights = Annotated[
     list[Path] | None, option("A canopy height raster or a folder of them. May be repeated.", "PATH", "--height")
 ]
+Target = Annotated[
+    list[str] | None, option("A variable of your own, in place of --height. May be repeated.", "NAME=RASTER")
+]
 HeightUnit = Annotated[str | None, option("m, dm, cm, mm, ft or us-ft, for heights that state no unit.", "UNIT")]
 HeightDate = Annotated[str | None, option("When the heights were measured.", "YYYY-MM-DD")]
 MaxYears = Annotated[float | None, option("Longest gap allowed between image and heights (default 2).", "YEARS")]

@@ -37,7 +37,13 @@ def train(result: Result) -> str:
 
 
 def evaluate(result: Result) -> str:
-    return f"Scores on {result['pixels']:,} pixels:\n{_scores(result['metrics'], result['baseline'])}"
+    classes = [
+        {"true height": f"{row['from_m']}-{row['to_m']} m", "pixels": row["pixels"]}
+        | {title: row[key] for key, title in _METRICS.items() if key in row}
+        for row in result.get("height_classes", ())
+    ]
+    scores = f"Scores on {result['pixels']:,} pixels:\n{_scores(result['metrics'], result['baseline'])}"
+    return f"{scores}\n\n{table(classes)}" if classes else scores
 
 
 def calibrate(result: Result) -> str:

@@ -189,7 +189,7 @@ class Mapper:
             **{
                 f"formula_{variable.name}": variable.title
                 for variable in self.variables
-                if variable.name not in VARIABLES
+                if variable.formula and variable.name not in VARIABLES
             },
             **(self.source.tags if self.source else {}),
         }

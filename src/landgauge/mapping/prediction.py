@@ -19,7 +19,7 @@ from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import load_model
 from landgauge.physics.allometry import expectation
 from landgauge.physics.intervals import Z90, Stretch, novelty, widening
-from landgauge.physics.variables import STRUCTURE_NAMES, UNCERTAINTY
+from landgauge.physics.variables import STRUCTURE_NAMES, UNCERTAINTY, Variable
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import usable_cores
@@ -58,7 +58,9 @@ class Predictor:
     @property
     def variables(self) -> list[str]:
         """Those that can be scored against measurements."""
-        return list(dict.fromkeys([*self.description.learned, *STRUCTURE_NAMES]))
+        learned = self.description.learned
+        derives = "height" in learned and "agb" not in learned
+        return list(dict.fromkeys([*learned, *(STRUCTURE_NAMES if derives else ())]))
 
     def context(self, window: Window) -> Window:
         """The window with its origin snapped to the network's stride, and a margin around it."""
@@ -87,13 +89,13 @@ class Predictor:
 
     def finish(self, layers: dict[str, np.ndarray], grid: Grid) -> dict[str, np.ndarray]:
         """Turn what `predict` gave, resampled or not, into variables."""
-        if "agb" in layers:
+        if "agb" in layers or "height" not in layers:
             return layers
         quantiles, uncertainty = quantiles_of(layers), self.description.uncertainty
         low, high = (uncertainty.distribution if uncertainty else Stretch()).apply(quantiles)
         at_quantiles = self.biomass.choose(self.biomass.candidates(np.stack([low, quantiles[1], high])), grid)
         agb = expectation(at_quantiles)
-        result = layers | {"agb": agb, "carbon": agb * self.biomass.carbon_fraction}
+        result = {"agb": agb, "carbon": agb * self.biomass.carbon_fraction} | layers
         if uncertainty:
             result["unfamiliar"] = np.round(layers["unfamiliar"])
             wider = widening(novelty(result["unfamiliar"], layers["remoteness"]))
@@ -115,7 +117,8 @@ def one_window_a_core() -> Iterator[int]:
 
 
 def quantiles_of(layers: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.stack([layers[name] for name in _QUANTILE_LAYERS])
+    """A model that learned only the median has it for all three."""
+    return np.stack([layers.get(name, layers["height"]) for name in _QUANTILE_LAYERS])
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,10 @@ class Predictions:
     def names(self) -> Sequence[str]:
         further = UNCERTAINTY if self.predictor.description.uncertainty else ()
         return [*self.predictor.variables, *(variable.name for variable in further)]
+
+    @property
+    def added(self) -> Sequence[Variable]:
+        return self.predictor.description.added
 
     @property
     def bands(self) -> Sequence[str]:

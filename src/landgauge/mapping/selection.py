@@ -9,15 +9,19 @@ from landgauge.sensors.composite import Imagery, scenes_of
 
 
 def select_variables(
-    imagery: Imagery, asked: Sequence[str] | None, own: Sequence[Variable], sourced: Sequence[str]
+    imagery: Imagery,
+    asked: Sequence[str] | None,
+    own: Sequence[Variable],
+    sourced: Sequence[str],
+    added: Sequence[Variable] = (),
 ) -> tuple[list[Variable], list[str]]:
     """The variables in band order, and notes for the user. `sourced` are those that heights or a model give."""
     for scene in scenes_of(imagery):
         if {"ndvi", "carbon"} & {band.name for band in scene.bands} and not scene.has("nir"):
             raise LandgaugeError(f"{scene} is already a map. Give the imagery, or pass this to `landgauge report`.")
-    known = VARIABLES | {variable.name: variable for variable in own}
-    if len(known) < len(VARIABLES) + len(own):
-        raise LandgaugeError("Two --index options have the same name. Give each its own.")
+    known = VARIABLES | {variable.name: variable for variable in (*added, *own)}
+    if len(known) < len(VARIABLES) + len(added) + len(own):
+        raise LandgaugeError("An --index has the same name as another, or as a model's variable. Give each its own.")
     names = list(known) if asked is None else [*(name.lower() for name in asked), *(variable.name for variable in own)]
     chosen, unscaled = [], []
     for name in dict.fromkeys(names):

@@ -9,7 +9,7 @@ import numpy as np
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.heights import HeightRaster
-from landgauge.physics.variables import STRUCTURE_NAMES
+from landgauge.physics.variables import STRUCTURE_NAMES, Variable
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.sensors.folders import file_name
@@ -19,6 +19,10 @@ class Source(Protocol):
     @property
     def names(self) -> Sequence[str]:
         """The variables that it gives."""
+
+    @property
+    def added(self) -> Sequence[Variable]:
+        """Those of them that are not built in."""
 
     @property
     def bands(self) -> Sequence[str]:
@@ -54,6 +58,7 @@ class MeasuredHeights:
     biomass: Biomass
     grid: Grid
     names = STRUCTURE_NAMES
+    added = ()
     bands = ()
     block_shape = None
 

@@ -36,15 +36,19 @@ class Calculator(nn.Module):
             [len(inputs.bands), *self.backbone.channels], [1, *self.backbone.reductions], architecture
         )
         self.tasks = nn.ModuleDict({output.name: Task(architecture, output) for output in outputs})
-        self._frozen = False
+        self._frozen: list[nn.Module] = []
 
     def freeze_backbone(self) -> None:
-        self._frozen = True
-        self.backbone.requires_grad_(False).eval()
+        self._frozen.append(self.backbone.requires_grad_(False).eval())
+
+    def freeze_features(self) -> None:
+        """Leave only the tasks' own layers to train."""
+        self._frozen += [part.requires_grad_(False).eval() for part in (self.backbone, self.tokeniser)]
 
     def train(self, mode: bool = True) -> "Calculator":
         super().train(mode)
-        self.backbone.train(mode and not self._frozen)
+        for part in self._frozen:
+            part.eval()
         return self
 
     def forward(self, image: torch.Tensor) -> dict[str, torch.Tensor]:

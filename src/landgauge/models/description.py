@@ -13,7 +13,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.physics.correlation import ErrorModel
 from landgauge.physics.intervals import Stretch
 from landgauge.physics.units import Unit
-from landgauge.physics.variables import VARIABLES
+from landgauge.physics.variables import VARIABLES, Variable
 
 FORMAT_VERSION = 1
 METADATA_KEY = "landgauge"
@@ -65,13 +65,6 @@ class Inputs(Record):
     """What stood in for a calibration when SAVI and EVI targets were made from display values."""
 
 
-class Output(Record):
-    name: str
-    quantiles: tuple[float, ...] = (0.5,)
-    mean: float
-    deviation: PositiveFloat
-
-
 class Footprint(Record):
     crs: NonNegativeInt
     """Position in `Split.crss`."""
@@ -87,6 +80,16 @@ class Split(Record):
     validation: tuple[int, ...]
     crss: tuple[str, ...]
     footprints: tuple[Footprint, ...]
+
+
+class Output(Record):
+    name: str
+    quantiles: tuple[float, ...] = (0.5,)
+    mean: float
+    deviation: PositiveFloat
+    unit: str = ""
+    split: Split | None = None
+    """Only a variable that was added to a trained model has a unit and ground of its own."""
 
 
 class Familiarity(Record):
@@ -116,6 +119,8 @@ class Description(Record):
     inputs: Inputs
     outputs: tuple[Output, ...]
     split: Split
+    earlier_splits: tuple[Split, ...] = ()
+    """Of the models that this one was adapted from."""
     medians: dict[str, float]
     """Of each variable on the training ground: the predictor that a model has to beat."""
     coefficients: dict[str, Any]
@@ -128,8 +133,17 @@ class Description(Record):
     def learned(self) -> list[str]:
         return [output.name for output in self.outputs]
 
+    @property
+    def added(self) -> list[Variable]:
+        return [Variable(output.name, output.name, output.unit) for output in self.outputs if output.split]
+
     def unit_of(self, name: str) -> str:
-        return VARIABLES[name].unit
+        return (VARIABLES | {variable.name: variable for variable in self.added})[name].unit
+
+    def ground_of(self, name: str) -> tuple[Split, ...]:
+        """All the ground that has had a say in one variable."""
+        own = [output.split for output in self.outputs if output.name == name and output.split]
+        return (*self.earlier_splits, self.split, *own)
 
 
 def checksum(path: Path) -> str:

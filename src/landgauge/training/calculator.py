@@ -32,6 +32,7 @@ from landgauge.training.loop import Budget, Trainer
 from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
 from landgauge.training.objective import quantile_loss
 from landgauge.training.options import Options
+from landgauge.training.origin import Origin
 from landgauge.training.pairs import Pair
 from landgauge.training.recipes import Recipe
 from landgauge.training.split import split_blocks
@@ -42,34 +43,53 @@ _LEAST_EPOCH_STEPS = {True: 4, False: 50}  # a plateau cannot be judged on a han
 
 
 def train_calculator(
-    pairs: Sequence[Pair], biomass: Biomass, recipe: Recipe, run: Options, device: torch.device
-) -> tuple[Description, bool]:
-    """The saved model's description, and whether the run was resumed."""
+    pairs: Sequence[Pair],
+    biomass: Biomass,
+    recipe: Recipe,
+    run: Options,
+    device: torch.device,
+    origin: Origin | None = None,
+) -> tuple[Description, list[str]]:
+    """The description of what was trained, and notes on the run."""
     weights, output = Path(run.weights) if run.weights else run.pretrained, run.output
-    scale = nominal_scale(pairs, recipe)
-    size_m = float(f"{max(pair.imagery.grid.pixel_side_m for pair in pairs):.3g}")
+    if origin:
+        scale, size_m = origin.description.inputs.nominal_scale, origin.description.inputs.pixel_size_m
+        architecture, tiling = origin.description.architecture, origin.description.tiling
+    else:
+        scale = nominal_scale(pairs, recipe)
+        size_m = float(f"{max(pair.imagery.grid.pixel_side_m for pair in pairs):.3g}")
+        recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
     footprints = [grid[window] for grid, window in (footprint(pair, size_m) for pair in pairs)]
-    recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
 
     ground = survey(pairs, size_m, biomass)
-    split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights)
+    known = origin.trained_on(ground.positions) if origin else None
+    split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights, known)
     in_training = np.isin(block_ids(ground.positions, split.block_m), split.training)
     dates = sorted({scene.date for pair in pairs for scene in scenes_of(pair.imagery) if scene.date})
     description = describe(
         recipe, architecture, tiling, ground, in_training, split,
         unit=pairs[0].imagery.unit, dates=dates, pixel_size_m=size_m, scale=scale, biomass=biomass,
     )  # fmt: skip
+    notes = []
+    if known is not None and known[~in_training].any():
+        notes.append("The first model trained on all of this ground, so validation and any intervals are optimistic.")
+    if origin:
+        description = origin.continued(description)
     settings: dict[str, Any] = {
         "recipe": asdict(recipe),
         "pretrained": weights.name if isinstance(weights, Path) else weights,
         "seed": run.seed,
+        **(origin.record() if origin else {}),
     }
     identity = f"{description.model_dump_json()}{settings}{run.minutes}{run.steps}{run.epochs}"
     checkpoint = Checkpoint(Checkpoint.path_for(output), hashlib.sha256(identity.encode()).hexdigest())
     resume = checkpoint.is_resumable(overwrite=run.overwrite)
 
     torch.manual_seed(run.seed)
-    network = Calculator(architecture, description.inputs, description.outputs, weights)
+    if origin:
+        network = origin.network(description)
+    else:
+        network = Calculator(architecture, description.inputs, description.outputs, weights)
     if recipe.freeze:
         network.freeze_backbone()
 
@@ -88,7 +108,7 @@ def train_calculator(
 
     def validate(candidate: nn.Module) -> float:
         metrics = validation_metrics(candidate)
-        if "height" not in metrics:
+        if not metrics:
             raise LandgaugeError(
                 f"No validation pixel of {pairs[0].heights} could be scored: its heights are above "
                 f"{TALLEST_SCORED_M:g} m, or training diverged. Check --height-unit and --learning-rate."
@@ -107,14 +127,14 @@ def train_calculator(
     progress = trainer.run(_budget(run, recipe, labels.sum()), checkpoint, resume=resume)
     record = {"landgauge": __version__, "timm": timm.__version__, "pixels": round(labels.sum()), **settings}
     record |= {"steps": progress.step, "best_step": progress.best_step}
-    if len(recipe.quantiles) > 1:
+    if any(len(output.quantiles) > 1 for output in description.outputs):
         uncertainty = measure_uncertainty(predictor(network), pieces, crops)
         description = description.model_copy(update={"uncertainty": uncertainty})
     trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
     if team.rank() == 0:
-        save_model(output, network, trained)
+        save_model(output, network, origin.completed(network, trained) if origin else trained)
         checkpoint.path.unlink(missing_ok=True)
-    return trained, resume
+    return trained, notes + ["The run was resumed from its checkpoint."] * resume
 
 
 def _budget(run: Options, recipe: Recipe, labelled_pixels: float) -> Budget:

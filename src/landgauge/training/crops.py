@@ -14,7 +14,7 @@ from landgauge.models.description import BANDS, Description
 from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import Window
 from landgauge.raster.resample import mirror_into_gaps
-from landgauge.training.ground import CELL, MEASURED, Cell
+from landgauge.training.ground import CELL, Cell
 from landgauge.training.recipes import Recipe
 from landgauge.training.targets import true_values
 
@@ -46,9 +46,10 @@ class Crops(Dataset[Batch]):
     _cache: OrderedDict[int, _Loaded] = field(default_factory=OrderedDict)
 
     def __post_init__(self) -> None:
+        self._measured = self.cells[0].pair.measured
         self._margin = int(self.recipe.crop * self.recipe.zoom) // 2 + 1
         side = min(CELL, max(max(cell.window.shape) for cell in self.cells)) + 2 * self._margin
-        self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (len(BANDS) + len(MEASURED))), 4)
+        self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (len(BANDS) + len(self._measured))), 4)
         self._order = np.random.default_rng(self.seed).permutation(len(self.cells))
 
     def __getitem__(self, step: int) -> Batch:
@@ -56,7 +57,7 @@ class Crops(Dataset[Batch]):
         pool = self._pool(step)
         chosen = random.choice(pool, self.recipe.batch_size, p=self.weights[pool] / self.weights[pool].sum())
         crops = np.stack([self._crop(position, random) for position in chosen], axis=1)
-        image, measured = crops[: len(BANDS)], dict(zip(MEASURED, crops[len(BANDS) :], strict=True))
+        image, measured = crops[: len(BANDS)], dict(zip(self._measured, crops[len(BANDS) :], strict=True))
         targets = true_values(self.description.learned, image, measured, self.description.inputs.nominal_scale)
         if jitter := self.recipe.jitter:
             shared, each = (random.normal(size=(count, len(chosen), 1, 1)) for count in (1, len(BANDS)))

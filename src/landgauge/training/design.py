@@ -15,7 +15,7 @@ from landgauge.physics.units import Unit
 from landgauge.physics.variables import VARIABLES
 from landgauge.raster.grid import round_up
 from landgauge.sensors.composite import scenes_of
-from landgauge.training.ground import MEASURED, Survey
+from landgauge.training.ground import Survey
 from landgauge.training.pairs import Pair
 from landgauge.training.recipes import Recipe
 from landgauge.training.targets import true_values
@@ -78,8 +78,8 @@ def describe(
 ) -> Description:
     """Every statistic comes from the valid pixels of the training blocks alone."""
     image, weights = ground.image[:, in_training], ground.weights[in_training]
-    measured = dict(zip(MEASURED, ground.measured[:, in_training], strict=True))
-    true = true_values(list(dict.fromkeys([*recipe.loss_weights, *MEASURED])), image, measured, scale)
+    measured = dict(zip(ground.cells[0].pair.measured, ground.measured[:, in_training], strict=True))
+    true = true_values(list(dict.fromkeys([*recipe.loss_weights, *measured])), image, measured, scale)
     summaries = {name: _summarise(values, weights) for name, values in true.items()}
     means, deviations, _ = zip(*(_summarise(band, weights) for band in image), strict=True)
     return Description(
@@ -96,7 +96,9 @@ def describe(
             nominal_scale=scale,
         ),
         outputs=tuple(
-            Output(name=name, quantiles=recipe.quantiles, mean=summaries[name][0], deviation=summaries[name][1])
+            Output(
+                name=name, quantiles=recipe.quantiles_of(name), mean=summaries[name][0], deviation=summaries[name][1]
+            )
             for name in recipe.loss_weights
         ),
         split=split,

@@ -12,10 +12,10 @@ from landgauge.models.description import BANDS
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
-from landgauge.training.metrics import Scores
+from landgauge.training.metrics import HEIGHT_CLASSES_M, Scores
 from landgauge.training.pairs import Pair
 from landgauge.training.split import SeenGround
-from landgauge.training.targets import true_values
+from landgauge.training.targets import scored_values
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Mask:
 class Evaluation:
     model: Scores = field(default_factory=Scores)
     baseline: Scores = field(default_factory=Scores)
+    by_height: list[Scores] = field(default_factory=lambda: [Scores() for _ in HEIGHT_CLASSES_M])
     training_pixels: int = 0
     validation_pixels: int = 0
 
@@ -43,13 +44,15 @@ def evaluate_pairs(
 ) -> Evaluation:
     """Ground that the model trained on is left out unless it is asked for."""
     description = predictor.description
-    seen = SeenGround(description.split)
+    label = pairs[0].measured[0]
+    seen = [SeenGround(split) for split in description.ground_of(label)]
+    medians = {name: description.medians[name] for name in predictor.variables}
 
     def score(block: tuple[Pair, Predictions, Window]) -> Evaluation:
         pair, source, window = block
         grid = source.grid[window]
         measured = pair.heights.read_onto(grid, predictor.biomass)
-        scored = ~np.isnan(measured["height"])
+        scored = ~np.isnan(measured[label])
         if not scored.any():
             return Evaluation()
         held = source.reach(window)
@@ -58,16 +61,22 @@ def evaluate_pairs(
         scored &= ~np.isnan(image).any(axis=0)
         if mask:
             scored &= mask.read(grid)
-        trained, validated = seen.masks(grid)
+        trained, validated = np.any([ground.masks(grid) for ground in seen], axis=0)
+        validated &= ~trained
         result = Evaluation(
             training_pixels=int((scored & trained).sum()), validation_pixels=int((scored & validated).sum())
         )
         if not include_training:
             scored &= ~trained
         if scored.any():
-            true = true_values(predictor.variables, image, measured, description.inputs.nominal_scale)
-            result.model.add(source.layers(window, lambda part: part.view(surroundings, held)), true, scored)
-            result.baseline.add(description.medians, true, scored)
+            true = scored_values(predictor.variables, image, measured, description.inputs.nominal_scale)
+            predicted = source.layers(window, lambda part: part.view(surroundings, held))
+            result.model.add(predicted, true, scored)
+            result.baseline.add(medians, true, scored)
+            for scores, (low, high) in (
+                zip(result.by_height, HEIGHT_CLASSES_M, strict=True) if label == "height" else ()
+            ):
+                scores.add(predicted, {label: true[label]}, scored & (low <= true[label]) & (true[label] < high))
         return result
 
     blocks = []
@@ -80,6 +89,8 @@ def evaluate_pairs(
         for part in run_blocks(score, blocks, label="Evaluating", threads=threads):
             total.model.merge(part.model)
             total.baseline.merge(part.baseline)
+            for scores, more in zip(total.by_height, part.by_height, strict=True):
+                scores.merge(more)
             total.training_pixels += part.training_pixels
             total.validation_pixels += part.validation_pixels
     for pair in pairs:

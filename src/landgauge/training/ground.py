@@ -19,7 +19,6 @@ from landgauge.training.pairs import Pair
 CELL = 256
 _MOST_SURVEYED_PIXELS = 1 << 21
 _LEAST_SURVEYED_PER_CELL = 4
-MEASURED = ("height", "agb", "carbon")
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,13 @@ class Cell:
         return resample(partial(imagery.read_window, BANDS), len(BANDS), imagery.grid, self.grid[window])
 
     def read(self, window: Window, biomass: Biomass) -> tuple[np.ndarray, np.ndarray]:
-        """The image, mirrored beyond its edges, and the `MEASURED` variables, NaN unless both rasters are valid."""
+        """The image, mirrored beyond its edges, and the measured variables, NaN unless both rasters are valid."""
         image = read_mirrored(self.read_image, self.grid, window)
-        measured = np.full((len(MEASURED), *window.shape), np.nan, np.float32)
+        measured = np.full((len(self.pair.measured), *window.shape), np.nan, np.float32)
         inside = window.intersection(self.grid.window)
         assert inside is not None
         layers = self.pair.heights.read_onto(self.grid[inside], biomass)
-        inside.view(measured, window)[:] = [layers[name] for name in MEASURED]
+        inside.view(measured, window)[:] = [layers[name] for name in self.pair.measured]
         np.copyto(measured, np.nan, where=np.isnan(image).any(axis=0))
         return image, measured
 

@@ -3,13 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.physics.intervals import TREE_M
+from landgauge.physics.variables import VARIABLES
 
 TALLEST_SCORED_M = 60.0
+HEIGHT_CLASSES_M = tuple(pairwise((0, 2, 5, 10, 15, 20, 30, 60)))
 _INDEX_RANGE = 2.0
 
 Metrics = dict[str, dict[str, float | None]]
@@ -25,8 +28,11 @@ class Scores:
         self, predicted: Mapping[str, np.ndarray | float], true: Mapping[str, np.ndarray], scored: np.ndarray
     ) -> None:
         """Count the `scored` pixels that have both values and a true height under 60 m."""
-        scored = scored & (true["height"] < TALLEST_SCORED_M)
+        if "height" in true:
+            scored = scored & (true["height"] < TALLEST_SCORED_M)
         for name, layer in true.items():
+            if name not in predicted:
+                continue
             keep = scored & ~np.isnan(layer) & ~np.isnan(predicted[name])
             truth = layer[keep].astype(np.float64)
             guess = np.broadcast_to(predicted[name], layer.shape)[keep].astype(np.float64)
@@ -51,7 +57,7 @@ class Scores:
 
     @property
     def pixels(self) -> int:
-        return int(self._sums["height"][0]) if "height" in self._sums else 0
+        return max((int(sums[0]) for sums in self._sums.values()), default=0)
 
     def metrics(self, biomass: Biomass) -> Metrics:
         """nMAE and IoU are in percent, and for height only. A metric that is undefined on these pixels is None."""
@@ -68,7 +74,7 @@ class Scores:
                 "rmse": rmse,
                 "bias": error / count,
                 "r2": 1 - squared / spread if spread > 1e-9 * squares else None,
-                "psnr": 20 * math.log10(peaks.get(name, _INDEX_RANGE) / rmse) if rmse else None,
+                "psnr": 20 * math.log10(peaks.get(name, _INDEX_RANGE) / rmse) if rmse and name in VARIABLES else None,
             }
             if name == "height":
                 results[name] |= {"nmae": 100 * relative / trees if trees else None, "iou": 100 * both / (either + 1)}

@@ -12,10 +12,12 @@ import shapely
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.heights import HeightRaster
+from landgauge.physics.variables import STRUCTURE_NAMES
 from landgauge.raster.file import RASTER_SUFFIXES, RasterFile
 from landgauge.raster.grid import LONLAT, Grid, transform_points
 from landgauge.sensors.composite import Imagery, combine, require_one_unit, scenes_of
 from landgauge.sensors.scene import Scene
+from landgauge.training.target_raster import TargetRaster
 
 _LEAST_SHARED = 2  # pixels each way; tiles that merely touch stay apart
 
@@ -23,7 +25,12 @@ _LEAST_SHARED = 2  # pixels each way; tiles that merely touch stay apart
 @dataclass(frozen=True)
 class Pair:
     imagery: Imagery
-    heights: HeightRaster
+    heights: HeightRaster | TargetRaster
+
+    @property
+    def measured(self) -> tuple[str, ...]:
+        """The variables that it has labels for. All are valid where the first is."""
+        return (self.heights.name,) if isinstance(self.heights, TargetRaster) else STRUCTURE_NAMES
 
 
 def raster_paths(value: parsing.SomePaths) -> list[Path]:
@@ -44,7 +51,7 @@ def raster_paths(value: parsing.SomePaths) -> list[Path]:
 
 def pair_up(
     scenes: Sequence[Scene],
-    heights: Sequence[HeightRaster],
+    heights: Sequence[HeightRaster | TargetRaster],
     *,
     period: parsing.Period | None,
     cloud_buffer_m: float,
@@ -69,7 +76,7 @@ def pair_up(
     return pairs
 
 
-def _require_close_dates(scene: Scene, heights: HeightRaster, max_years: float) -> None:
+def _require_close_dates(scene: Scene, heights: HeightRaster | TargetRaster, max_years: float) -> None:
     if scene.date and heights.date and scene.grid.overlap(heights.file.grid):
         years = abs(scene.date - heights.date) / dt.timedelta(days=365.25)
         if years > max_years:

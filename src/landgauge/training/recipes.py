@@ -1,9 +1,10 @@
 """The settings of each preset."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from landgauge.physics.allometry import QUANTILES
+from landgauge.training.options import Options
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Recipe:
     jitter: float = 0.0
     """Standard deviation of the logarithm of a crop's random gain."""
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"height": 1.0})
+
+    def quantiles_of(self, name: str) -> tuple[float, ...]:
+        """Only height has intervals, and only where biomass is worked out from them."""
+        return self.quantiles if name == "height" and "agb" not in self.loss_weights else (0.5,)
 
 
 DEFAULT = Recipe(
@@ -89,3 +94,15 @@ PAPER = Recipe(
 )
 
 RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
+
+
+def chosen_recipe(recipe: Recipe, options: Options) -> Recipe:
+    """With whatever the user has stated."""
+    rate = options.learning_rate or recipe.optimisation.learning_rate
+    return replace(
+        recipe,
+        backbone=options.backbone or recipe.backbone,
+        freeze=recipe.freeze if options.freeze is None else options.freeze,
+        batch_size=options.batch_size or recipe.batch_size,
+        optimisation=replace(recipe.optimisation, learning_rate=rate),
+    )

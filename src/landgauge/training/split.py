@@ -19,9 +19,17 @@ _ONE_IN = 7
 
 
 def split_blocks(
-    positions: np.ndarray, heights: np.ndarray, pixel_size_m: float, grids: list[Grid], name: object
+    positions: np.ndarray,
+    heights: np.ndarray,
+    pixel_size_m: float,
+    grids: list[Grid],
+    name: object,
+    avoided: np.ndarray | None = None,
 ) -> Split:
-    """Hold out one block in seven, spread evenly from the lowest vegetation to the tallest. No seed enters it."""
+    """Hold out one block in seven, spread evenly from the lowest vegetation to the tallest. No seed enters it.
+
+    Blocks that hold an `avoided` pixel are held out only if all do.
+    """
     block_m = _BLOCK_PIXELS * pixel_size_m
     while len(np.unique(block_ids(positions, block_m))) > _MOST_BLOCKS:
         block_m *= 2
@@ -35,6 +43,8 @@ def split_blocks(
     by_height = np.argsort(np.bincount(owners, heights) / sizes, kind="stable")
     eligible = by_height[sizes[by_height] >= np.median(sizes) / 2]  # a sliver is all edge, and tests nothing
     count = max(round(len(eligible) / _ONE_IN), 1)
+    if avoided is not None and len(unseen := eligible[np.bincount(owners, avoided)[eligible] == 0]):
+        eligible, count = unseen, min(count, len(unseen))
     held_out = ids[eligible[((np.arange(count) + 0.5) * len(eligible) / count).astype(int)]]
 
     crss = list(dict.fromkeys(grid.crs for grid in grids if grid.crs))

@@ -8,6 +8,14 @@ from landgauge.models.description import BANDS
 from landgauge.physics.variables import VARIABLES
 
 
+def scored_values(
+    variables: Sequence[str], image: np.ndarray, measured: Mapping[str, np.ndarray], nominal_scale: float | None
+) -> dict[str, np.ndarray]:
+    """Those of a model's variables that these labels can judge, and the labels, since height decides what counts."""
+    known = [name for name in variables if name in measured or (name in VARIABLES and "height" in measured)]
+    return true_values(known, image, measured, nominal_scale) | dict(measured)
+
+
 def true_values(
     names: Sequence[str], image: np.ndarray, measured: Mapping[str, np.ndarray], nominal_scale: float | None
 ) -> dict[str, np.ndarray]:

@@ -9,9 +9,9 @@ from landgauge.mapping.prediction import Predictor
 from landgauge.models.description import Description
 from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import Grid, Window
-from landgauge.training.ground import MEASURED, Cell
+from landgauge.training.ground import Cell
 from landgauge.training.metrics import Scores
-from landgauge.training.targets import true_values
+from landgauge.training.targets import scored_values
 
 _MOST_PIXELS = 1 << 21
 
@@ -45,10 +45,10 @@ def validation_pieces(cells: Sequence[Cell], predictor: Predictor) -> list[Piece
         held = predictor.context(window)
         image, measured = cell.read(held, predictor.biomass)
         labels = np.where(window.view(held_out, cell.window), window.view(measured, held), np.nan)
-        true = true_values(
+        true = scored_values(
             predictor.variables,
             window.view(image, held),
-            dict(zip(MEASURED, labels, strict=True)),
+            dict(zip(cell.pair.measured, labels, strict=True)),
             description.inputs.nominal_scale,
         )
         pieces.append(Piece(cell.grid, window, image, held, true))

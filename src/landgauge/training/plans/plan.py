@@ -24,7 +24,7 @@ SWEPT = {
 }
 """Each takes one value or a list."""
 _MOST_LISTED = 50
-_NOT_PLANNED = ("return", "output", "model", "seed", "overwrite", "device", "devices", "nodes")
+_NOT_PLANNED = ("return", "output", "model", "seed", "overwrite", "device", "devices", "nodes", "target")
 _TEST_DATA = {"test_image": "image", "test_height": "height"}
 HEIGHT_DATA = (*_TEST_DATA.values(), *_TEST_DATA)
 
