@@ -162,6 +162,8 @@ def _model(path: Path) -> dict[str, Any]:
         "format_version": description.format_version,
         "preset": description.preset,
         "backbone": description.architecture.backbone,
+        "baseline": description.architecture.baseline,
+        "decoder": None if description.architecture.baseline else description.architecture.decoder,
         "learned": description.learned,
         "bands": list(inputs.bands),
         "unit": str(inputs.unit),

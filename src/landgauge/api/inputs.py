@@ -21,7 +21,7 @@ MAX_YEARS = 2.0
 _WITH_HEIGHTS = (
     *("image", "height", "height_unit", "height_date", "max_years", "mask", "classes", "precision", "forest_type"),
     *("agb_a", "agb_b", "carbon_fraction", "dates", "cloud_buffer", "bands", "wavelengths", "scale", "offset", "date"),
-    *("from_", "target"),
+    *("from_", "target", "baseline", "decoder", "decoder_depth", "variables", "loss_weights"),
 )
 _ONLY_OF_HEIGHTS = (
     *("height", "height_unit", "height_date", "forest_type", "agb_a", "agb_b", "carbon_fraction", "freeze"),

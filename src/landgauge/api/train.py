@@ -13,12 +13,13 @@ from landgauge.outputs import check_output
 from landgauge.raster.file import reading
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.sensors.overrides import Overrides
+from landgauge.training.choices import chosen_recipe
 from landgauge.training.options import Options
-from landgauge.training.recipes import RECIPES, chosen_recipe
+from landgauge.training.recipes import RECIPES
 from landgauge.training.target_raster import SomeTargets, TargetRaster
 
 _CACHE_BYTES = 256 << 20
-_SET_BY_A_MODEL = ("preset", "backbone", "pretrained", "weights")
+_SET_BY_A_MODEL = ("preset", "backbone", "pretrained", "weights", "baseline", "decoder", "decoder_depth", "variables")
 
 
 def train(
@@ -35,6 +36,11 @@ def train(
     frames: int | None = None,
     preset: str = "default",
     backbone: str | None = None,
+    baseline: str | None = None,
+    decoder: str | None = None,
+    decoder_depth: int | None = None,
+    variables: parsing.SomeWords | None = None,
+    loss_weights: str | None = None,
     pretrained: bool = True,
     weights: parsing.SomePath | None = None,
     freeze: bool | None = None,

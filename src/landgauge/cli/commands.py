@@ -95,6 +95,15 @@ def train(
     frames: shared.Frames = None,
     preset: shared.Preset = None,
     backbone: Annotated[str | None, option("For height any timm extractor; for a task an encoder.", "NAME")] = None,
+    baseline: Annotated[str | None, option("Train a single-task baseline, such as unet-resnet18.", "NAME")] = None,
+    decoder: Annotated[str | None, option("mlp (default), unet, resnet or transformer.", "NAME")] = None,
+    decoder_depth: Annotated[int | None, option("Layers of the MLP, 1 to 10 (default 4).", "N")] = None,
+    variables: Annotated[
+        str | None, option("Learn these of ndvi,gndvi,savi,evi,ndwi,height,agb,carbon.", "NAMES")
+    ] = None,
+    loss_weights: Annotated[
+        str | None, option("paper (default), or initial to balance initial losses.", "NAME")
+    ] = None,
     pretrained: Annotated[bool, option("Start the backbone from its published weights.")] = True,
     weights: Annotated[
         Path | None, option("Those weights as a safetensors file, or a task's by hub name.", "FILE")

@@ -1,6 +1,7 @@
 """Rewrites of a trained network that give the same numbers sooner."""
 
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,10 +17,18 @@ def accelerate(network: Calculator, device: torch.device, precision: torch.dtype
     if any(type(part) is nn.BatchNorm2d for part in network.backbone.modules()):
         with suppress(TraceError, TypeError):  # a backbone that branches on its input keeps its normalisation layers
             network.backbone.body = fuse(network.backbone.body, inplace=True)
+    _fold_sequences(network.tokeniser)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if device.type == "cpu" and precision == torch.float32 and _winograd_pays():
         _use_winograd(network)
     return network
+
+
+def _fold_sequences(module: nn.Module) -> None:
+    """Fold the batch normalisation of a baseline's decoder, which `fuse` cannot trace."""
+    for part in list(module.modules()):
+        if isinstance(part, nn.Sequential) and [type(layer) for layer in part][:2] == [nn.Conv2d, nn.BatchNorm2d]:
+            part[0], part[1] = nn.utils.fuse_conv_bn_eval(*list[Any](part)[:2]), nn.Identity()
 
 
 def _use_winograd(network: Calculator) -> None:

@@ -1,7 +1,6 @@
 """SatelliteCalculator: shared tokens, then a prompt, an adapter and a decoder for each task."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -9,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from landgauge.models.backbone import Backbone
+from landgauge.models.baselines import BaselineHead, baseline_backbone, baseline_decoder
+from landgauge.models.decoders import build_decoder
 from landgauge.models.description import Architecture, Inputs, Output
 
 _HEADS = 4
@@ -31,11 +32,16 @@ class Calculator(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.tensor(inputs.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("deviation", torch.tensor(inputs.deviation).view(-1, 1, 1), persistent=False)
-        self.backbone = Backbone(architecture.backbone, architecture.stages, architecture.backbone_options, weights)
-        self.tokeniser = Tokeniser(
-            [len(inputs.bands), *self.backbone.channels], [1, *self.backbone.reductions], architecture
-        )
-        self.tasks = nn.ModuleDict({output.name: Task(architecture, output) for output in outputs})
+        if architecture.baseline:
+            self.backbone = baseline_backbone(architecture, inputs.pixel_size_m, weights)
+            self.tokeniser = baseline_decoder(architecture.baseline, self.backbone)[0]
+        else:
+            self.backbone = Backbone(architecture.backbone, architecture.stages, architecture.backbone_options, weights)
+            self.tokeniser = Tokeniser(
+                [len(inputs.bands), *self.backbone.channels], [1, *self.backbone.reductions], architecture
+            )
+        head = BaselineHead if architecture.baseline else Task
+        self.tasks = nn.ModuleDict({output.name: head(architecture, output) for output in outputs})
         self._frozen: list[nn.Module] = []
 
     def freeze_backbone(self) -> None:
@@ -124,7 +130,7 @@ class Adapter(nn.Module):
 
 
 class Task(nn.Module):
-    """One variable's prompt, adapter and MLP decoder. The decoder unfolds each token into its block of pixels."""
+    """One variable's prompt, adapter and decoder. The decoder unfolds each token into its block of pixels."""
 
     def __init__(self, architecture: Architecture, output: Output) -> None:
         super().__init__()
@@ -132,11 +138,8 @@ class Task(nn.Module):
         self.deblocks = architecture.attention_radius is not None
         self.prompt = nn.Parameter(torch.randn(architecture.width))
         self.adapter = Adapter(architecture.width, architecture.attention_radius)
-        widths = [architecture.width, *[architecture.decoder_width] * (architecture.decoder_depth - 1)]
-        self.hidden = nn.Sequential(
-            *(layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU(inplace=True)))
-        )
-        self.last = nn.Linear(widths[-1], len(output.quantiles) * self.stride**2)
+        self.hidden, width = build_decoder(architecture)
+        self.last = nn.Linear(width, len(output.quantiles) * self.stride**2)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.hidden(self.adapter(tokens, self.prompt))

@@ -21,6 +21,8 @@ KINDS = {"calculator": "a height model", "encoder": "a pretrained encoder", "tas
 BANDS = ("red", "green", "blue", "nir")
 """In this order timm keeps ImageNet's three filters and gives near-infrared a copy of red's."""
 
+Decoder = Literal["mlp", "unet", "resnet", "transformer"]
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -43,6 +45,11 @@ class Architecture(Record):
     decoder_depth: PositiveInt = 4
     attention_radius: PositiveInt | None
     """In tokens. None attends over the whole window, as the paper does."""
+    decoder: Decoder = "mlp"
+    window_tokens: PositiveInt | None = None
+    """Along a side of the window, for a decoder that learns their positions."""
+    baseline: str | None = None
+    """A model of `baseline_table` in place of the calculator. Its own decoder gives `width` and `token_stride`."""
 
 
 class Tiling(Record):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,13 @@ from landgauge.models.storage import save_model
 from landgauge.raster.blocks import block_ids
 from landgauge.sensors.composite import scenes_of
 from landgauge.training import team
-from landgauge.training.checkpoint import Checkpoint
+from landgauge.training.checkpoint import Checkpoint, Tensors
 from landgauge.training.crops import Batch, Crops
 from landgauge.training.design import describe, design_network, nominal_scale
 from landgauge.training.ground import footprint, survey
 from landgauge.training.loop import Budget, Trainer
 from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
-from landgauge.training.objective import quantile_loss
+from landgauge.training.objective import balanced_weights, quantile_loss
 from landgauge.training.options import Options
 from landgauge.training.origin import Origin
 from landgauge.training.pairs import Pair
@@ -40,6 +41,7 @@ from landgauge.training.uncertainty import measure_uncertainty
 from landgauge.training.validation import score_pieces, validation_pieces
 
 _LEAST_EPOCH_STEPS = {True: 4, False: 50}  # a plateau cannot be judged on a handful of steps
+_INITIAL_BATCHES = 4
 
 
 def train_calculator(
@@ -97,11 +99,12 @@ def train_calculator(
         assert isinstance(candidate, Calculator)
         return Predictor(WindowedNetwork(candidate, tiling, device, choose_precision(device)), description, biomass)
 
-    def loss(candidate: nn.Module, batch: Batch) -> torch.Tensor:
+    def beside_truth(candidate: nn.Module, batch: Batch) -> tuple[Tensors, Tensors]:
         targets = {name: values[team.part()].to(device) for name, values in batch.targets.items()}
-        return quantile_loss(
-            candidate(batch.image[team.part()].to(device)), targets, description.outputs, recipe.loss_weights
-        )
+        return candidate(batch.image[team.part()].to(device)), targets
+
+    def loss(candidate: nn.Module, batch: Batch) -> torch.Tensor:
+        return quantile_loss(*beside_truth(candidate, batch), description.outputs, loss_weights)
 
     def validation_metrics(candidate: nn.Module) -> Metrics:
         return score_pieces(pieces, predictor(candidate)).metrics(biomass)
@@ -114,7 +117,7 @@ def train_calculator(
                 f"{TALLEST_SCORED_M:g} m, or training diverged. Check --height-unit and --learning-rate."
             )
         scored = [output for output in description.outputs if output.name in metrics]
-        return sum(recipe.loss_weights[o.name] * (metrics[o.name]["mae"] or 0.0) / o.deviation for o in scored)
+        return sum(loss_weights[o.name] * (metrics[o.name]["mae"] or 0.0) / o.deviation for o in scored)
 
     held_out = np.unique(ground.owners[~in_training])
     pieces = validation_pieces([ground.cells[position] for position in held_out], predictor(network))
@@ -122,6 +125,16 @@ def train_calculator(
     cells = [cell for cell, count in zip(ground.cells, labels, strict=True) if count]
     crops = Crops(cells, labels[labels > 0], description, biomass, recipe, run.seed)
     del ground
+
+    loss_weights = recipe.loss_weights
+    if recipe.balances:
+        with torch.no_grad():
+            first = [beside_truth(network.to(device).eval(), crops[step]) for step in range(_INITIAL_BATCHES)]
+            settings["initial_losses"] = {
+                output.name: fmean(float(quantile_loss(*each, [output], {output.name: 1})) for each in first)
+                for output in description.outputs
+            }
+        settings["loss_weights"] = loss_weights = balanced_weights(settings["initial_losses"])
 
     trainer = Trainer(network, crops, loss, validate, recipe.optimisation, device, run.seed)
     progress = trainer.run(_budget(run, recipe, labels.sum()), checkpoint, resume=resume)

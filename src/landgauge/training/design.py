@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.models.backbone import inspect_backbone
+from landgauge.models.baseline_table import BASELINES, WINDOW
+from landgauge.models.baselines import baseline_backbone, baseline_decoder
 from landgauge.models.description import BANDS, Architecture, Description, Inputs, Output, Split, Tiling
 from landgauge.physics.units import Unit
 from landgauge.physics.variables import VARIABLES
@@ -22,19 +25,18 @@ from landgauge.training.targets import true_values
 
 _MARGIN = 32  # of a window; docs/results.md shows what it leaves of the seams
 _LEAST_CROP = 48
+_COARSEST = 32  # the pixels of a baseline's last stage
 _DISPLAY_SCALE = 1 / 255
 
 
 def design_network(recipe: Recipe, largest_side: int) -> tuple[Recipe, Architecture, Tiling]:
     """Fit the crop and the tiling to the backbone, and to tiles smaller than a crop."""
+    if recipe.baseline:
+        return _design_baseline(recipe, recipe.baseline, largest_side)
     traits = inspect_backbone(recipe.backbone, recipe.coarsest_stage)
     period = math.lcm(traits.period, recipe.token_stride)
-    if traits.is_local and recipe.attention_radius is not None:
-        crop = round_up(min(recipe.crop, max(2 * largest_side, _LEAST_CROP)), period)
-        tiling = Tiling(stride=period, margin=round_up(_MARGIN, period), fixed=False)
-    else:
-        crop = traits.required_size or round_up(recipe.crop, period)
-        tiling = Tiling(stride=crop - 2 * (crop // 4), margin=crop // 4, fixed=True)
+    is_local = traits.is_local and recipe.decoder == "mlp"  # the others see further than a margin
+    crop, tiling = _windows(recipe, largest_side, period, traits.required_size, is_local=is_local)
     architecture = Architecture(
         backbone=recipe.backbone,
         backbone_options=traits.options,
@@ -43,8 +45,40 @@ def design_network(recipe: Recipe, largest_side: int) -> tuple[Recipe, Architect
         width=recipe.width or round_up(traits.channels, 4),
         decoder_width=recipe.decoder_width,
         attention_radius=recipe.attention_radius,
+        decoder=recipe.decoder,
+        decoder_depth=recipe.decoder_depth,
+        window_tokens=crop // recipe.token_stride if recipe.decoder == "transformer" else None,
     )
     return replace(recipe, crop=crop), architecture, tiling
+
+
+def _windows(recipe: Recipe, largest_side: int, period: int, size: int | None, *, is_local: bool) -> tuple[int, Tiling]:
+    if is_local and recipe.attention_radius is not None:
+        crop = round_up(min(recipe.crop, max(2 * largest_side, _LEAST_CROP)), period)
+        return crop, Tiling(stride=period, margin=round_up(_MARGIN, period), fixed=False)
+    crop = size or round_up(recipe.crop, period)
+    return crop, Tiling(stride=crop - 2 * (crop // 4), margin=crop // 4, fixed=True)
+
+
+def _design_baseline(recipe: Recipe, name: str, largest_side: int) -> tuple[Recipe, Architecture, Tiling]:
+    baseline = BASELINES[name]
+    is_unet = baseline.decoder == "unet"
+    architecture = Architecture(
+        backbone=recipe.backbone, backbone_options=baseline.options, stages=tuple(range(5)) if is_unet else (-1,),
+        token_stride=1, width=1, decoder_width=1, decoder_depth=1, attention_radius=None, baseline=name,
+    )  # fmt: skip
+    try:
+        with torch.device("meta"):  # only shapes are needed, and a large transformer is slow to fill
+            _, width, stride = baseline_decoder(name, baseline_backbone(architecture, 1.0, False))
+    except (RuntimeError, AttributeError, AssertionError, TypeError, IndexError) as error:
+        raise LandgaugeError(
+            f"--baseline {name} cannot use the backbone {recipe.backbone}. Choose one like {baseline.backbone}."
+        ) from error
+    # Only a U-Net under a preset that maps in large windows can gain by being local.
+    is_local = bool(is_unet and recipe.attention_radius and inspect_backbone(recipe.backbone, _COARSEST).is_local)
+    size = WINDOW if baseline.decoder == "linear" else None
+    crop, tiling = _windows(recipe, largest_side, _COARSEST, size, is_local=is_local)
+    return replace(recipe, crop=crop), architecture.model_copy(update={"width": width, "token_stride": stride}), tiling
 
 
 def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
@@ -56,7 +90,7 @@ def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
         band = scene.bands[0]
         if band.file.header.bands[band.index - 1].dtype != "uint8":
             raise LandgaugeError(
-                f"--preset {recipe.name} learns SAVI and EVI, which need reflectance, and {scene} is {scene.unit}. "
+                f"SAVI and EVI are to be learned, which need reflectance, and {scene} is {scene.unit}. "
                 "Pass the --scale (and --offset) that turn its numbers into reflectance."
             )
     return _DISPLAY_SCALE

@@ -8,6 +8,12 @@ from landgauge.models.description import Output
 from landgauge.training import team
 
 
+def balanced_weights(initial_losses: Mapping[str, float]) -> dict[str, float]:
+    """Weights that sum to 1, under which every task starts with the same share of the loss."""
+    inverses = {name: 1 / loss if loss else 0.0 for name, loss in initial_losses.items()}  # 0: it had no labels
+    return {name: inverse / (sum(inverses.values()) or 1) for name, inverse in inverses.items()}
+
+
 def quantile_loss(
     predictions: Mapping[str, torch.Tensor],
     targets: Mapping[str, torch.Tensor],

@@ -23,6 +23,11 @@ class Options:
     pretrained: bool = True
     weights: str | None = None
     freeze: bool | None = None
+    baseline: str | None = None
+    decoder: str | None = None
+    decoder_depth: int | None = None
+    variables: parsing.SomeWords | None = None
+    loss_weights: str | None = None
     temporal: str | None = None
     frames: int | None = None
     minutes: float | None = None

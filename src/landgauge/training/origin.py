@@ -39,7 +39,7 @@ class Origin:
         used = self.description.training["recipe"]
         recipe = replace(
             RECIPES[self.description.preset],
-            **{key: used[key] for key in ("backbone", "freeze", "crop", "turns")},
+            **{key: used[key] for key in ("backbone", "freeze", "crop")},
             loss_weights=self.description.training.get("loss_weights", used["loss_weights"]),
         )
         return replace(recipe, loss_weights={self.target.name: 1.0}) if self.target else recipe

@@ -1,10 +1,9 @@
 """The settings of each preset."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from landgauge.physics.allometry import QUANTILES
-from landgauge.training.options import Options
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,11 @@ class Recipe:
     jitter: float = 0.0
     """Standard deviation of the logarithm of a crop's random gain."""
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"height": 1.0})
+    balances: bool = False
+    """The weights give way to ones derived from the initial losses."""
+    decoder: str = "mlp"
+    decoder_depth: int = 4
+    baseline: str | None = None
 
     def quantiles_of(self, name: str) -> tuple[float, ...]:
         """Only height has intervals, and only where biomass is worked out from them."""
@@ -94,15 +98,3 @@ PAPER = Recipe(
 )
 
 RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
-
-
-def chosen_recipe(recipe: Recipe, options: Options) -> Recipe:
-    """With whatever the user has stated."""
-    rate = options.learning_rate or recipe.optimisation.learning_rate
-    return replace(
-        recipe,
-        backbone=options.backbone or recipe.backbone,
-        freeze=recipe.freeze if options.freeze is None else options.freeze,
-        batch_size=options.batch_size or recipe.batch_size,
-        optimisation=replace(recipe.optimisation, learning_rate=rate),
-    )

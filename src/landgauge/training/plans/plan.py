@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -23,6 +23,10 @@ SWEPT = {
     "temporal": str,
 }
 """Each takes one value or a list."""
+HEIGHT_METRICS = (
+    *("mae", "nmae", "rmse", "bias", "iou", "r2", "psnr"),
+    *("parameters", "seconds", "inference_seconds", "memory_mb"),
+)
 _MOST_LISTED = 50
 _NOT_PLANNED = ("return", "output", "model", "seed", "overwrite", "device", "devices", "nodes", "target")
 _TEST_DATA = {"test_image": "image", "test_height": "height"}
@@ -52,6 +56,8 @@ def read_plan(path: Path, commands: Iterable[Command]) -> Plan:
     kinds |= {key: kinds[like] for key, like in _TEST_DATA.items()} | SWEPT
     path_keys = frozenset(key for key, kind in kinds.items() if "PathLike" in str(kind))
     data = {key: kinds.pop(key) for key in ("task", *HEIGHT_DATA)}
+
+    kinds |= {"metrics": list[Literal[HEIGHT_METRICS]], "scored": list[str]}
 
     with within(path):
         shared = _settings(stated, kinds | {"title": str, "tasks": dict, "models": dict})

@@ -14,13 +14,14 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.description import checksum
 from landgauge.models.storage import load_model, load_series_model
 from landgauge.outputs import atomic
+from landgauge.training.plans.cost import inference_cost
 from landgauge.training.plans.keys import digest
 from landgauge.training.plans.plan import Command, Settings
 from landgauge.training.plans.trials import Trial
 from landgauge.training.task_scores import deciding_score
 
 Record = dict[str, Any]
-LOWER_IS_BETTER = ("mae", "parameters", "seconds")
+LOWER_IS_BETTER = ("mae", "nmae", "rmse", "bias", "parameters", "seconds", "inference_seconds", "memory_mb")
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Runner:
         task = run.trial.task
         network, description = load_series_model(run.model) if task else load_model(run.model)
         return {
-            "validation": result["validation"][task.description.name if task else "height"],
+            "validation": result["validation"][task.description.name] if task else _headline(result["validation"]),
             "backbone": result["backbone"] if task else description.model_dump()["architecture"]["backbone"],
             "weights": _weights(settings, result.get("start")),
             "parameters": sum(parameter.numel() for parameter in network.parameters()),
@@ -134,12 +135,19 @@ class Runner:
             scores = dict(zip(result["splits"], result["metrics"].values(), strict=True))
         else:
             result = self._call(self.evaluate, settings | {key: settings[f"test_{key}"] for key in ("image", "height")})
-            scores = {"test": result["metrics"]["height"]}
+            scores = {"test": _headline(result["metrics"])}
+            again |= {"variables": result["metrics"], "height_classes": result["height_classes"]}
+            again |= inference_cost(run.model, self.device, settings.get("precision"))
         return again | {"test": scores, "overlap": result.get("overlap", {}), "test_notes": result["notes"]}
 
     def _call(self, command: Command, settings: Settings) -> Record:
         taken = inspect.signature(command).parameters
         return command(**{key: value for key, value in settings.items() if key in taken}, device=self.device)
+
+
+def _headline(metrics: Record) -> Record:
+    """Height's scores, or those of the first variable of a model without it."""
+    return metrics.get("height") or next(iter(metrics.values()))
 
 
 def _weights(settings: Settings, start: str | None) -> str:

@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from landgauge.training.plans.protocol import departures
@@ -22,6 +23,14 @@ _METRICS = {  # title, factor, decimals
     "map": ("mAP", 100, 2),
     "f1": ("F1", 100, 2),
     "mae": ("MAE", 1, 3),
+    "nmae": ("nMAE (%)", 1, 1),
+    "rmse": ("RMSE", 1, 3),
+    "bias": ("bias", 1, 3),
+    "iou": ("IoU (%)", 1, 1),
+    "r2": ("R²", 1, 3),
+    "psnr": ("PSNR", 1, 2),
+    "inference_seconds": ("seconds an image", 1, 3),
+    "memory_mb": ("memory (MB)", 1, 0),
     "parameters": ("parameters (M)", 1e-6, 2),
     "seconds": ("seconds", 1, 0),
 }
@@ -61,13 +70,15 @@ def summary_rows(runs: Runs) -> list[Row]:
     for trial in runs.keys:
         chosen = runs.chosen(trial)
         records = [record for run in chosen if "test" in (record := run.record())]
-        for split in records[0]["test"] if records else ():
-            for metric in _SHOWN[trial.kind]:
-                values = [each["test"][split].get(metric, each.get(metric)) for each in records]
+        for split, variable in product(records[0]["test"] if records else (), trial.scored or [None]):
+            found = [each["variables"].get(variable) if variable else each["test"][split] for each in records]
+            table = " ".join(filter(None, [trial.table, variable]))
+            for metric in (trial.metrics or _SHOWN[trial.kind]) if all(found) else ():
+                values = [scores.get(metric, each.get(metric)) for scores, each in zip(found, records, strict=True)]
                 if values := [value for value in values if value is not None]:
                     rows.append(
                         _naming(trial)
-                        | {"table": trial.table, "label": trial.label, "split": split, "metric": metric}
+                        | {"table": table, "label": trial.label, "split": split, "metric": metric}
                         | {"mean": statistics.fmean(values), "sd": statistics.stdev(values) if values[1:] else None}
                         | {"seeds": len(values), "planned_seeds": len(trial.seeds), "learning_rate": chosen[0].rate}
                         | {"pretraining_overlap": _overlap(records[0], split), "weights": records[0]["weights"]}
@@ -143,7 +154,7 @@ def _scores(rows: Sequence[Row]) -> str:
         shifted = any(other[0] == task and other[1] != "test" for other in columns)
         span = "T=1" if frames == 1 else f"T≤{frames}" if frames else ""
         headings.append(_text(f"{task} {_SPLITS.get(split, split) * shifted} {span} {_METRICS[metric][0]}"))
-        merit = {label: -row["mean"] if metric in LOWER_IS_BETTER else row["mean"] for label, row in found.items()}
+        merit = {label: -abs(row["mean"]) if metric in LOWER_IS_BETTER else row["mean"] for label, row in found.items()}
         for label, line in lines.items():
             if label not in found:
                 line.append("-")

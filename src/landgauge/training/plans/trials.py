@@ -1,6 +1,7 @@
 """A plan spread out into trials, all of them checked before any is run."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from itertools import product
@@ -16,10 +17,12 @@ from landgauge.models.series_description import EncoderDescription, Sensing, rea
 from landgauge.models.temporal import BUILT_IN, ENTRY_POINTS
 from landgauge.tasks.audit import find_leaks
 from landgauge.tasks.task import Task
+from landgauge.training.choices import chosen_recipe
 from landgauge.training.datasets import frames_of
 from landgauge.training.finetuning import encoder_for, load_any_published
 from landgauge.training.options import Options
 from landgauge.training.plans.plan import HEIGHT_DATA, SWEPT, Plan, Settings, located, require_known, within
+from landgauge.training.recipes import PAPER, RECIPES
 from landgauge.training.seen import require_unseen_future
 
 MOST_RUNS = 2000
@@ -39,6 +42,9 @@ class Trial:
     settings: Settings
     rates: list[float | None]
     seeds: list[int]
+    metrics: Sequence[str] = ()
+    scored: Sequence[str] = ()
+    """What a height model's tables show: these metrics, in a table for each of these variables."""
 
     @property
     def label(self) -> str:
@@ -72,6 +78,7 @@ def spread(plan: Plan) -> list[Trial]:
             settings["preset"] = settings["preset"].lower()
             settings.pop("tasks", None)
             table, swept = settings.pop("table", ""), {key: settings.pop(key, None) for key in SWEPT}
+            shown = {key: settings.pop(key) for key in ("metrics", "scored") if key in settings}
             task = None
             if "task" in settings:
                 place = settings["task"], settings.get("archive")
@@ -82,11 +89,15 @@ def spread(plan: Plan) -> list[Trial]:
                 raise LandgaugeError(f"This takes the plan past {MOST_RUNS} runs. Shorten its lists, or split it.")
             options = Options.parse(settings | {"output": plan.path})
             if task:
+                if shown:
+                    raise LandgaugeError("metrics and scored are for heights. Move them to those tasks.")
                 _check_task(task, settings)
                 _check_start(task, options, [each.get("temporal") for each in variants], built)
             else:
-                _check_height_backbone(options)
-        trials += [Trial(task_name, model_name, table, task, settings | each, list(rates), seeds) for each in variants]
+                _check_height_model(options, shown.get("scored", ()))
+        trials += [
+            Trial(task_name, model_name, table, task, settings | each, list(rates), seeds, **shown) for each in variants
+        ]
     if twice := _repeated(trials):
         raise LandgaugeError(f"{plan.path} runs {twice} twice. Rename one of the models.")
     return trials
@@ -159,6 +170,9 @@ def _sensing(archive: Archive) -> Sensing:
     return Sensing(**archive.description.model_dump(), mean=(), deviation=(), clipped=False)
 
 
-def _check_height_backbone(options: Options) -> None:
+def _check_height_model(options: Options, scored: Sequence[str]) -> None:
+    chosen_recipe(RECIPES[options.preset], options)
+    for name in scored:
+        require_known(name, PAPER.loss_weights, "variable")
     if options.backbone and not timm.is_model(options.backbone):
         require_known(options.backbone, timm.list_models(), "backbone")

@@ -1,0 +1,114 @@
+"""A baseline's layers. They take the places of the calculator's backbone, tokeniser and tasks."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.models import adapt_input_conv, create_model
+from torch import nn
+from torch.nn import functional
+
+from landgauge.errors import LandgaugeError
+from landgauge.models.backbone import Backbone
+from landgauge.models.baseline_table import BASELINES, WINDOW, Baseline
+from landgauge.models.description import BANDS, Architecture, Output
+from landgauge.models.encoders.published import load_matching, read_weights
+
+_UNET_WIDTHS = (256, 128, 64, 32, 16)
+_DEEPLAB_WIDTH, _DEEPLAB_RATES = 256, (12, 24, 36)
+
+
+def _optional(module: str) -> Any:
+    try:
+        with torch.device("cpu"):  # the constants that it makes must be real, even while only shapes are tried
+            return import_module(module)
+    except ImportError as error:
+        raise LandgaugeError(
+            f"This baseline needs {module.partition('.')[0]}. Run: pip install 'landgauge[baselines]'"
+        ) from error
+
+
+def baseline_backbone(architecture: Architecture, pixel_size_m: float, weights: bool | Path) -> "Backbone | Converted":
+    name, baseline = architecture.backbone, BASELINES[str(architecture.baseline)]
+    if name != baseline.backbone or not baseline.pickled_at:
+        return Backbone(name, architecture.stages, architecture.backbone_options, weights)
+    source = weights if isinstance(weights, Path) else None
+    published = read_weights(name, source, pickled_at=baseline.pickled_at) if weights else {}
+    backbone = Converted(baseline, pixel_size_m)
+    if weights:
+        backbone.load_published(name, published)
+    return backbone
+
+
+class Converted(nn.Module):
+    """The last stage of a network whose weights the user has converted from a pickle."""
+
+    def __init__(self, baseline: Baseline, pixel_size_m: float) -> None:
+        super().__init__()
+        self.channels, self.reductions, self._first = [1024], [16], "patch_embed.proj.weight"
+        library, _, function = baseline.backbone.rpartition("/")
+        sizes = {"in_chans": len(BANDS), "img_size": WINDOW, "num_classes": 0}
+        self.body: Any
+        if not library:
+            self.body = create_model(function, **sizes)
+        elif function.startswith("scalemae"):
+            self.body = getattr(_optional("torchgeo.models"), function)(res=pixel_size_m, **sizes)
+        else:
+            swin = getattr(_optional("torchgeo.models"), function)()
+            swin.features[0][0] = nn.Conv2d(len(BANDS), swin.features[0][0].out_channels, 4, 4)
+            swin.avgpool = swin.flatten = swin.head = nn.Identity()
+            self.body, self.reductions, self._first = swin, [32], "features.0.0.weight"
+
+    def load_published(self, name: str, weights: dict[str, torch.Tensor]) -> None:
+        if self._first in weights and weights[self._first].shape[1:2] == (3,):
+            weights = weights | {self._first: adapt_input_conv(len(BANDS), weights[self._first])}
+        # Swin's position tables and Scale-MAE's are computed, not learned.
+        computed = ("relative_coords_table", "relative_position_index", *["pos_embed"] * hasattr(self.body, "res"))
+        load_matching(name, self.body, weights, computed)
+
+    def forward(self, image: torch.Tensor) -> list[torch.Tensor]:
+        if not hasattr(self.body, "forward_features"):
+            return [self.body(image)]
+        tokens = self.body.forward_features(image)[:, self.body.num_prefix_tokens :]
+        return [tokens.mT.unflatten(-1, self.body.patch_embed.grid_size)]
+
+
+def baseline_decoder(name: str, backbone: Backbone | Converted) -> tuple[nn.Module, int, int]:
+    """From the image and the stages to one map of features; with its width and its stride."""
+    channels, stride = backbone.channels, backbone.reductions[-1]
+    match BASELINES[name].decoder:
+        case "unet":
+            module = _optional("segmentation_models_pytorch.decoders.unet.decoder")
+            widths = _UNET_WIDTHS[-len(channels) :]
+            return module.UnetDecoder([len(BANDS), *channels], widths, len(widths)), widths[-1], 1
+        case "deeplabv3":
+            module = _optional("segmentation_models_pytorch.decoders.deeplabv3.decoder")
+            decoder = module.DeepLabV3Decoder(channels[-1], _DEEPLAB_WIDTH, _DEEPLAB_RATES, False, 0.5)
+            return decoder, _DEEPLAB_WIDTH, stride
+    return _LastStage(), channels[-1], stride
+
+
+class _LastStage(nn.Module):
+    def forward(self, stages: Sequence[torch.Tensor]) -> torch.Tensor:
+        return stages[-1]
+
+
+class BaselineHead(nn.Module):
+    def __init__(self, architecture: Architecture, output: Output) -> None:
+        super().__init__()
+        self.output, self.stride = output, architecture.token_stride
+        decoder = BASELINES[str(architecture.baseline)].decoder
+        self.unfolds = decoder == "linear"
+        count = len(output.quantiles) * (self.stride**2 if self.unfolds else 1)
+        self.last = nn.Conv2d(architecture.width, count, 3 if decoder == "unet" else 1, padding="same")
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            pixels = self.last(features.float())
+        if self.unfolds:
+            pixels = functional.pixel_shuffle(pixels, self.stride)
+        elif self.stride > 1:
+            pixels = functional.interpolate(pixels, scale_factor=self.stride, mode="bilinear")
+        return pixels * self.output.deviation + self.output.mean
