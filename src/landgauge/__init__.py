@@ -16,6 +16,7 @@ _HOMES = {
     "export": "api.export",
     "info": "api.info",
     "map": "api.map",
+    "pairs": "api.pairs",
     "train": "api.train",
     **{name: f"api.{name}" for name in ("download", "ingest", "task", "audit", "pretrain", "benchmark")},
     "Archive": "archive.archive",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from landgauge.errors import LandgaugeError
 
@@ -47,6 +48,20 @@ def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
     with scratch_beside(path, locked=locked) as scratch:
         yield scratch
         scratch.replace(path)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill; it replaces `path`, and all that is in it, only if the block succeeds."""
+    target = path.resolve()
+    with explained(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(".partial", f".{target.name[:80]}.", target.parent) as scratch:
+            (new := Path(scratch, "new")).mkdir()
+            yield new
+            if target.exists():
+                target.rename(Path(scratch, "old"))
+            new.rename(target)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ def evaluate(
     *,
     image: parsing.SomePaths | None = None,
     height: parsing.SomePaths | None = None,
+    open_canopy: parsing.SomePath | None = None,
     target: SomeTargets | None = None,
     task: parsing.SomePath | None = None,
     archive: parsing.SomePath | None = None,
@@ -51,7 +52,6 @@ def evaluate(
     require_one_subject(evaluate, given, with_task=("archive", "split", "frames", "devices", "nodes"))
     if task:
         return _evaluate_on_task(given)
-    assert image
     path = parsing.path(model)
     description = read_description(path)
     codes = parse_classes(classes, has_mask=bool(mask))
@@ -62,6 +62,8 @@ def evaluate(
             height,
             Overrides.parse(bands, wavelengths, scale, offset, date),
             target=target,
+            open_canopy=open_canopy,
+            splits=("test",),
             height_unit=height_unit,
             height_date=height_date,
             max_years=max_years,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from landgauge import parsing
@@ -21,23 +22,30 @@ MAX_YEARS = 2.0
 _WITH_HEIGHTS = (
     *("image", "height", "height_unit", "height_date", "max_years", "mask", "classes", "precision", "forest_type"),
     *("agb_a", "agb_b", "carbon_fraction", "dates", "cloud_buffer", "bands", "wavelengths", "scale", "offset", "date"),
-    *("from_", "target", "baseline", "decoder", "decoder_depth", "variables", "loss_weights"),
+    *("open_canopy", "from_", "target", "baseline", "decoder", "decoder_depth", "variables", "loss_weights"),
 )
 _ONLY_OF_HEIGHTS = (
     *("height", "height_unit", "height_date", "forest_type", "agb_a", "agb_b", "carbon_fraction", "freeze"),
+)
+_SET_BY_OPEN_CANOPY = (
+    *("image", "height", "target", "height_unit", "height_date", "max_years"),
+    *("dates", "cloud_buffer", "bands", "wavelengths"),
 )
 Dates = str | tuple[parsing.SomeDate, parsing.SomeDate]
 
 
 def require_one_subject(command: Callable[..., object], given: Mapping[str, Any], with_task: Sequence[str]) -> None:
-    """A task, or images and heights; and no option that belongs to the other."""
-    if not (given["task"] or (given["image"] and (given["height"] or given["target"]))):
-        raise LandgaugeError("Nothing was given to work on. Pass --image and --height, or --task.")
-    refuse_options(
-        command, given, _WITH_HEIGHTS if given["task"] else with_task, "--task" if given["task"] else "--image"
-    )
-    if given["target"]:
-        refuse_options(command, given, _ONLY_OF_HEIGHTS, "--target")
+    """A task, Open-Canopy, or images and labels; and no option that belongs to another."""
+    if given.get("task"):
+        refuse_options(command, given, _WITH_HEIGHTS, "--task")
+    elif given["open_canopy"]:
+        refuse_options(command, given, (*with_task, *_SET_BY_OPEN_CANOPY), "--open-canopy")
+    elif given["image"] and (given["height"] or given.get("target")):
+        refuse_options(command, given, with_task, "--image")
+        refuse_options(command, given, _ONLY_OF_HEIGHTS if given.get("target") else (), "--target")
+    else:
+        other = "--task" if "task" in given else "--open-canopy"
+        raise LandgaugeError(f"Nothing was given to work on. Pass --image and --height, or {other}.")
 
 
 def refuse_options(command: Callable[..., object], given: Mapping[str, Any], names: Sequence[str], other: str) -> None:
@@ -58,6 +66,11 @@ def require_pairs_fit(pairs: Sequence["Pair"], inputs: "Inputs", model: object) 
         require_fit(imagery, inputs, model)
 
 
+def files_of(pairs: Sequence["Pair"]) -> list[Path]:
+    sources = {id(source): source for pair in pairs for source in (pair.imagery, pair.heights.file)}
+    return [path for source in sources.values() for path in source.paths]
+
+
 def scene_notes(imagery: Imagery) -> list[str]:
     scenes = scenes_of(imagery)
     notes = list(dict.fromkeys(note for scene in scenes for note in scene.notes))
@@ -69,18 +82,24 @@ def scene_notes(imagery: Imagery) -> list[str]:
 
 
 def open_pairs(
-    image: parsing.SomePaths,
+    image: parsing.SomePaths | None,
     height: parsing.SomePaths | None,
     overrides: Overrides,
     *,
     target: SomeTargets | None = None,
+    open_canopy: parsing.SomePath | None = None,
+    splits: Sequence[str] = (),
     height_unit: str | None,
     height_date: parsing.SomeDate | None,
     max_years: float,
     dates: Dates | None,
     cloud_buffer: float,
 ) -> tuple[list["Pair"], list[str]]:
-    """The pairs, and notes on what was left unpaired."""
+    """The pairs, and notes on what was left unpaired. `splits` are Open-Canopy's."""
+    if open_canopy:
+        from landgauge.training.open_canopy import open_tiles
+
+        return open_tiles(parsing.path(open_canopy), splits, overrides, masked=list(splits) == ["test"])
     from landgauge.models.description import BANDS
     from landgauge.training.pairs import pair_up, raster_paths
 
@@ -92,7 +111,7 @@ def open_pairs(
         heights = [TargetRaster(path, name) for path in raster_paths(paths)]
     else:
         heights = [HeightRaster(path, height_unit, flown) for path in raster_paths(height or ())]
-    scenes = select(open_scenes(image, overrides), period)
+    scenes = select(open_scenes(image or (), overrides), period)
     pairs = pair_up(scenes, heights, period=period, cloud_buffer_m=cloud_buffer, max_years=max_years)
     for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
         imagery.require(BANDS, "a height model")

@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from landgauge import parsing
-from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, refuse_options, require_one_subject, require_pairs_fit
+from landgauge.api.inputs import (
+    MAX_YEARS,
+    Dates,
+    files_of,
+    open_pairs,
+    refuse_options,
+    require_one_subject,
+    require_pairs_fit,
+)
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import BiomassOptions
 from landgauge.models.description import read_description
@@ -27,6 +35,7 @@ def train(
     output: parsing.SomePath,
     image: parsing.SomePaths | None = None,
     height: parsing.SomePaths | None = None,
+    open_canopy: parsing.SomePath | None = None,
     from_: parsing.SomePath | None = None,
     target: SomeTargets | None = None,
     task: parsing.SomePath | None = None,
@@ -78,7 +87,6 @@ def train(
     require_one_subject(train, given, with_task=("archive", "encoder", "temporal", "frames"))
     if task:
         return _train_on_task(given, options)
-    assert image
     if target and not from_:
         raise LandgaugeError("--target adds a variable to a trained model. Pass that model as --from.")
     if from_:
@@ -98,14 +106,17 @@ def train(
             height,
             Overrides.parse(bands, wavelengths, scale, offset, date),
             target=target,
+            open_canopy=open_canopy,
+            splits=("train", "val"),
             height_unit=height_unit,
             height_date=height_date,
             max_years=max_years,
             dates=dates,
             cloud_buffer=cloud_buffer,
         )
-        inputs = [path for pair in pairs for path in (*pair.imagery.paths, *pair.heights.file.paths)]
+        inputs = files_of(pairs)
         inputs += [parsing.path(path) for path in (weights, wavelengths, from_) if path]
+        inputs += parsing.path(open_canopy).rglob("*") if open_canopy else ()
         check_output(options.output, overwrite=overwrite, inputs=inputs)
 
         from landgauge.training import team

@@ -82,6 +82,7 @@ def train(
     output: shared.Output,
     image: shared.Images = None,
     height: shared.Heights = None,
+    open_canopy: shared.OpenCanopy = None,
     from_: Annotated[
         Path | None, option("Adapt this model to --height, or add --target to it.", "MODEL", "--from")
     ] = None,
@@ -144,6 +145,7 @@ def evaluate(
     model: Annotated[Path, typer.Argument(metavar="MODEL")],
     image: shared.Images = None,
     height: shared.Heights = None,
+    open_canopy: shared.OpenCanopy = None,
     target: shared.Target = None,
     task: shared.Task = None,
     archive: shared.TaskArchive = None,

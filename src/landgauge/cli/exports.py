@@ -7,6 +7,7 @@ import typer
 
 from landgauge.cli import options as shared
 from landgauge.cli.app import app, run
+from landgauge.cli.options import option
 from landgauge.cli.printing import Result
 
 
@@ -19,6 +20,36 @@ def export(
 ) -> None:
     """Write a height model as ONNX."""
     run("export", _show_export, locals())
+
+
+@app.command()
+def pairs(
+    output: Annotated[Path, option("The folder to write.", "DIR", "--output", "-o")],
+    image: shared.Images = None,
+    height: shared.Heights = None,
+    open_canopy: shared.OpenCanopy = None,
+    size: Annotated[int | None, option("The side of each sample (default 224).", "PIXELS")] = None,
+    height_unit: shared.HeightUnit = None,
+    height_date: shared.HeightDate = None,
+    max_years: shared.MaxYears = None,
+    forest_type: Annotated[
+        str | None, option("general, conifer, broadleaf, mixed, or a raster of them.", "TYPE")
+    ] = None,
+    agb_a: shared.AgbA = None,
+    agb_b: shared.AgbB = None,
+    carbon_fraction: shared.CarbonFraction = None,
+    dates: shared.Dates = None,
+    cloud_buffer: shared.CloudBuffer = None,
+    bands: shared.Bands = None,
+    wavelengths: shared.Wavelengths = None,
+    scale: shared.Scale = None,
+    offset: shared.Offset = None,
+    date: shared.Date = None,
+    overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Write a data set of images, each beside its eight targets."""
+    run("pairs", lambda result: f"Wrote {result['samples']:,} samples to {result['output']}.", locals())
 
 
 def _show_export(result: Result) -> str:

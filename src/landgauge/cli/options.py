@@ -26,6 +26,7 @@ Images = Annotated[list[Path] | None, option("A scene or a folder of scenes. May
 Heights = Annotated[
     list[Path] | None, option("A canopy height raster or a folder of them. May be repeated.", "PATH", "--height")
 ]
+OpenCanopy = Annotated[Path | None, option("That data set, in place of --image and --height.", "DIR")]
 Target = Annotated[
     list[str] | None, option("A variable of your own, in place of --height. May be repeated.", "NAME=RASTER")
 ]

@@ -49,7 +49,7 @@ class Converted(nn.Module):
         super().__init__()
         self.channels, self.reductions, self._first = [1024], [16], "patch_embed.proj.weight"
         library, _, function = baseline.backbone.rpartition("/")
-        sizes = {"in_chans": len(BANDS), "img_size": WINDOW, "num_classes": 0}
+        sizes: dict[str, Any] = {"in_chans": len(BANDS), "img_size": WINDOW, "num_classes": 0}
         self.body: Any
         if not library:
             self.body = create_model(function, **sizes)

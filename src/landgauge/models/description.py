@@ -77,6 +77,8 @@ class Footprint(Record):
     """Position in `Split.crss`."""
     transform: tuple[float, float, float, float, float, float]
     shape: tuple[int, int]
+    held_out: bool | None = None
+    """Whether all of it was for validation or none, where a data set brings its own split."""
 
 
 class Split(Record):

@@ -18,17 +18,18 @@ from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.prediction import Predictor
 from landgauge.models.calculator import Calculator
-from landgauge.models.description import Description
+from landgauge.models.description import Description, Split
 from landgauge.models.hardware import choose_precision
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import save_model
 from landgauge.raster.blocks import block_ids
+from landgauge.raster.grid import Grid
 from landgauge.sensors.composite import scenes_of
 from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint, Tensors
 from landgauge.training.crops import Batch, Crops
-from landgauge.training.design import describe, design_network, nominal_scale
-from landgauge.training.ground import footprint, survey
+from landgauge.training.design import describe, design_network
+from landgauge.training.ground import Survey, footprint, survey
 from landgauge.training.loop import Budget, Trainer
 from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
 from landgauge.training.objective import balanced_weights, quantile_loss
@@ -36,7 +37,8 @@ from landgauge.training.options import Options
 from landgauge.training.origin import Origin
 from landgauge.training.pairs import Pair
 from landgauge.training.recipes import Recipe
-from landgauge.training.split import split_blocks
+from landgauge.training.split import split_as_published, split_blocks
+from landgauge.training.targets import nominal_scale
 from landgauge.training.uncertainty import measure_uncertainty
 from landgauge.training.validation import score_pieces, validation_pieces
 
@@ -65,8 +67,7 @@ def train_calculator(
 
     ground = survey(pairs, size_m, biomass)
     known = origin.trained_on(ground.positions) if origin else None
-    split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights, known)
-    in_training = np.isin(block_ids(ground.positions, split.block_m), split.training)
+    split, in_training = _split(pairs, ground, size_m, footprints, known)
     dates = sorted({scene.date for pair in pairs for scene in scenes_of(pair.imagery) if scene.date})
     description = describe(
         recipe, architecture, tiling, ground, in_training, split,
@@ -74,7 +75,7 @@ def train_calculator(
     )  # fmt: skip
     notes = []
     if known is not None and known[~in_training].any():
-        notes.append("The first model trained on all of this ground, so validation and any intervals are optimistic.")
+        notes.append("Validation blocks overlap the first model's training blocks, so their scores may be optimistic.")
     if origin:
         description = origin.continued(description)
     settings: dict[str, Any] = {
@@ -148,6 +149,18 @@ def train_calculator(
         save_model(output, network, origin.completed(network, trained) if origin else trained)
         checkpoint.path.unlink(missing_ok=True)
     return trained, notes + ["The run was resumed from its checkpoint."] * resume
+
+
+def _split(
+    pairs: Sequence[Pair], ground: Survey, size_m: float, footprints: list[Grid], known: np.ndarray | None
+) -> tuple[Split, np.ndarray]:
+    """With which of the surveyed pixels are for training."""
+    if not pairs[0].tile:
+        split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights, known)
+        return split, np.isin(block_ids(ground.positions, split.block_m), split.training)
+    in_training = ~np.array([cell.pair.held_out for cell in ground.cells])[ground.owners]
+    sides = [pair.held_out for pair in pairs]
+    return split_as_published(ground.positions, in_training, size_m, footprints, sides, pairs[0].heights), in_training
 
 
 def _budget(run: Options, recipe: Recipe, labelled_pixels: float) -> Budget:

@@ -15,18 +15,14 @@ from landgauge.models.baseline_table import BASELINES, WINDOW
 from landgauge.models.baselines import baseline_backbone, baseline_decoder
 from landgauge.models.description import BANDS, Architecture, Description, Inputs, Output, Split, Tiling
 from landgauge.physics.units import Unit
-from landgauge.physics.variables import VARIABLES
 from landgauge.raster.grid import round_up
-from landgauge.sensors.composite import scenes_of
 from landgauge.training.ground import Survey
-from landgauge.training.pairs import Pair
 from landgauge.training.recipes import Recipe
 from landgauge.training.targets import true_values
 
 _MARGIN = 32  # of a window; docs/results.md shows what it leaves of the seams
 _LEAST_CROP = 48
 _COARSEST = 32  # the pixels of a baseline's last stage
-_DISPLAY_SCALE = 1 / 255
 
 
 def design_network(recipe: Recipe, largest_side: int) -> tuple[Recipe, Architecture, Tiling]:
@@ -79,21 +75,6 @@ def _design_baseline(recipe: Recipe, name: str, largest_side: int) -> tuple[Reci
     size = WINDOW if baseline.decoder == "linear" else None
     crop, tiling = _windows(recipe, largest_side, _COARSEST, size, is_local=is_local)
     return replace(recipe, crop=crop), architecture.model_copy(update={"width": width, "token_stride": stride}), tiling
-
-
-def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
-    """What makes SAVI and EVI targets of 8-bit display values, as the paper's data are."""
-    learns_scaled = any(VARIABLES[name].needs_reflectance for name in recipe.loss_weights)
-    if not learns_scaled or pairs[0].imagery.unit.is_reflectance:
-        return None
-    for scene in (scene for pair in pairs for scene in scenes_of(pair.imagery)):
-        band = scene.bands[0]
-        if band.file.header.bands[band.index - 1].dtype != "uint8":
-            raise LandgaugeError(
-                f"SAVI and EVI are to be learned, which need reflectance, and {scene} is {scene.unit}. "
-                "Pass the --scale (and --offset) that turn its numbers into reflectance."
-            )
-    return _DISPLAY_SCALE
 
 
 def describe(

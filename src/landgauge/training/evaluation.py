@@ -61,6 +61,8 @@ def evaluate_pairs(
         scored &= ~np.isnan(image).any(axis=0)
         if mask:
             scored &= mask.read(grid)
+        if pair.tile and pair.tile.scored:
+            scored &= pair.tile.scored(grid)
         trained, validated = np.any([ground.masks(grid) for ground in seen], axis=0)
         validated &= ~trained
         result = Evaluation(
@@ -82,7 +84,7 @@ def evaluate_pairs(
     blocks = []
     for pair in pairs:
         source = Predictions(predictor.for_imagery(pair.imagery), pair.imagery.grid)
-        shared = source.grid.overlap(pair.heights.file.grid) or source.grid.window
+        shared = source.grid.overlap(pair.extent) or source.grid.window
         blocks += [(pair, source, window) for window in shared.split(*source.block_shape)]
     total = Evaluation()
     with source.running() as threads:

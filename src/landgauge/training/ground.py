@@ -37,7 +37,8 @@ class Cell:
         """The image, mirrored beyond its edges, and the measured variables, NaN unless both rasters are valid."""
         image = read_mirrored(self.read_image, self.grid, window)
         measured = np.full((len(self.pair.measured), *window.shape), np.nan, np.float32)
-        inside = window.intersection(self.grid.window)
+        labelled = self.grid.overlap(self.pair.extent) if self.pair.tile else None
+        inside = window.intersection(labelled or self.grid.window)
         assert inside is not None
         layers = self.pair.heights.read_onto(self.grid[inside], biomass)
         inside.view(measured, window)[:] = [layers[name] for name in self.pair.measured]
@@ -61,7 +62,7 @@ class Survey:
 
 def footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, Window]:
     grid = grid_at(pair.imagery.grid, pixel_size_m)
-    return grid, grid.overlap(pair.heights.file.grid) or grid.window
+    return grid, grid.overlap(pair.extent) or grid.window
 
 
 def survey(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) -> Survey:

@@ -9,6 +9,7 @@ from typing import Any
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.models.description import Decoder
 
 PRESETS = ("default", "paper")
 _AMOUNTS = ("minutes", "steps", "epochs", "learning_rate", "batch_size")
@@ -24,7 +25,7 @@ class Options:
     weights: str | None = None
     freeze: bool | None = None
     baseline: str | None = None
-    decoder: str | None = None
+    decoder: Decoder | None = None
     decoder_depth: int | None = None
     variables: parsing.SomeWords | None = None
     loss_weights: str | None = None

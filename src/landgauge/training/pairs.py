@@ -2,7 +2,7 @@
 
 import datetime as dt
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +23,28 @@ _LEAST_SHARED = 2  # pixels each way; tiles that merely touch stay apart
 
 
 @dataclass(frozen=True)
+class Tile:
+    """The part of a pair that a published data set gives to one split."""
+
+    grid: Grid
+    split: str
+    scored: Callable[[Grid], np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
 class Pair:
     imagery: Imagery
     heights: HeightRaster | TargetRaster
+    tile: Tile | None = None
+
+    @property
+    def extent(self) -> Grid:
+        """Labels count only on this ground."""
+        return self.tile.grid if self.tile else self.heights.file.grid
+
+    @property
+    def held_out(self) -> bool:
+        return self.tile is not None and self.tile.split != "train"
 
     @property
     def measured(self) -> tuple[str, ...]:

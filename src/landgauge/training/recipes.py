@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from landgauge.models.description import Decoder
 from landgauge.physics.allometry import QUANTILES
 
 
@@ -45,7 +46,7 @@ class Recipe:
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"height": 1.0})
     balances: bool = False
     """The weights give way to ones derived from the initial losses."""
-    decoder: str = "mlp"
+    decoder: Decoder = "mlp"
     decoder_depth: int = 4
     baseline: str | None = None
 

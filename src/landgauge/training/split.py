@@ -1,5 +1,6 @@
 """The split of the ground into training and validation blocks, and where it lies on any other grid."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -30,13 +31,7 @@ def split_blocks(
 
     Blocks that hold an `avoided` pixel are held out only if all do.
     """
-    block_m = _BLOCK_PIXELS * pixel_size_m
-    while len(np.unique(block_ids(positions, block_m))) > _MOST_BLOCKS:
-        block_m *= 2
-    while (
-        block_m > _LEAST_BLOCK_PIXELS * pixel_size_m and len(np.unique(block_ids(positions, block_m))) < _FEWEST_BLOCKS
-    ):
-        block_m /= 2
+    block_m = _block_size_m(positions, pixel_size_m)
     ids, owners, sizes = np.unique(block_ids(positions, block_m), return_inverse=True, return_counts=True)
     if len(ids) < 2:
         raise LandgaugeError(f"{name} has too little valid ground to both train and validate on. Give more heights.")
@@ -46,15 +41,47 @@ def split_blocks(
     if avoided is not None and len(unseen := eligible[np.bincount(owners, avoided)[eligible] == 0]):
         eligible, count = unseen, min(count, len(unseen))
     held_out = ids[eligible[((np.arange(count) + 0.5) * len(eligible) / count).astype(int)]]
+    return _split(block_m, np.setdiff1d(ids, held_out), held_out, grids, [None] * len(grids))
 
+
+def split_as_published(
+    positions: np.ndarray,
+    in_training: np.ndarray,
+    pixel_size_m: float,
+    grids: list[Grid],
+    held_out: Sequence[bool],
+    name: object,
+) -> Split:
+    """Each grid is wholly on one side. A block may be on both, so the footprints tell the sides apart."""
+    if in_training.all() or not in_training.any():
+        raise LandgaugeError(f"{name} has no valid pixel in its training or its validation tiles. Download it again.")
+    ids = block_ids(positions, block_m := _block_size_m(positions, pixel_size_m))
+    return _split(block_m, ids[in_training], ids[~in_training], grids, held_out)
+
+
+def _block_size_m(positions: np.ndarray, pixel_size_m: float) -> float:
+    block_m = _BLOCK_PIXELS * pixel_size_m
+    while len(np.unique(block_ids(positions, block_m))) > _MOST_BLOCKS:
+        block_m *= 2
+    while (
+        block_m > _LEAST_BLOCK_PIXELS * pixel_size_m and len(np.unique(block_ids(positions, block_m))) < _FEWEST_BLOCKS
+    ):
+        block_m /= 2
+    return block_m
+
+
+def _split(
+    block_m: float, training: np.ndarray, validation: np.ndarray, grids: list[Grid], held_out: Sequence[bool | None]
+) -> Split:
     crss = list(dict.fromkeys(grid.crs for grid in grids if grid.crs))
     return Split(
         block_m=block_m,
-        training=tuple(np.setdiff1d(ids, held_out).tolist()),
-        validation=tuple(sorted(held_out.tolist())),
+        training=tuple(np.unique(training).tolist()),
+        validation=tuple(np.unique(validation).tolist()),
         crss=tuple(crs.to_wkt() for crs in crss),
         footprints=tuple(
-            Footprint(crs=crss.index(grid.crs), transform=grid.transform[:6], shape=grid.shape) for grid in grids
+            Footprint(crs=crss.index(grid.crs), transform=grid.transform[:6], shape=grid.shape, held_out=side)
+            for grid, side in zip(grids, held_out, strict=True)
         ),
     )
 
@@ -66,14 +93,15 @@ class SeenGround:
         self._split = split
 
     def masks(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-        covered = np.zeros(grid.shape, bool)
+        covered = np.zeros((2, *grid.shape), bool)
         for position in self._index.query(lonlat_box(grid)):
             if shared := grid.overlap(self._footprints[position]):
-                shared.view(covered, grid.window)[:] = True
+                held_out = self._split.footprints[position].held_out
+                shared.view(covered, grid.window)[slice(None) if held_out is None else int(held_out)] = True
         if not covered.any():
-            return covered, covered
+            return covered[0], covered[1]
         ids = block_ids(ground_positions(grid), self._split.block_m)
-        return covered & np.isin(ids, self._split.training), covered & np.isin(ids, self._split.validation)
+        return covered[0] & np.isin(ids, self._split.training), covered[1] & np.isin(ids, self._split.validation)
 
     @cached_property
     def _footprints(self) -> list[Grid]:

@@ -4,8 +4,29 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from landgauge.errors import LandgaugeError
 from landgauge.models.description import BANDS
 from landgauge.physics.variables import VARIABLES
+from landgauge.sensors.composite import scenes_of
+from landgauge.training.pairs import Pair
+from landgauge.training.recipes import Recipe
+
+_DISPLAY_SCALE = 1 / 255
+
+
+def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
+    """What makes SAVI and EVI targets of 8-bit display values, as the paper's data are."""
+    learns_scaled = any(VARIABLES[name].needs_reflectance for name in recipe.loss_weights)
+    if not learns_scaled or pairs[0].imagery.unit.is_reflectance:
+        return None
+    for scene in (scene for pair in pairs for scene in scenes_of(pair.imagery)):
+        band = scene.bands[0]
+        if band.file.header.bands[band.index - 1].dtype != "uint8":
+            raise LandgaugeError(
+                f"SAVI and EVI are among the targets and need reflectance, and {scene} is {scene.unit}. "
+                "Pass the --scale (and --offset) that turn its numbers into reflectance."
+            )
+    return _DISPLAY_SCALE
 
 
 def scored_values(

@@ -23,10 +23,9 @@ SWEPT = {
     "temporal": str,
 }
 """Each takes one value or a list."""
-HEIGHT_METRICS = (
-    *("mae", "nmae", "rmse", "bias", "iou", "r2", "psnr"),
-    *("parameters", "seconds", "inference_seconds", "memory_mb"),
-)
+_HeightMetric = Literal[
+    "mae", "nmae", "rmse", "bias", "iou", "r2", "psnr", "parameters", "seconds", "inference_seconds", "memory_mb"
+]
 _MOST_LISTED = 50
 _NOT_PLANNED = ("return", "output", "model", "seed", "overwrite", "device", "devices", "nodes", "target")
 _TEST_DATA = {"test_image": "image", "test_height": "height"}
@@ -55,17 +54,19 @@ def read_plan(path: Path, commands: Iterable[Command]) -> Plan:
     kinds = {key: kind for each in commands for key, kind in get_type_hints(each).items() if key not in _NOT_PLANNED}
     kinds |= {key: kinds[like] for key, like in _TEST_DATA.items()} | SWEPT
     path_keys = frozenset(key for key, kind in kinds.items() if "PathLike" in str(kind))
-    data = {key: kinds.pop(key) for key in ("task", *HEIGHT_DATA)}
+    data = {key: kinds.pop(key) for key in ("task", "open_canopy", *HEIGHT_DATA)}
 
-    kinds |= {"metrics": list[Literal[HEIGHT_METRICS]], "scored": list[str]}
+    kinds |= {"metrics": list[_HeightMetric], "scored": list[str]}
 
     with within(path):
         shared = _settings(stated, kinds | {"title": str, "tasks": dict, "models": dict})
     tasks = _sections(path, "tasks", shared.pop("tasks", {}), kinds | data | {"table": str})
     models = _sections(path, "models", shared.pop("models", {}), kinds | {"tasks": list[str]})
     for name, settings in tasks.items():
-        if settings.keys() & data.keys() not in ({"task"}, set(HEIGHT_DATA)):
-            raise LandgaugeError(f"{path}, tasks.{name}: Give either task, or all of {', '.join(HEIGHT_DATA)}.")
+        if settings.keys() & data.keys() not in ({"task"}, {"open_canopy"}, set(HEIGHT_DATA)):
+            raise LandgaugeError(
+                f"{path}, tasks.{name}: Give either task, open_canopy, or all of {', '.join(HEIGHT_DATA)}."
+            )
     for name, settings in models.items():
         with within(path, f"models.{name}"):
             for task in settings.get("tasks", ()):

@@ -134,10 +134,12 @@ class Runner:
             result = self._call(self.evaluate, settings)
             scores = dict(zip(result["splits"], result["metrics"].values(), strict=True))
         else:
-            result = self._call(self.evaluate, settings | {key: settings[f"test_{key}"] for key in ("image", "height")})
+            result = self._call(
+                self.evaluate, settings | {key: settings.get(f"test_{key}") for key in ("image", "height")}
+            )
             scores = {"test": _headline(result["metrics"])}
             again |= {"variables": result["metrics"], "height_classes": result["height_classes"]}
-            again |= inference_cost(run.model, self.device, settings.get("precision"))
+            again |= inference_cost(run.model, self.device, run.trial.settings.get("precision"))
         return again | {"test": scores, "overlap": result.get("overlap", {}), "test_notes": result["notes"]}
 
     def _call(self, command: Command, settings: Settings) -> Record:
@@ -151,7 +153,7 @@ def _headline(metrics: Record) -> Record:
 
 
 def _weights(settings: Settings, start: str | None) -> str:
-    source = settings.get("encoder") or settings.get("weights")
+    source = settings.get("encoder") or settings.get("from_") or settings.get("weights")
     if isinstance(source, Path):
         return f"{source.name} (SHA-256 {checksum(source)[:12]})"
     return source or start or ("published weights" if settings.get("pretrained", True) else "scratch")

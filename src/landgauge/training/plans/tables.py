@@ -70,7 +70,7 @@ def summary_rows(runs: Runs) -> list[Row]:
     for trial in runs.keys:
         chosen = runs.chosen(trial)
         records = [record for run in chosen if "test" in (record := run.record())]
-        for split, variable in product(records[0]["test"] if records else (), trial.scored or [None]):
+        for split, variable in product(records[0]["test"] if records else (), trial.scored or [""]):
             found = [each["variables"].get(variable) if variable else each["test"][split] for each in records]
             table = " ".join(filter(None, [trial.table, variable]))
             for metric in (trial.metrics or _SHOWN[trial.kind]) if all(found) else ():
