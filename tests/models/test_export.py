@@ -59,12 +59,12 @@ def test_onnx_agrees_with_map_at_any_size(model, clear, tmp_path):
 
 
 def test_a_network_of_one_window_size_says_how_to_tile(train_tiny, clear, tmp_path):
-    train_tiny(tmp_path / "model", backbone="test_vit", steps=1)
+    train_tiny(tmp_path / "model", baseline="swin", steps=1, batch_size=1)
     (run, metadata), (image, grid) = opened(tmp_path / "model", tmp_path), clear
-    assert json.loads(metadata["tiling"]) == {"window": 96, "stride": 48, "margin": 24}
-    expected = mapped(tmp_path / "model", tmp_path, image[:, :144, :144], grid)["height"]
-    found = run(image[None, :, 24:120, 24:120])["height"][0]
-    np.testing.assert_allclose(found[24:72, 24:72], expected[48:96, 48:96], atol=2e-3)
+    assert json.loads(metadata["tiling"]) == {"window": 224, "stride": 112, "margin": 56}
+    expected = mapped(tmp_path / "model", tmp_path, image, grid)["height"]
+    found = run(image[None, :, 56:280, 56:280])["height"][0]
+    np.testing.assert_allclose(found[56:168, 56:168], expected[112:224, 112:224], atol=2e-3)
 
 
 def test_export_refuses_bad_input(model, tmp_path):
