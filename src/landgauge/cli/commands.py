@@ -82,6 +82,11 @@ def train(
     output: shared.Output,
     image: shared.Images = None,
     height: shared.Heights = None,
+    open_canopy: shared.OpenCanopy = None,
+    from_: Annotated[
+        Path | None, option("Adapt this model to --height, or add --target to it.", "MODEL", "--from")
+    ] = None,
+    target: shared.Target = None,
     task: shared.Task = None,
     archive: shared.TaskArchive = None,
     encoder: Annotated[Path | None, option("Start a task's model from this pretrained one.", "FILE")] = None,
@@ -91,6 +96,15 @@ def train(
     frames: shared.Frames = None,
     preset: shared.Preset = None,
     backbone: Annotated[str | None, option("For height any timm extractor; for a task an encoder.", "NAME")] = None,
+    baseline: Annotated[str | None, option("Train a single-task baseline, such as unet-resnet18.", "NAME")] = None,
+    decoder: Annotated[str | None, option("mlp (default), unet, resnet or transformer.", "NAME")] = None,
+    decoder_depth: Annotated[int | None, option("Layers of the MLP, 1 to 10 (default 4).", "N")] = None,
+    variables: Annotated[
+        str | None, option("Learn these of ndvi,gndvi,savi,evi,ndwi,height,agb,carbon.", "NAMES")
+    ] = None,
+    loss_weights: Annotated[
+        str | None, option("paper (default), or initial to balance initial losses.", "NAME")
+    ] = None,
     pretrained: Annotated[bool, option("Start the backbone from its published weights.")] = True,
     weights: Annotated[
         Path | None, option("Those weights as a safetensors file, or a task's by hub name.", "FILE")
@@ -131,6 +145,8 @@ def evaluate(
     model: Annotated[Path, typer.Argument(metavar="MODEL")],
     image: shared.Images = None,
     height: shared.Heights = None,
+    open_canopy: shared.OpenCanopy = None,
+    target: shared.Target = None,
     task: shared.Task = None,
     archive: shared.TaskArchive = None,
     split: Annotated[str | None, option("The task's splits to score (default: every test split).", "NAMES")] = None,

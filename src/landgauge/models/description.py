@@ -13,12 +13,15 @@ from landgauge.errors import LandgaugeError
 from landgauge.physics.correlation import ErrorModel
 from landgauge.physics.intervals import Stretch
 from landgauge.physics.units import Unit
+from landgauge.physics.variables import VARIABLES, Variable
 
 FORMAT_VERSION = 1
 METADATA_KEY = "landgauge"
 KINDS = {"calculator": "a height model", "encoder": "a pretrained encoder", "task": "the model of a task"}
 BANDS = ("red", "green", "blue", "nir")
 """In this order timm keeps ImageNet's three filters and gives near-infrared a copy of red's."""
+
+Decoder = Literal["mlp", "unet", "resnet", "transformer"]
 
 
 class Record(BaseModel):
@@ -42,6 +45,11 @@ class Architecture(Record):
     decoder_depth: PositiveInt = 4
     attention_radius: PositiveInt | None
     """In tokens. None attends over the whole window, as the paper does."""
+    decoder: Decoder = "mlp"
+    window_tokens: PositiveInt | None = None
+    """Along a side of the window, for a decoder that learns their positions."""
+    baseline: str | None = None
+    """A model of `baseline_table` in place of the calculator. Its own decoder gives `width` and `token_stride`."""
 
 
 class Tiling(Record):
@@ -64,18 +72,13 @@ class Inputs(Record):
     """What stood in for a calibration when SAVI and EVI targets were made from display values."""
 
 
-class Output(Record):
-    name: str
-    quantiles: tuple[float, ...] = (0.5,)
-    mean: float
-    deviation: PositiveFloat
-
-
 class Footprint(Record):
     crs: NonNegativeInt
     """Position in `Split.crss`."""
     transform: tuple[float, float, float, float, float, float]
     shape: tuple[int, int]
+    held_out: bool | None = None
+    """Whether all of it was for validation or none, where a data set brings its own split."""
 
 
 class Split(Record):
@@ -86,6 +89,16 @@ class Split(Record):
     validation: tuple[int, ...]
     crss: tuple[str, ...]
     footprints: tuple[Footprint, ...]
+
+
+class Output(Record):
+    name: str
+    quantiles: tuple[float, ...] = (0.5,)
+    mean: float
+    deviation: PositiveFloat
+    unit: str = ""
+    split: Split | None = None
+    """Only a variable that was added to a trained model has a unit and ground of its own."""
 
 
 class Familiarity(Record):
@@ -115,6 +128,8 @@ class Description(Record):
     inputs: Inputs
     outputs: tuple[Output, ...]
     split: Split
+    earlier_splits: tuple[Split, ...] = ()
+    """Of the models that this one was adapted from."""
     medians: dict[str, float]
     """Of each variable on the training ground: the predictor that a model has to beat."""
     coefficients: dict[str, Any]
@@ -126,6 +141,18 @@ class Description(Record):
     @property
     def learned(self) -> list[str]:
         return [output.name for output in self.outputs]
+
+    @property
+    def added(self) -> list[Variable]:
+        return [Variable(output.name, output.name, output.unit) for output in self.outputs if output.split]
+
+    def unit_of(self, name: str) -> str:
+        return (VARIABLES | {variable.name: variable for variable in self.added})[name].unit
+
+    def ground_of(self, name: str) -> tuple[Split, ...]:
+        """All the ground that has had a say in one variable."""
+        own = [output.split for output in self.outputs if output.name == name and output.split]
+        return (*self.earlier_splits, self.split, *own)
 
 
 def checksum(path: Path) -> str:

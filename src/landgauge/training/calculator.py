@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,59 +18,81 @@ from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.prediction import Predictor
 from landgauge.models.calculator import Calculator
-from landgauge.models.description import Description
+from landgauge.models.description import Description, Split
 from landgauge.models.hardware import choose_precision
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import save_model
 from landgauge.raster.blocks import block_ids
+from landgauge.raster.grid import Grid
 from landgauge.sensors.composite import scenes_of
 from landgauge.training import team
-from landgauge.training.checkpoint import Checkpoint
+from landgauge.training.checkpoint import Checkpoint, Tensors
 from landgauge.training.crops import Batch, Crops
-from landgauge.training.design import describe, design_network, nominal_scale
-from landgauge.training.ground import footprint, survey
+from landgauge.training.design import describe, design_network
+from landgauge.training.ground import Survey, footprint, survey
 from landgauge.training.loop import Budget, Trainer
 from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
-from landgauge.training.objective import quantile_loss
+from landgauge.training.objective import balanced_weights, quantile_loss
 from landgauge.training.options import Options
+from landgauge.training.origin import Origin
 from landgauge.training.pairs import Pair
 from landgauge.training.recipes import Recipe
-from landgauge.training.split import split_blocks
+from landgauge.training.split import split_as_published, split_blocks
+from landgauge.training.targets import nominal_scale
 from landgauge.training.uncertainty import measure_uncertainty
 from landgauge.training.validation import score_pieces, validation_pieces
 
 _LEAST_EPOCH_STEPS = {True: 4, False: 50}  # a plateau cannot be judged on a handful of steps
+_INITIAL_BATCHES = 4
 
 
 def train_calculator(
-    pairs: Sequence[Pair], biomass: Biomass, recipe: Recipe, run: Options, device: torch.device
-) -> tuple[Description, bool]:
-    """The saved model's description, and whether the run was resumed."""
+    pairs: Sequence[Pair],
+    biomass: Biomass,
+    recipe: Recipe,
+    run: Options,
+    device: torch.device,
+    origin: Origin | None = None,
+) -> tuple[Description, list[str]]:
+    """The description of what was trained, and notes on the run."""
     weights, output = Path(run.weights) if run.weights else run.pretrained, run.output
-    scale = nominal_scale(pairs, recipe)
-    size_m = float(f"{max(pair.imagery.grid.pixel_side_m for pair in pairs):.3g}")
+    if origin:
+        scale, size_m = origin.description.inputs.nominal_scale, origin.description.inputs.pixel_size_m
+        architecture, tiling = origin.description.architecture, origin.description.tiling
+    else:
+        scale = nominal_scale(pairs, recipe)
+        size_m = float(f"{max(pair.imagery.grid.pixel_side_m for pair in pairs):.3g}")
+        recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
     footprints = [grid[window] for grid, window in (footprint(pair, size_m) for pair in pairs)]
-    recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
 
     ground = survey(pairs, size_m, biomass)
-    split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights)
-    in_training = np.isin(block_ids(ground.positions, split.block_m), split.training)
+    known = origin.trained_on(ground.positions) if origin else None
+    split, in_training = _split(pairs, ground, size_m, footprints, known)
     dates = sorted({scene.date for pair in pairs for scene in scenes_of(pair.imagery) if scene.date})
     description = describe(
         recipe, architecture, tiling, ground, in_training, split,
         unit=pairs[0].imagery.unit, dates=dates, pixel_size_m=size_m, scale=scale, biomass=biomass,
     )  # fmt: skip
+    notes = []
+    if known is not None and known[~in_training].any():
+        notes.append("Validation blocks overlap the first model's training blocks, so their scores may be optimistic.")
+    if origin:
+        description = origin.continued(description)
     settings: dict[str, Any] = {
         "recipe": asdict(recipe),
         "pretrained": weights.name if isinstance(weights, Path) else weights,
         "seed": run.seed,
+        **(origin.record() if origin else {}),
     }
     identity = f"{description.model_dump_json()}{settings}{run.minutes}{run.steps}{run.epochs}"
     checkpoint = Checkpoint(Checkpoint.path_for(output), hashlib.sha256(identity.encode()).hexdigest())
     resume = checkpoint.is_resumable(overwrite=run.overwrite)
 
     torch.manual_seed(run.seed)
-    network = Calculator(architecture, description.inputs, description.outputs, weights)
+    if origin:
+        network = origin.network(description)
+    else:
+        network = Calculator(architecture, description.inputs, description.outputs, weights)
     if recipe.freeze:
         network.freeze_backbone()
 
@@ -77,24 +100,25 @@ def train_calculator(
         assert isinstance(candidate, Calculator)
         return Predictor(WindowedNetwork(candidate, tiling, device, choose_precision(device)), description, biomass)
 
-    def loss(candidate: nn.Module, batch: Batch) -> torch.Tensor:
+    def beside_truth(candidate: nn.Module, batch: Batch) -> tuple[Tensors, Tensors]:
         targets = {name: values[team.part()].to(device) for name, values in batch.targets.items()}
-        return quantile_loss(
-            candidate(batch.image[team.part()].to(device)), targets, description.outputs, recipe.loss_weights
-        )
+        return candidate(batch.image[team.part()].to(device)), targets
+
+    def loss(candidate: nn.Module, batch: Batch) -> torch.Tensor:
+        return quantile_loss(*beside_truth(candidate, batch), description.outputs, loss_weights)
 
     def validation_metrics(candidate: nn.Module) -> Metrics:
         return score_pieces(pieces, predictor(candidate)).metrics(biomass)
 
     def validate(candidate: nn.Module) -> float:
         metrics = validation_metrics(candidate)
-        if "height" not in metrics:
+        if not metrics:
             raise LandgaugeError(
                 f"No validation pixel of {pairs[0].heights} could be scored: its heights are above "
                 f"{TALLEST_SCORED_M:g} m, or training diverged. Check --height-unit and --learning-rate."
             )
         scored = [output for output in description.outputs if output.name in metrics]
-        return sum(recipe.loss_weights[o.name] * (metrics[o.name]["mae"] or 0.0) / o.deviation for o in scored)
+        return sum(loss_weights[o.name] * (metrics[o.name]["mae"] or 0.0) / o.deviation for o in scored)
 
     held_out = np.unique(ground.owners[~in_training])
     pieces = validation_pieces([ground.cells[position] for position in held_out], predictor(network))
@@ -103,18 +127,40 @@ def train_calculator(
     crops = Crops(cells, labels[labels > 0], description, biomass, recipe, run.seed)
     del ground
 
+    loss_weights = recipe.loss_weights
+    if recipe.balances:
+        with torch.no_grad():
+            first = [beside_truth(network.to(device).eval(), crops[step]) for step in range(_INITIAL_BATCHES)]
+            settings["initial_losses"] = {
+                output.name: fmean(float(quantile_loss(*each, [output], {output.name: 1})) for each in first)
+                for output in description.outputs
+            }
+        settings["loss_weights"] = loss_weights = balanced_weights(settings["initial_losses"])
+
     trainer = Trainer(network, crops, loss, validate, recipe.optimisation, device, run.seed)
     progress = trainer.run(_budget(run, recipe, labels.sum()), checkpoint, resume=resume)
     record = {"landgauge": __version__, "timm": timm.__version__, "pixels": round(labels.sum()), **settings}
     record |= {"steps": progress.step, "best_step": progress.best_step}
-    if len(recipe.quantiles) > 1:
+    if any(len(output.quantiles) > 1 for output in description.outputs):
         uncertainty = measure_uncertainty(predictor(network), pieces, crops)
         description = description.model_copy(update={"uncertainty": uncertainty})
     trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
     if team.rank() == 0:
-        save_model(output, network, trained)
+        save_model(output, network, origin.completed(network, trained) if origin else trained)
         checkpoint.path.unlink(missing_ok=True)
-    return trained, resume
+    return trained, notes + ["The run was resumed from its checkpoint."] * resume
+
+
+def _split(
+    pairs: Sequence[Pair], ground: Survey, size_m: float, footprints: list[Grid], known: np.ndarray | None
+) -> tuple[Split, np.ndarray]:
+    """With which of the surveyed pixels are for training."""
+    if not pairs[0].tile:
+        split = split_blocks(ground.positions, ground.measured[0], size_m, footprints, pairs[0].heights, known)
+        return split, np.isin(block_ids(ground.positions, split.block_m), split.training)
+    in_training = ~np.array([cell.pair.held_out for cell in ground.cells])[ground.owners]
+    sides = [pair.held_out for pair in pairs]
+    return split_as_published(ground.positions, in_training, size_m, footprints, sides, pairs[0].heights), in_training
 
 
 def _budget(run: Options, recipe: Recipe, labelled_pixels: float) -> Budget:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from landgauge.models.description import Decoder
 from landgauge.physics.allometry import QUANTILES
 
 
@@ -43,6 +44,15 @@ class Recipe:
     jitter: float = 0.0
     """Standard deviation of the logarithm of a crop's random gain."""
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"height": 1.0})
+    balances: bool = False
+    """The weights give way to ones derived from the initial losses."""
+    decoder: Decoder = "mlp"
+    decoder_depth: int = 4
+    baseline: str | None = None
+
+    def quantiles_of(self, name: str) -> tuple[float, ...]:
+        """Only height has intervals, and only where biomass is worked out from them."""
+        return self.quantiles if name == "height" and "agb" not in self.loss_weights else (0.5,)
 
 
 DEFAULT = Recipe(
