@@ -18,7 +18,7 @@ def pretrain(
     stage: Annotated[str | None, option("static (default), or temporal on top of --encoder.", "NAME")] = None,
     encoder: Annotated[Path | None, option("The encoder that --stage temporal keeps frozen.", "FILE")] = None,
     backbone: Annotated[
-        str | None, option("spectralvit, lessvit or conv, with a size as in lessvit-base.", "NAME")
+        str | None, option("conv (default), spectralvit or lessvit, with a size as in lessvit-base.", "NAME")
     ] = None,
     preset: shared.Preset = None,
     exclude: Annotated[list[Path] | None, option("Leave out the ground that these tasks hold out.", "TASK...")] = None,

@@ -54,7 +54,7 @@ def _draw_classes(axes: Axes, layer: np.ndarray, file: RasterFile) -> None:
     for position, (code, name) in enumerate(names.items()):
         colour = np.divide(table[code][:3], 255) if table else colormaps["tab20"](position % 20)[:3]
         picture[layer == np.float32(code)] = colour
-        entries.append((Patch(color=to_hex(tuple(colour))), name.replace("$", r"\$")))
+        entries.append((Patch(color=to_hex((colour[0], colour[1], colour[2]))), name.replace("$", r"\$")))
     axes.imshow(picture, interpolation="nearest")
     axes.set(xticks=[], yticks=[])
     axes.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")

@@ -19,7 +19,7 @@ from landgauge.models.storage import load_series_model
 from landgauge.training import team
 from landgauge.training.datasets import Patches
 from landgauge.training.draws import CACHE_BYTES, Drawing, Forecast, PatchDraws, SequenceDraws
-from landgauge.training.finetuning import fusion_for
+from landgauge.training.finetuning import encoder_for, fusion_for
 from landgauge.training.options import Options
 from landgauge.training.pretext import Pretext, patch_moments
 from landgauge.training.recipes import Optimisation
@@ -32,10 +32,8 @@ from landgauge.training.series_run import (
     introduce,
     is_same_input,
     sensing_of,
-    spec_of,
 )
 
-DEFAULT_BACKBONE, PAPER_BACKBONE = "spectralvit-nano", "spectralvit-base"
 LEAST_DATES = 3
 _DEFAULT = Optimisation(0, 0.05, anneals=True, averages_weights=True, default_minutes=5, clip=1.0)
 _PAPER = Optimisation(1e-4, 0.05, anneals=True, averages_weights=False, warm_up=0.05, betas=(0.9, 0.95), clip=1.0)
@@ -51,9 +49,7 @@ _VALIDATED = 64
 def pretrain_masked(archive: Archive, options: Options, device: torch.device, picture: Path) -> EncoderDescription:
     training, validation = _hold_out(archive, options.seed)
     sensing = sensing_of(archive, training.statistics(STATISTICS_PATCHES), paper=options.paper)
-    spec = spec_of(
-        options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE), sensing, paper=options.paper
-    )
+    spec = encoder_for(sensing, None, options)
     description = EncoderDescription(preset=options.preset, sensing=sensing, encoder=spec)
     torch.manual_seed(options.seed)
     network = MaskedModel(description)
