@@ -68,9 +68,8 @@ def compare(backbone: str) -> None:
     rounds = [[step(*way) for way in ways] for _ in range(4)]
     torch.testing.assert_close(rounds[0][0][1], rounds[0][1][1], rtol=1e-5, atol=0)
     plain, cached = (1000 * statistics.median(each[way][0] for each in rounds[1:]) for way in (0, 1))
-    print(
-        f"{backbone}, {preset}, {batch} x 7 x 155 x {side} x {side}: {plain:.0f} ms against {cached:.0f}, {plain / cached:.1f}x"
-    )
+    case = f"{backbone}, {preset}, {batch} x 7 x 155 x {side} x {side}"
+    print(f"{case}: {plain:.0f} ms against {cached:.0f}, {plain / cached:.1f}x")
 
 
 if __name__ == "__main__":
