@@ -2,10 +2,10 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from landgauge.errors import LandgaugeError
 
@@ -53,15 +53,19 @@ def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill; it replaces `path`, and all that is in it, only if the block succeeds."""
-    target = path.resolve()
-    with explained(path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(".partial", f".{target.name[:80]}.", target.parent) as scratch:
-            (new := Path(scratch, "new")).mkdir()
+    path = path.resolve()
+    with scratch_beside(path) as new, scratch_beside(path) as old:
+        try:
+            new.mkdir()
             yield new
-            if target.exists():
-                target.rename(Path(scratch, "old"))
-            new.rename(target)
+            if path.exists():
+                path.rename(old)
+            new.rename(path)
+        finally:
+            if old.exists() and not path.exists():
+                old.rename(path)
+            for scratch in (new, old):
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

@@ -83,6 +83,10 @@ def test_overlap_is_stated_and_a_seen_future_is_refused(series, task_of, tmp_pat
     assert landgauge.evaluate(tmp_path / "all", task=task_of("static"))["overlap"]["test"] == {"pretraining": 1}
     with pytest.raises(LandgaugeError, match="seen their future"):
         landgauge.train(task=task_of("long"), encoder=tmp_path / "all", output=tmp_path / "model", steps=1)
+    with pytest.raises(LandgaugeError, match="already seen"):
+        landgauge.pretrain(
+            series / "archive", tmp_path / "two", stage="temporal", encoder=tmp_path / "all", exclude=task_of("long")
+        )
     landgauge.pretrain(series / "archive", tmp_path / "past", steps=1, dates="2003/2004")
     landgauge.train(task=task_of("long"), encoder=tmp_path / "past", output=tmp_path / "model", steps=1)
 
@@ -222,8 +226,9 @@ def test_two_processes_train_and_score_as_one_does(task_of, tmp_path):
     landgauge.train(output=tmp_path / "one", **options)
     landgauge.train(output=tmp_path / "two", devices=2, **options)
     one, two = (load_file(tmp_path / name) for name in ("one", "two"))
-    # A key's bias cannot change attention, so its gradient is rounding alone.
-    assert all(torch.allclose(one[key], two[key], atol=2e-4) for key in one if "key.bias" not in key)
+    # Adam takes a full step even on a gradient that is rounding alone, so a few weights differ between any two runs.
+    differences = torch.cat([(one[key] - two[key]).flatten() for key in one]).abs()
+    assert (differences > 5e-5).float().mean() < 0.005
     alone, shared = (landgauge.evaluate(tmp_path / "one", task=task_of("long"), devices=n)["metrics"] for n in (1, 2))
     assert (shared["long"]["pixels"], shared["long"]["miou"]) == pytest.approx(
         (alone["long"]["pixels"], alone["long"]["miou"]), abs=1e-3

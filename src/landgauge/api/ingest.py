@@ -54,8 +54,8 @@ def ingest(
         if not (outcome.ingested or outcome.skipped):
             raise LandgaugeError(f"No scene of {paths[0]} lies within --dates. Widen the period.")
         raise LandgaugeError(
-            f"{(outcome.empty or paths)[0]} fills no cell of {size} x {size} pixels at {resolution:g} m to "
-            f"{1 - max_nodata:.0%}. Pass a smaller --size or --resolution, or a larger --max-nodata."
+            f"No scene of {paths[0]}{' or the rest' * (len(paths) > 1)} fills a cell of {size} x {size} pixels at "
+            f"{resolution:g} m to {1 - max_nodata:.0%}. Lower --size or --resolution, or raise --max-nodata."
         )
     if outcome.empty:
         outcome.notes.append(f"{len(outcome.empty)} of the scenes filled no cell, such as {outcome.empty[0]}.")

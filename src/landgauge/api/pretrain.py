@@ -6,10 +6,11 @@ from typing import Any
 from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.errors import LandgaugeError
+from landgauge.models.series_description import read_ground, read_series_description
 from landgauge.outputs import check_output
 from landgauge.tasks.task import Task
 from landgauge.training.options import Options
-from landgauge.training.seen import without_held_out
+from landgauge.training.seen import require_excluded, without_held_out
 
 _STAGES = ("static", "temporal")
 
@@ -48,7 +49,11 @@ def pretrain(
     for path in (options.output, picture):
         check_output(path, overwrite=overwrite, inputs=filter(None, [options.encoder]))
     whole = Archive(archive)
-    selected = without_held_out(whole.select(dates=dates), [Task(path) for path in parsing.expanded(exclude)])
+    excluded = [Task(path) for path in parsing.expanded(exclude)]
+    selected = without_held_out(whole.select(dates=dates), excluded)
+    if options.encoder:
+        read_series_description(options.encoder)
+        require_excluded(read_ground(options.encoder), excluded, encoder)
 
     from landgauge.training import pretraining, team
 

@@ -11,13 +11,14 @@ import numpy as np
 from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.errors import LandgaugeError
+from landgauge.outputs import atomic_folder
 from landgauge.raster.file import reading
 from landgauge.reporting.task_summary import summarise_task
 from landgauge.tasks.builder import Builder
 from landgauge.tasks.class_table import read_class_table
 from landgauge.tasks.description import DEFAULT_FRAMES, Horizon, Kind
 from landgauge.tasks.filters import Filters
-from landgauge.tasks.folder import check_folder, whole_folder
+from landgauge.tasks.folder import check_folder
 from landgauge.tasks.ground import Ground
 from landgauge.tasks.horizons import Match, Rule, default_match, settle_times
 from landgauge.tasks.polygons import PolygonLabels
@@ -101,7 +102,7 @@ def task(
         name = declared.name if declared else re.sub(r"[^\w.-]+", "_", target.resolve().name)[:80]
         builder = Builder(name, opened.root, opened.catalog, ground, owners, source, rule, table, filters, notes)
         options = SplitOptions(seed, buffer, area, declared, has_pixels=builder.kind != "multilabel")
-        with whole_folder(target) as folder:
+        with atomic_folder(target) as folder:
             builder.build(folder, target, stamps, usable, frames, options)
     return {"output": str(target), **summarise_task(Task(target), None)}
 

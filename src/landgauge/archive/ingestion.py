@@ -175,7 +175,8 @@ class Ingestion:
         )
         if len(bands) > len(positions) and (scene.detectors or not self.required):
             raise LandgaugeError(
-                f"{scene} has {len(bands)} bands, but {holder} holds {len(positions)}. Use scenes of one sensor."
+                f"{scene} has {len(bands)} bands, but {holder} holds {len(positions)}. Use scenes with the same bands, "
+                "or ingest into a new archive."
             )
         cutter = Cutter(scene, [bands[position] for position in positions], self.threads)
         identity = _digest(_origin(scene), scene.acquired, cutter.calibration, self._cutting)

@@ -15,6 +15,7 @@ _METRICS = {
     "r2": "R2",
     "psnr": "PSNR dB",
 }
+_ONLY_IN_JSON = ("model_uncertainty", "model_validation")
 _MOST_BANDS_LISTED = 16
 _MOST_DROPPED_LISTED = 50
 
@@ -98,7 +99,7 @@ def info(result: Result) -> str:
         fields["bands"] = f"{len(bands)} (--json lists them)"
     else:
         tables.append(table(bands))
-    fields |= {key: value for key, value in result.get("metadata", {}).items() if key != "model_uncertainty"}
+    fields |= {key: value for key, value in result.get("metadata", {}).items() if key not in _ONLY_IN_JSON}
     return "\n".join([*(f"{key.replace('_', ' '):<18}{text(value)}" for key, value in fields.items()), *tables])
 
 

@@ -1,13 +1,10 @@
-"""A task's folder appears whole or not at all."""
+"""Whether a task may be written to a folder."""
 
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from landgauge.errors import LandgaugeError
-from landgauge.outputs import scratch_beside
 from landgauge.tasks.description import DESCRIPTION_FILE, TABLE_SUFFIXES
 
 _OWN_LABEL = re.compile(r"labels/\d{5}_-?\d+_-?\d+/[^/]+\.tif(\.aux\.xml)?")
@@ -27,24 +24,6 @@ def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None
     inner = (each.relative_to(path).as_posix() for each in (path / "labels").rglob("*") if each.is_file())
     if others := others + [name for name in inner if not _OWN_LABEL.fullmatch(name)]:
         raise LandgaugeError(f"{path} also holds {others[0]}, which --overwrite would delete. Move it out first.")
-
-
-@contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder to fill; it replaces `path` only if the block succeeds."""
-    path = path.resolve()
-    with scratch_beside(path) as new, scratch_beside(path) as old:
-        try:
-            new.mkdir()
-            yield new
-            if path.exists():
-                path.rename(old)
-            new.rename(path)
-        finally:
-            if old.exists() and not path.exists():
-                old.rename(path)
-            for scratch in (new, old):
-                shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _is_table(path: Path) -> bool:

@@ -74,7 +74,8 @@ class Trainer:
         self.best: Tensors = {}
         self.shared: nn.Module = network
         if team.size() > 1:
-            self.shared = nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)
+            # Some weights are never used, such as a class token's under a dense head, and always the same ones.
+            self.shared = nn.parallel.DistributedDataParallel(network, static_graph=True)
 
     def run(self, budget: Budget, checkpoint: Checkpoint, *, resume: bool, loads_in_workers: bool = True) -> Progress:
         """Train, and leave the weights that validated best in the network. SIGTERM saves the state and exits."""

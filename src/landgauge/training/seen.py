@@ -73,6 +73,14 @@ def without_held_out(archive: Archive, tasks: Iterable[Task]) -> Archive:
     return archive
 
 
+def require_excluded(ground: Mapping[str, np.ndarray], tasks: Iterable[Task], model: object) -> None:
+    for task in tasks:
+        if any((Seen(rows).latest_on(held_out(task)) >= 0).any() for rows in ground.values()):
+            raise LandgaugeError(
+                f"{model} has already seen ground that {task.path} holds out. Pretrain it with this --exclude too."
+            )
+
+
 def overlaps(ground: Mapping[str, np.ndarray], task: Task, split: str) -> dict[str, float | None]:
     """The share of a split's samples on ground seen in each stage; None where the samples' places are unknown."""
     samples = Seen.of_samples(task, task.samples(split))

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -95,6 +96,10 @@ def joined(command: str, arguments: Mapping[str, Any]) -> Iterator[torch.device]
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, meeting, world_size=devices * nodes, rank=position)
         stack.callback(distributed.destroy_process_group)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings(
+            "ignore", "Grad strides do not match"
+        )  # of axes of length 1, whose strides mean nothing
         try:
             yield device
         except RuntimeError as error:

@@ -75,7 +75,7 @@ class Encoder(nn.Module):
         """Load the makers' weights from a hub name or safetensors file. Says what starts afresh."""
         raise LandgaugeError(
             f"{self.spec.name} has no published weights that landgauge can load. "
-            "Make some with `landgauge pretrain`, or train it from scratch."
+            "Make some with `landgauge pretrain`, or start from scratch with --no-pretrained."
         )
 
     def grid_shape(self, image: Tensor) -> tuple[int, int]:

@@ -20,7 +20,10 @@ def read_weights(name: str, source: str | Path | None, *, pickled_at: str | None
     """`source` is a file, owner/model or owner/model/file.safetensors. `pickled_at` says why there is no default."""
     if source is None:
         if pickled_at is None:
-            raise LandgaugeError(f"{name} has no published weights. Choose the base size, or train it from scratch.")
+            raise LandgaugeError(
+                f"{name} has no published weights. Choose the base size, or start from scratch with --no-pretrained "
+                "(in a plan, pretrained = false)."
+            )
         raise LandgaugeError(
             f"The weights of {name} are published only as pickles, which landgauge does not open ({pickled_at}). "
             f"Download each, {_CONVERSION}."
