@@ -111,6 +111,13 @@ def test_map_on_a_cluster_that_loses_a_worker(tmp_path, cluster):
     np.testing.assert_array_equal(read(tmp_path / "there.tif")["ndvi"], read(tmp_path / "here.tif")["ndvi"])
 
 
+def test_a_tasks_model_works_on_a_cluster(tmp_path, cluster, series, task_of):
+    landgauge.train(task=task_of("short"), output=tmp_path / "model", steps=10)
+    for name, scheduler in (("here", None), ("there", cluster.scheduler.address)):
+        landgauge.map(series / "scenes", tmp_path / f"{name}.tif", model=tmp_path / "model", scheduler=scheduler)
+    assert (read(tmp_path / "there.tif")["class"] == read(tmp_path / "here.tif")["class"]).mean() > 0.999
+
+
 def test_a_model_and_the_check_of_heights_work_on_a_cluster(tmp_path, cluster, site, model):
     for name, scheduler in (("here", None), ("there", cluster.scheduler.address)):
         landgauge.map(site / "scene.tif", tmp_path / f"{name}.tif", model=model, scheduler=scheduler)

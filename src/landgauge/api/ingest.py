@@ -7,7 +7,8 @@ from typing import Any
 from landgauge import parsing
 from landgauge.archive.cells import CellGrid
 from landgauge.archive.description import read_description
-from landgauge.archive.ingestion import Ingestion, ingest_all
+from landgauge.archive.ingestion import Ingestion
+from landgauge.archive.runs import ingest_all
 from landgauge.archive.store import Store
 from landgauge.errors import LandgaugeError
 from landgauge.sensors.opening import named_paths

@@ -2,10 +2,6 @@
 
 import datetime as dt
 import errno
-import hashlib
-import os
-import re
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,24 +17,19 @@ from landgauge.archive import catalog
 from landgauge.archive.cells import Cell, CellGrid, zone_of
 from landgauge.archive.cutting import Cut, Cutter, archived_bands
 from landgauge.archive.description import ArchiveBand, ArchiveDescription, read_description
+from landgauge.archive.identity import digest, file_version, origin, scene_name
 from landgauge.archive.patches import Patch, read_patch, write_patch
 from landgauge.archive.store import Day, Entry, Store
 from landgauge.errors import LandgaugeError
 from landgauge.parsing import Period
-from landgauge.progress import progress_bar
-from landgauge.raster.cluster import placed
 from landgauge.raster.file import reading, require_georeferencing
 from landgauge.raster.grid import Grid
 from landgauge.raster.loop import run_blocks
-from landgauge.sensors.batch import Batch
 from landgauge.sensors.composite import solar_day
-from landgauge.sensors.folders import file_name
-from landgauge.sensors.opening import open_scenes, require_one_day
+from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
-from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.sampling import require_stated_scaling
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.vendors.envi import ENVI
 from landgauge.vector.regions import regions_at
 
 MOST_CELLS = 1_000_000
@@ -95,7 +86,7 @@ class Ingestion:
             return Outcome(failures=[str(error)])
 
     def _packed(self, path: Path) -> Outcome:
-        signature = _digest(path.name, _version(path), self.overrides, self._cutting)
+        signature = digest(path.name, file_version(path), self.overrides, self._cutting)
         if self.store.has_finished(signature):
             return Outcome(skipped=1)
         outcome = Outcome()
@@ -138,7 +129,7 @@ class Ingestion:
             # Another process may just have made the archive from a different first scene.
             is_current = not rows or self.store.claim(description) == description
             if is_current:
-                other_days = self.store.note_day(_digest(_origin(scene)), day) if rows else []
+                other_days = self.store.note_day(digest(origin(scene)), day) if rows else []
                 entry = Entry(identity=own.identity, source=str(scene.path.absolute()), bounds=covering.bounds)
                 ledger.commit(entry, catalog.of(rows))
         if not is_current:
@@ -179,8 +170,8 @@ class Ingestion:
                 "or ingest into a new archive."
             )
         cutter = Cutter(scene, [bands[position] for position in positions], self.threads)
-        identity = _digest(_origin(scene), scene.acquired, cutter.calibration, self._cutting)
-        return _Contributor(_scene_name(scene), identity, cutter)
+        identity = digest(origin(scene), scene.acquired, cutter.calibration, self._cutting)
+        return _Contributor(scene_name(scene), identity, cutter)
 
     def _siblings(
         self, entries: Sequence[Entry], covering: Grid, description: ArchiveDescription
@@ -232,31 +223,6 @@ class Ingestion:
         return list(filter(None, run_blocks(rasterio.env.ensure_env(work), range(len(touched)), threads=threads)))
 
 
-def ingest_all(job: Ingestion, paths: Sequence[Path], scheduler: str | None = None) -> Outcome:
-    """Here, one scene at a time on every core; on a cluster, one scene on each worker's thread."""
-    with reading():
-        batch = Batch(paths)
-    require_one_day(batch.opened, job.overrides, paths[0])
-    outcome = Outcome(failures=batch.failures)
-    sources = deque[Path | Scene]([*batch.opened, *(path.absolute() for path in dict.fromkeys(batch.packed))])
-    total = len(sources)
-    try:
-        with (
-            placed(replace(job, threads=1) if scheduler else job, scheduler) as where,
-            progress_bar("Ingesting") as bar,
-        ):
-            # The first scene sets the archive's bands, so it never races the others.
-            while sources and not (scheduler and read_description(job.store.root)):
-                outcome.add(where.work(sources.popleft()))
-                bar(1 - len(sources) / total)
-            for done, found in enumerate(run_blocks(where.work, sources, threads=where.threads), 1):
-                outcome.add(found)
-                bar(1 - (len(sources) - done) / total)
-    finally:
-        job.store.update_catalog()
-    return outcome
-
-
 def _labelled(cut: Cut | None, contributor: _Contributor) -> Patch | None:
     patch = cut() if cut else None
     return patch and replace(patch, scenes=((contributor.name, contributor.identity),))
@@ -275,32 +241,3 @@ def _stated_bands(scene: Scene) -> tuple[ArchiveBand, ...]:
         ArchiveBand(name=band.name, wavelength_nm=band.wavelength_nm, width_nm=band.width_nm)
         for band in archived_bands(scene)
     )
-
-
-def _scene_name(scene: Scene) -> str:
-    """What the names of its bands' files have in common, which for a vendor's product is its id."""
-    names = sorted({Path(file_name(band.file)).stem for band in scene.bands})
-    if len(names) == 1:
-        return names[0]
-    shared = os.path.commonprefix(names)  # noqa: RUF071
-    return re.sub(r"[_.]?(SR_)?B\d*$|[_.]$", "", shared) or scene.path.stem
-
-
-def _origin(scene: Scene) -> object:
-    """A vendor's names are unique, so a product is known again wherever it is moved. A plain raster's are not."""
-    first = scene.bands[0].file
-    if scene.sensor not in (PLAIN, ENVI):
-        # A catalogue calls every date's file B04.tif, so the item's own time tells them apart.
-        taken = scene.acquired if isinstance(scene.acquired, dt.datetime) else None
-        return scene.sensor, scene.grid.transform[:6], file_name(first).lower(), taken
-    return os.path.realpath(str(first)), _version(Path(str(first)))
-
-
-def _version(path: Path) -> tuple[int, int]:
-    with suppress(OSError):
-        return path.stat().st_size, path.stat().st_mtime_ns
-    return 0, 0
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
