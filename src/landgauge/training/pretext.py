@@ -66,11 +66,14 @@ class Pretext:
             parts = case.shown, case.predicted, case.truth
             shown, predicted, truth = (network.normaliser.undone(part).cpu().numpy() for part in parts)
             for panel, image, title in zip(axes, (shown, predicted, truth), titles, strict=False):
-                panel.imshow(true_colour(image, archive.colour_bands, truth), interpolation="nearest")
+                panel.imshow(
+                    true_colour(image, archive.colour_bands, np.hstack([shown, predicted, truth])),
+                    interpolation="nearest",
+                )
                 panel.set(title=title, xticks=[], yticks=[])
-            counts = case.scored.sum(0).flatten().cpu().numpy()
-            candidates = np.flatnonzero(counts == counts.max())
-            row, col = divmod(candidates[len(candidates) // 2], truth.shape[2])
+            counts = case.scored.sum(0).cpu().numpy()
+            candidates = np.argwhere(counts == counts.max())
+            row, col = candidates[np.abs(candidates - len(counts) // 2).sum(1).argmin()]
             axes[2].plot(col, row, "r+")
             for image, title in ((truth, titles[2]), (predicted, titles[1])):
                 axes[3].plot(places, image[:, row, col], ".", markersize=4, label=title)
