@@ -60,6 +60,8 @@ def test_a_run_that_stops_at_any_step_is_finished_by_the_next(tmp_path, monkeypa
 
 def test_two_processes_lose_nothing(tmp_path):
     scenes = overlapping(tmp_path / "in", 12)
+    # No "b" fills a cell alone, so a process with only those is refused if it ends before the other begins.
+    scenes[-2:] = scenes[-1], scenes[-2]
     command = [sys.executable, "-m", "landgauge", "ingest", "--size", "16", "-o", tmp_path / "archive"]
     processes = [subprocess.Popen([*command, *part], stdout=subprocess.DEVNULL) for part in (scenes[::2], scenes[1::2])]
     assert [process.wait() for process in processes] == [0, 0]
