@@ -50,6 +50,11 @@ def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
         scratch.replace(path)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill; it replaces `path`, and all that is in it, only if the block succeeds."""

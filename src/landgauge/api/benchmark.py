@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -14,7 +13,7 @@ from landgauge.api.evaluate import evaluate
 from landgauge.api.inputs import require_one_subject
 from landgauge.api.train import train
 from landgauge.errors import LandgaugeError
-from landgauge.outputs import atomic, check_output
+from landgauge.outputs import check_output, write_whole
 from landgauge.reporting.tables import as_csv
 from landgauge.training.plans.plan import read_plan, within
 
@@ -56,9 +55,9 @@ def benchmark(
 
     with FileLock(records / "tables.lock"):  # so that the last shard to write has seen the most
         summary, rows = tables.summary_rows(runs), tables.run_rows(runs)
-        _write(files["markdown"], tables.markdown(stated.title, runs, summary).encode())
-        _write(files["csv"], _csv(summary))
-        _write(files["runs_csv"], _csv(rows))
+        write_whole(files["markdown"], tables.markdown(stated.title, runs, summary).encode())
+        write_whole(files["csv"], _csv(summary))
+        write_whole(files["runs_csv"], _csv(rows))
         failed, unfinished = tables.failures(runs), tables.unfinished(runs)
     return {
         **{role: str(path) for role, path in files.items()},
@@ -82,8 +81,3 @@ def _parse_shard(shard: str) -> tuple[int, int]:
 def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
     cells = [{key: str(value) if isinstance(value, int) else value for key, value in row.items()} for row in rows]
     return as_csv(cells) if rows else b""
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)

@@ -9,7 +9,7 @@ import numpy as np
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.fitted import FittedAllometry, height_detail_m
-from landgauge.outputs import atomic, check_output
+from landgauge.outputs import check_output, write_whole
 from landgauge.physics.variables import UNCERTAINTY
 from landgauge.raster.file import reading
 from landgauge.reporting.calibration import FEWEST_PLOTS, fit_allometry
@@ -100,7 +100,6 @@ def calibrate(
         points=np.column_stack([agb, fit.held_out])[:: math.ceil(len(agb) / _MOST_POINTS_KEPT)].round(1).tolist(),
     )
     record = fitted.model_dump(mode="json") | {"dropped": [{"plot": name, "reason": why} for name, why in dropped]}
-    with atomic(target) as scratch:
-        scratch.write_text(json.dumps(record, indent=1))
+    write_whole(target, json.dumps(record, indent=1).encode())
     del record["points"]
     return {"output": str(target), **record, "furthest_plot": worst, "notes": given.notes}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rasterio.io import MemoryFile
 
 from landgauge.api.audit import audit
 from landgauge.api.benchmark import benchmark
@@ -16,8 +15,10 @@ from landgauge.api.pretrain import pretrain
 from landgauge.api.task import task
 from landgauge.archive.cells import Cell
 from landgauge.errors import LandgaugeError
-from landgauge.outputs import atomic, check_output
+from landgauge.outputs import check_output, write_whole
+from landgauge.raster.encoding import geotiff_bytes
 from landgauge.raster.grid import Grid
+from landgauge.simulation.files import SIMULATED
 from landgauge.simulation.hyperion import product_grid, save_product
 from landgauge.simulation.seasons import COVERS, Land
 from landgauge.tasks.task import Task
@@ -83,7 +84,9 @@ def demo_chronoearth(folder: Path, steps: int | None, *, overwrite: bool) -> dic
     budget |= {"exclude": files["task"], "overwrite": True}
     first = pretrain(files["archive"], files["encoder"], backbone=_BACKBONE, **budget)
     second = pretrain(files["archive"], files["temporal_encoder"], stage="temporal", encoder=files["encoder"], **budget)
-    _write(files["plan"], _PLAN.format(steps=budget["steps"], minutes=_TUNING_MINUTES, backbone=_BACKBONE))
+    write_whole(
+        files["plan"], _PLAN.format(steps=budget["steps"], minutes=_TUNING_MINUTES, backbone=_BACKBONE).encode()
+    )
     compared = benchmark(files["plan"], files["benchmark"])
     if compared["failed"]:
         raise LandgaugeError(f"{files['plan']}, {compared['failed'][0]}")
@@ -114,7 +117,8 @@ def _simulate(scenes: Path, labels: Path) -> list[list[Path]]:
     land = Land.simulate(whole.shape, seed=0)
     for year in _YEARS:
         _save_cover(land.cover(year), whole, labels / f"cover_{year}.tif")
-    _write(labels / "classes.csv", "value,name\n" + "".join(f"{n},{each.name}\n" for n, each in enumerate(COVERS, 1)))
+    classes = "".join(f"{number},{each.name}\n" for number, each in enumerate(COVERS, 1))
+    write_whole(labels / "classes.csv", f"value,name\n{classes}".encode())
     swaths = []
     for number in range(_SWATHS):
         columns = slice(number * _SPACING, number * _SPACING + _SHAPE[1])
@@ -126,14 +130,4 @@ def _simulate(scenes: Path, labels: Path) -> list[list[Path]]:
 
 
 def _save_cover(codes: np.ndarray, grid: Grid, path: Path) -> None:
-    place = {"crs": grid.crs, "transform": grid.transform, "height": grid.height, "width": grid.width}
-    with MemoryFile() as memory, atomic(path) as scratch:
-        with memory.open(driver="GTiff", count=1, dtype=codes.dtype, nodata=0, compress="deflate", **place) as target:
-            target.write(codes, 1)
-            target.update_tags(source="simulated by landgauge")
-        scratch.write_bytes(memory.read())
-
-
-def _write(path: Path, text: str) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(text)
+    write_whole(path, geotiff_bytes(codes[None], grid, {"nodata": 0, "compress": "deflate"}, SIMULATED))

@@ -5,7 +5,7 @@ from typing import Any
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import read_description
-from landgauge.outputs import atomic, check_output
+from landgauge.outputs import check_output, write_whole
 
 _MOST_BYTES = 2**31  # of a protocol buffer
 
@@ -27,6 +27,5 @@ def export(model: parsing.SomePath, output: parsing.SomePath, *, overwrite: bool
         content, metadata = to_onnx(*load_model(path))
     except LandgaugeError as error:
         raise LandgaugeError(f"Cannot export {path}. {error}") from error
-    with atomic(target) as scratch:
-        scratch.write_bytes(content)
+    write_whole(target, content)
     return {"output": str(target), **metadata}

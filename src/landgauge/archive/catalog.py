@@ -35,7 +35,6 @@ SCHEMA = pa.schema(
     }
 )
 EPOCH = dt.date(1970, 1, 1)
-_CELL = ("epsg", "col", "row")
 
 
 def patch_path(region: str, cell: Cell, day: dt.date) -> str:
@@ -86,7 +85,7 @@ def write_table(path: Path, table: pa.Table) -> None:
 
 def ordered(table: pa.Table) -> pa.Table:
     """Of rows for one cell and day, the last is kept."""
-    keys = np.stack([column(table, name) for name in (*_CELL, "date")])
+    keys = np.stack([column(table, name) for name in (*Cell._fields, "date")])
     steps = np.diff(keys)
     if (np.sign(steps).T @ (8, 4, 2, 1) > 0).all():
         return table
@@ -97,7 +96,7 @@ def ordered(table: pa.Table) -> pa.Table:
 
 def location_starts(table: pa.Table) -> np.ndarray:
     """The first row of each location, and then the number of rows."""
-    changes = np.diff(np.stack([column(table, name) for name in _CELL]), prepend=0).any(axis=0)
+    changes = np.diff(np.stack([column(table, name) for name in Cell._fields]), prepend=0).any(axis=0)
     return np.append(np.flatnonzero(changes), len(table))
 
 

@@ -114,10 +114,11 @@ class Ingestion:
         if covering.window.area > MOST_CELLS * self.cells.size**2:
             raise LandgaugeError(f"{scene} would make over {MOST_CELLS:,} cells. Raise --size or --resolution.")
         with self.store.day(day, epsg) as ledger:
-            if own.identity in {entry.identity for entry in ledger.entries()}:
+            entries = ledger.entries()
+            if own.identity in {entry.identity for entry in entries}:
                 return Outcome(skipped=1)
             require_stated_scaling(scene, [band.name for band in own.cutter.bands], self.overrides)
-            others = list(self._siblings(ledger.entries(), covering, description))
+            others = list(self._siblings(entries, covering, description))
             cells = list(self.cells.cells(covering, epsg))
             step = min(max(_BATCH_VALUES // (self.cells.size**2 * len(description.bands)), 1), _MOST_BATCH_CELLS)
             with reading(own.cutter.cache_bytes(self.cells.grid(cells[0]))):

@@ -16,7 +16,7 @@ from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import EPOCH
 from landgauge.archive.cells import Cell, zone_of
 from landgauge.archive.description import ArchiveDescription, read_description
-from landgauge.archive.frames import evenly_spaced
+from landgauge.archive.frames import evenly_spaced, unseen_pixels
 from landgauge.archive.ingestion import Ingestion
 from landgauge.archive.patches import Patch
 from landgauge.archive.store import Store
@@ -119,8 +119,7 @@ class SeriesPredictor:
         for part in parts:
             if (frames := self.frames(part)) is None:
                 continue
-            missing = np.isnan(np.fmax.reduce(frames.images[0].numpy(), axis=1))
-            unseen = missing.any(axis=0) if self.target.horizon == "change" else missing.all(axis=0)
+            unseen = unseen_pixels(frames.images[0].numpy(), self.target.horizon)
             # One pixel further, since resampling there and back loses some at the edge of the data.
             weights, total = np.outer(ramp, ramp) * grow(np.pad(~unseen, 1), 1), part.view(sums, held)
             total[0] += weights

@@ -17,12 +17,11 @@ from landgauge.models.series_description import (
     TaskModelDescription,
     read_series_description,
 )
-from landgauge.outputs import atomic
+from landgauge.outputs import write_whole
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
+    write_whole(path, save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
 
 
 def save_model(

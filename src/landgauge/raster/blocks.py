@@ -33,10 +33,10 @@ def block_lonlats(ids: np.ndarray, block_m: float) -> np.ndarray:
 
 
 def distance_to_nearest_m(lonlats: np.ndarray, others: np.ndarray) -> np.ndarray:
-    closest = np.tensordot(_on_sphere(lonlats), _on_sphere(others), (0, 0)).max(axis=-1)
+    closest = np.tensordot(on_sphere(lonlats), on_sphere(others), (0, 0)).max(axis=-1)
     return np.degrees(np.arccos(np.minimum(closest, 1))) * METRES_PER_DEGREE
 
 
-def _on_sphere(lonlats: np.ndarray) -> np.ndarray:
+def on_sphere(lonlats: np.ndarray) -> np.ndarray:
     lon, lat = np.radians(lonlats)
     return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from landgauge.outputs import atomic, scratch_beside
+from landgauge.outputs import atomic, scratch_beside, write_whole
 from landgauge.raster.container import Container
 from landgauge.raster.grid import Window, round_up
 from landgauge.raster.tiles import TILE, Statistics, encode, encode_codes, halve, thin
@@ -94,8 +94,7 @@ def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterato
     for suffix in (".aux.xml", ".ovr"):  # QGIS would lay the old map's statistics and overviews over this one
         path.with_name(path.name + suffix).unlink(missing_ok=True)
     if names := container.category_names():
-        with atomic(path.with_name(path.name + ".aux.xml")) as scratch:
-            scratch.write_bytes(names)
+        write_whole(path.with_name(path.name + ".aux.xml"), names)
 
 
 def _with_statistics(container: Container, statistics: Sequence[Statistics]) -> Container:

@@ -7,11 +7,14 @@ import numpy as np
 import shapely
 from affine import Affine
 from rasterio import features, warp
-from rasterio.io import MemoryFile
+from rasterio.crs import CRS
 
-from landgauge.outputs import atomic
+from landgauge.outputs import write_whole
+from landgauge.raster.encoding import geotiff_bytes
+from landgauge.raster.grid import Grid
 from landgauge.simulation.landscape import Landscape
 
+SIMULATED = {"source": "simulated by landgauge"}
 _SCALE = 0.0001
 _CRS = "EPSG:32632"
 _CORNER = (500_000, 5_200_000)
@@ -37,8 +40,7 @@ def save_parcels(landscape: Landscape, path: Path, count: int) -> None:
         outline = shapely.union_all([shapely.geometry.shape(piece) for piece, _ in pieces]).simplify(1.5)
         geometry = warp.transform_geom(_CRS, "EPSG:4326", shapely.geometry.mapping(outline))
         shapes.append({"type": "Feature", "properties": {"name": f"Stand {number}"}, "geometry": geometry})
-    with atomic(path) as scratch:
-        scratch.write_text(json.dumps({"type": "FeatureCollection", "features": shapes}))
+    write_whole(path, json.dumps({"type": "FeatureCollection", "features": shapes}).encode())
 
 
 def _transform(first_column: int = 0) -> Affine:
@@ -46,20 +48,6 @@ def _transform(first_column: int = 0) -> Affine:
 
 
 def _save(path: Path, layers: np.ndarray, first_column: int = 0, **properties: object) -> None:
-    count, height, width = layers.shape
-    layout = {
-        "count": count,
-        "height": height,
-        "width": width,
-        "dtype": layers.dtype,
-        "tiled": True,
-        "compress": "deflate",
-    }
-    # Built in memory, since GDAL only logs a full disk when it closes a file.
-    with MemoryFile() as memory, atomic(path) as scratch:
-        with memory.open(driver="GTiff", crs=_CRS, transform=_transform(first_column), **layout) as target:
-            target.write(layers)
-            target.update_tags(source="simulated by landgauge")
-            for name, value in properties.items():
-                setattr(target, name, value)
-        scratch.write_bytes(memory.read())
+    _, height, width = layers.shape
+    grid = Grid(CRS.from_string(_CRS), _transform(first_column), height=height, width=width)
+    write_whole(path, geotiff_bytes(layers, grid, {"tiled": True, "compress": "deflate"}, SIMULATED, **properties))

@@ -13,6 +13,7 @@ from rasterio.crs import CRS
 from scipy.spatial import KDTree
 
 from landgauge.archive.cells import Cell, CellGrid, zone_crs
+from landgauge.raster.blocks import on_sphere
 from landgauge.raster.grid import LONLAT
 
 _RING = np.array([[0, 1, 1, 0], [0, 0, 1, 1]], float)
@@ -78,8 +79,7 @@ class Ground:
     @cached_property
     def directions(self) -> np.ndarray:
         """Unit vectors from the Earth's centre, which know no zone border and no antimeridian."""
-        lons, lats = np.radians(self.lonlat)
-        return np.column_stack([np.cos(lats) * np.cos(lons), np.cos(lats) * np.sin(lons), np.sin(lats)])
+        return np.column_stack(list(on_sphere(self.lonlat)))
 
     def plane(self, chosen: np.ndarray) -> np.ndarray:
         """Positions, in cells, on one flat map."""

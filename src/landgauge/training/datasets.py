@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import EPOCH, column
-from landgauge.archive.frames import evenly_spaced
+from landgauge.archive.frames import evenly_spaced, missing_pixels, unseen_pixels
 from landgauge.archive.patches import Patch
 from landgauge.errors import LandgaugeError
 from landgauge.parsing import SomePath
@@ -98,8 +98,7 @@ class TaskDataset(Dataset[Item]):
         label = self.label(position)
         if label.ndim == 2:
             label = window.view(label, Window(0, 0, 0, 0)) if window else label
-            missing = _missing(item["image"][: len(chosen)])
-            unseen = missing.any(axis=0) if stated.horizon == "change" else missing.all(axis=0)
+            unseen = unseen_pixels(item["image"][: len(chosen)], stated.horizon)
             label = (
                 np.where(unseen, np.nan, label)
                 if stated.kind == "regression"
@@ -123,11 +122,7 @@ def _day(date: dt.date) -> int:
     return (date - EPOCH).days
 
 
-def _missing(image: np.ndarray) -> np.ndarray:
-    return np.isnan(np.fmax.reduce(image, axis=-3))
-
-
 def _as_tensors(item: Item) -> Item:
     """For users, nodata is 0 with a mask beside it."""
-    item = item | {"valid": ~_missing(item["image"]), "image": np.nan_to_num(item["image"], copy=False)}
+    item = item | {"valid": ~missing_pixels(item["image"]), "image": np.nan_to_num(item["image"], copy=False)}
     return {name: torch.as_tensor(np.array(value, copy=name != "image")) for name, value in item.items()}

@@ -19,6 +19,7 @@ from landgauge.training.datasets import Item, Patches, TaskDataset
 
 CACHE_BYTES = 1 << 30
 CONTEXT_FRAMES = 7
+WIDEST_CROPPED = 128  # wider encoders have a table of positions, made for the whole cell
 _TOKEN_CACHE_BYTES = 4 << 30
 
 

@@ -26,7 +26,7 @@ from landgauge.models.series_description import (
 from landgauge.models.storage import load_series_model
 from landgauge.tasks.task import IGNORE, Task
 from landgauge.training.datasets import TaskDataset
-from landgauge.training.draws import CACHE_BYTES, Drawing, Labelled, TaskDraws
+from landgauge.training.draws import CACHE_BYTES, WIDEST_CROPPED, Drawing, Labelled, TaskDraws
 from landgauge.training.options import Options
 from landgauge.training.recipes import Optimisation
 from landgauge.training.seen import Seen, require_unseen_future
@@ -48,7 +48,7 @@ _DEFAULT = Schedule(Optimisation(0, 0.05, anneals=True, averages_weights=True, d
 _PAPER = Schedule(Optimisation(5e-5, 0.05, anneals=True, averages_weights=False, warm_up=0.05, clip=1.0), 32, 50)
 _TEN_EPOCHS = {("clcd", "static"), ("nlcd", "static"), ("nlcd", "short"), ("isdasoil", "static")}  # table 10
 _TEN_EPOCHS |= {("corine", "static"), ("gfc", "change")}
-_CROP, _WIDEST_CROPPED = 64, 128  # wider encoders have a table of positions, made for the whole cell
+_CROP = 64
 _JITTER = 0.03
 _SURVEYED_LABELS = 1000
 
@@ -77,7 +77,7 @@ def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskM
     if options.paper and (task.description.product, target.horizon) in _TEN_EPOCHS:
         schedule = replace(schedule, epochs=10)
     size = description.sensing.size
-    is_cropped = not options.paper and target.kind != "multilabel" and network.encoder.width <= _WIDEST_CROPPED
+    is_cropped = not options.paper and target.kind != "multilabel" and network.encoder.width <= WIDEST_CROPPED
     crop = min(size, _CROP) if is_cropped else size
     drawing = Drawing(options.seed, schedule.batch_size, size, crop, jitter=0 if options.paper else _JITTER)
     weights = torch.tensor(shares, dtype=torch.float32, device=device)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rasterio.io import MemoryFile
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.models.description import BANDS
 from landgauge.physics.variables import INDICES, STRUCTURE
+from landgauge.raster.encoding import geotiff_bytes
 from landgauge.raster.grid import Grid, Window, crs_name
 from landgauge.raster.loop import run_blocks
 from landgauge.training.ground import Cell
@@ -53,13 +53,7 @@ def write_samples(
 
 
 def _write(path: Path, layers: np.ndarray, grid: Grid, units: Mapping[str, str]) -> None:
-    """Through memory, because GDAL can meet a full disk without raising."""
     missing = [(0, full - length) for full, length in zip(grid.shape, layers.shape[1:], strict=True)]
-    with MemoryFile() as memory:
-        with memory.open(
-            "GTiff", grid.width, grid.height, len(layers), grid.crs, grid.transform, "float32", np.nan,
-            compress="zstd", zstd_level=1, predictor=3,
-        ) as file:  # fmt: skip
-            file.write(np.pad(layers, [(0, 0), *missing], constant_values=np.nan))
-            file.descriptions, file.units = tuple(units), tuple(units.values())
-        path.write_bytes(memory.read())
+    padded = np.pad(layers, [(0, 0), *missing], constant_values=np.nan).astype(np.float32, copy=False)
+    options = {"nodata": np.nan, "compress": "zstd", "zstd_level": 1, "predictor": 3}
+    path.write_bytes(geotiff_bytes(padded, grid, options, {}, descriptions=tuple(units), units=tuple(units.values())))

@@ -18,7 +18,7 @@ from landgauge.models.series_description import EncoderDescription, read_ground
 from landgauge.models.storage import load_series_model
 from landgauge.training import team
 from landgauge.training.datasets import Patches
-from landgauge.training.draws import CACHE_BYTES, Drawing, Forecast, PatchDraws, SequenceDraws
+from landgauge.training.draws import CACHE_BYTES, WIDEST_CROPPED, Drawing, Forecast, PatchDraws, SequenceDraws
 from landgauge.training.finetuning import encoder_for, fusion_for
 from landgauge.training.options import Options
 from landgauge.training.pretext import Pretext, patch_moments
@@ -42,7 +42,7 @@ _SCHEDULES = {  # by stage, then by whether the preset is the paper's
     "temporal": (Schedule(_DEFAULT, 8), Schedule(_PAPER, 128, epochs=50)),
 }
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 64
-_CROP_PIXELS, _CROP_TOKENS, _WIDEST_CROPPED = 32, 8, 128
+_CROP_PIXELS, _CROP_TOKENS = 32, 8
 _VALIDATED = 64
 
 
@@ -113,7 +113,7 @@ def forecast_loss(network: Forecaster) -> Callable[[nn.Module, Forecast], torch.
 
 def _plan(stage: str, encoder: Encoder, options: Options, size: int | None = None) -> tuple[Schedule, Drawing]:
     schedule, size = _SCHEDULES[stage][options.paper].adjusted(options, encoder.width), size or encoder.spec.image_size
-    is_cropped = not options.paper and encoder.width <= _WIDEST_CROPPED
+    is_cropped = not options.paper and encoder.width <= WIDEST_CROPPED
     crop = min(max(_CROP_PIXELS, _CROP_TOKENS * encoder.patch), size) if is_cropped else size
     repeats = min((size // crop) ** 2, 4)
     return schedule, Drawing(options.seed, schedule.batch_size, size, crop, turns=not options.paper, repeats=repeats)

@@ -17,7 +17,7 @@ from landgauge.models.description import checksum
 from landgauge.models.encoders.registry import ENTRY_POINT_GROUP
 from landgauge.models.series_description import read_series_description
 from landgauge.models.temporal import ENTRY_POINTS
-from landgauge.outputs import atomic
+from landgauge.outputs import write_whole
 from landgauge.raster.file import reading
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
@@ -35,8 +35,7 @@ def trial_keys(trials: Iterable[Trial], ledger: Path) -> dict[Trial, str]:
     with FileLock(ledger.with_suffix(".lock")), reading():
         contents = _Contents(ledger)
         keys = {trial: digest(code_key(), _plug_ins(trial), contents.of_settings(trial)) for trial in trials}
-        with atomic(ledger) as scratch:
-            scratch.write_text(json.dumps(contents.known))
+        write_whole(ledger, json.dumps(contents.known).encode())
     return keys
 
 

@@ -13,7 +13,7 @@ from filelock import FileLock
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import checksum
 from landgauge.models.storage import load_model, load_series_model
-from landgauge.outputs import atomic
+from landgauge.outputs import write_whole
 from landgauge.training.plans.cost import inference_cost
 from landgauge.training.plans.keys import digest
 from landgauge.training.plans.plan import Command, Settings
@@ -107,8 +107,7 @@ class Runner:
                     record |= step(run)
                 except Exception as error:  # a plug-in's fault, or a full GPU, must not cost the other runs
                     record["error"] = str(error) if isinstance(error, LandgaugeError) else repr(error)
-                with atomic(run.path) as scratch:
-                    scratch.write_text(json.dumps({"run": str(run), **record}, indent=1))
+                write_whole(run.path, json.dumps({"run": str(run), **record}, indent=1).encode())
         return part in record
 
     def _train(self, run: Run) -> Record:
