@@ -36,5 +36,5 @@ predictor = Predictor(
     windowed, description.model_copy(update={"tiling": tiling}), Biomass.from_record(description.coefficients)
 )
 scene = landgauge.open_scene(sys.argv[2])
-source = OneBatchAtATime(predictor, scene.grid)
+source = OneBatchAtATime(predictor, scene)
 Mapper(scene, select_variables(scene, None, [], source.names)[0], source).write(Path(sys.argv[3]))

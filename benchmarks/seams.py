@@ -22,7 +22,7 @@ whole = scene.grid.window
 
 
 def heights(side: int, shift: int = 0, precision: str = "float32") -> np.ndarray:
-    source = Predictions(Predictor.load(Path(sys.argv[1]), precision=precision), scene.grid)
+    source = Predictions(Predictor.load(Path(sys.argv[1]), precision=precision), scene)
     result = np.empty(whole.shape, np.float32)
     for block in Window(-shift, -shift, whole.height + shift, whole.width + shift).split(side, side):
         if inside := block.intersection(whole):

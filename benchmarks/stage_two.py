@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.pretraining_step import HYPERION_NM
+from landgauge.models.records import Sensing
 from landgauge.models.series import Forecaster
-from landgauge.models.series_description import EncoderDescription, Sensing
+from landgauge.models.series_description import EncoderDescription
 from landgauge.models.temporal import CausalTransformer, Dates
 from landgauge.training.draws import CONTEXT_FRAMES
-from landgauge.training.finetuning import fusion_for
 from landgauge.training.options import Options
 from landgauge.training.series_run import spec_of
+from landgauge.training.starting import fusion_for
 
 CASES = {"spectralvit-nano": ("default", 8, 32), "lessvit-nano": ("default", 8, 32), "conv": ("default", 8, 32)}
 CASES["spectralvit-base"] = ("paper", 1, 64)

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.records import Fusion, Sensing
 from landgauge.models.series import Frames, TaskNetwork
-from landgauge.models.series_description import Fusion, Sensing, Target, TaskModelDescription
+from landgauge.models.series_description import Target, TaskModelDescription
 from landgauge.models.temporal import CausalTransformer, Dates, build_fusion
 
 DAYS = torch.tensor([[12_000, 12_040, 12_400, 12_500]])

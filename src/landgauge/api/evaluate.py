@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from landgauge import parsing
 from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, require_one_subject, require_pairs_fit
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.classes import parse_classes
 from landgauge.models.description import read_description
+from landgauge.models.series_description import read_ground
 from landgauge.raster.file import RasterFile, reading, require_georeferencing
 from landgauge.sensors.composite import CLOUD_BUFFER_M
-from landgauge.sensors.overrides import Overrides
 from landgauge.training.metrics import HEIGHT_CLASSES_M
 from landgauge.training.pairs import raster_paths
 from landgauge.training.target_raster import SomeTargets
@@ -34,6 +36,9 @@ def evaluate(
     include_training: bool = False,
     height_unit: str | None = None,
     height_date: parsing.SomeDate | None = None,
+    height_field: str | None = None,
+    radius: float | None = None,
+    crs: str | None = None,
     max_years: float = MAX_YEARS,
     dates: Dates | None = None,
     cloud_buffer: float = CLOUD_BUFFER_M,
@@ -57,20 +62,8 @@ def evaluate(
     codes = parse_classes(classes, has_mask=bool(mask))
 
     with reading(_CACHE_BYTES):
-        pairs, notes = open_pairs(
-            image,
-            height,
-            Overrides.parse(bands, wavelengths, scale, offset, date),
-            target=target,
-            open_canopy=open_canopy,
-            splits=("test",),
-            height_unit=height_unit,
-            height_date=height_date,
-            max_years=max_years,
-            dates=dates,
-            cloud_buffer=cloud_buffer,
-        )
-        require_pairs_fit(pairs, description.inputs, path)
+        pairs, notes = open_pairs(given, ("test",))
+        require_pairs_fit(pairs, description, path)
         if target and (name := pairs[0].measured[0]) not in description.learned:
             raise LandgaugeError(f"{path} has not learned {name}. Add it with `train --from --target`.")
         masks = [RasterFile(file) for file in raster_paths(mask or ())]
@@ -79,10 +72,16 @@ def evaluate(
 
         from landgauge.mapping.prediction import Predictor
         from landgauge.training.evaluation import Mask, evaluate_pairs
+        from landgauge.training.seen import Seen
 
         predictor = Predictor.load(path, None, device, precision)
+        earlier = list(read_ground(path).values())
         found = evaluate_pairs(
-            predictor, pairs, Mask(masks, codes) if masks else None, include_training=include_training
+            predictor,
+            pairs,
+            Mask(masks, codes) if masks else None,
+            Seen(np.concatenate(earlier)) if earlier else None,
+            include_training=include_training,
         )
 
     if not found.model.pixels:
@@ -98,8 +97,14 @@ def evaluate(
     if found.training_pixels:
         fate = "are included, which flatters the scores" if include_training else "were left out"
         notes.append(f"{found.training_pixels:,} pixels lie on the model's training ground and {fate}.")
+    learned, given_kind = description.heights, pairs[0].kind
+    size_m = description.inputs.pixel_size_m
+    if not target and learned != given_kind and not (learned.is_of_pixels(size_m) and given_kind.is_of_pixels(size_m)):
+        notes.append(f"The model learned {learned} and is scored on {given_kind}; some error is their difference.")
     if found.validation_pixels:
         notes.append(f"{found.validation_pixels:,} scored pixels lie in the validation blocks that chose this model.")
+    if found.pretraining_pixels:
+        notes.append(f"{found.pretraining_pixels:,} scored pixels lie on ground whose imagery the encoder had seen.")
     return {
         "metrics": found.model.metrics(predictor.biomass),
         "baseline": found.baseline.metrics(predictor.biomass),
@@ -111,6 +116,7 @@ def evaluate(
         "pixels": found.model.pixels,
         "training_pixels": found.training_pixels,
         "validation_pixels": found.validation_pixels,
+        "pretraining_pixels": found.pretraining_pixels,
         "notes": notes,
     }
 

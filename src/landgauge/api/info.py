@@ -155,7 +155,7 @@ def _model(path: Path) -> dict[str, Any]:
     if model_kind(path) != "calculator":
         return _series_model(path)
     description = read_description(path)
-    split, inputs = description.split, description.inputs
+    split, inputs, encoding = description.split, description.inputs, description.architecture.encoding
     return {
         "kind": "model",
         "path": str(path),
@@ -165,7 +165,17 @@ def _model(path: Path) -> dict[str, Any]:
         "baseline": description.architecture.baseline,
         "decoder": None if description.architecture.baseline else description.architecture.decoder,
         "learned": description.learned,
+        "heights": description.heights.model_dump(),
         "bands": list(inputs.bands),
+        **(
+            {
+                "encoder_bands": len(encoding.sensing.bands),
+                "frames": encoding.frames,
+                "temporal": encoding.temporal and encoding.temporal.name,
+            }
+            if encoding
+            else {}
+        ),
         "unit": str(inputs.unit),
         "nominal_scale": inputs.nominal_scale,
         "pixel_size_m": inputs.pixel_size_m,

@@ -12,14 +12,16 @@ from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.sampling import require_stated_scaling
-from landgauge.training.target_raster import SomeTargets, TargetRaster, parse_target
+from landgauge.training.target_raster import TargetRaster, parse_target
 
 if TYPE_CHECKING:
-    from landgauge.models.description import Inputs
+    from landgauge.models.description import Description
     from landgauge.training.pairs import Pair
 
 MAX_YEARS = 2.0
+_OF_POINTS = ("height_field", "radius", "crs")
 _WITH_HEIGHTS = (
+    *_OF_POINTS,
     *("image", "height", "height_unit", "height_date", "max_years", "mask", "classes", "precision", "forest_type"),
     *("agb_a", "agb_b", "carbon_fraction", "dates", "cloud_buffer", "bands", "wavelengths", "scale", "offset", "date"),
     *("open_canopy", "from_", "target", "baseline", "decoder", "decoder_depth", "variables", "loss_weights"),
@@ -28,6 +30,7 @@ _ONLY_OF_HEIGHTS = (
     *("height", "height_unit", "height_date", "forest_type", "agb_a", "agb_b", "carbon_fraction", "freeze"),
 )
 _SET_BY_OPEN_CANOPY = (
+    *_OF_POINTS,
     *("image", "height", "target", "height_unit", "height_date", "max_years"),
     *("dates", "cloud_buffer", "bands", "wavelengths"),
 )
@@ -59,15 +62,15 @@ def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Over
         require_stated_scaling(scene, bands, overrides)
 
 
-def require_pairs_fit(pairs: Sequence["Pair"], inputs: "Inputs", model: object) -> None:
+def require_pairs_fit(pairs: Sequence["Pair"], description: "Description", model: object) -> None:
     from landgauge.mapping.fit import require_fit
 
     for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
-        require_fit(imagery, inputs, model)
+        require_fit(imagery, description, model)
 
 
 def files_of(pairs: Sequence["Pair"]) -> list[Path]:
-    sources = {id(source): source for pair in pairs for source in (pair.imagery, pair.heights.file)}
+    sources = {id(source): source for pair in pairs for source in (pair.imagery, pair.heights)}
     return [path for source in sources.values() for path in source.paths]
 
 
@@ -81,49 +84,47 @@ def scene_notes(imagery: Imagery) -> list[str]:
     return notes
 
 
-def open_pairs(
-    image: parsing.SomePaths | None,
-    height: parsing.SomePaths | None,
-    overrides: Overrides,
-    *,
-    target: SomeTargets | None = None,
-    open_canopy: parsing.SomePath | None = None,
-    splits: Sequence[str] = (),
-    height_unit: str | None,
-    height_date: parsing.SomeDate | None,
-    max_years: float,
-    dates: Dates | None,
-    cloud_buffer: float,
-) -> tuple[list["Pair"], list[str]]:
-    """The pairs, and notes on what was left unpaired. `splits` are Open-Canopy's."""
-    if open_canopy:
+def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list["Pair"], list[str]]:
+    """From a command's arguments, the pairs and notes on what was left unpaired. `splits` are Open-Canopy's."""
+    overrides = Overrides.parse(*(given[name] for name in ("bands", "wavelengths", "scale", "offset", "date")))
+    if given["open_canopy"]:
         from landgauge.training.open_canopy import open_tiles
 
-        return open_tiles(parsing.path(open_canopy), splits, overrides, masked=list(splits) == ["test"])
+        return open_tiles(parsing.path(given["open_canopy"]), splits, overrides, masked=list(splits) == ["test"])
     from landgauge.models.description import BANDS
-    from landgauge.training.pairs import pair_up, raster_paths
+    from landgauge.training.pairs import pair_up, pair_with_points, point_sources, raster_paths, stack_up
+    from landgauge.vector.height_points import HeightOptions
 
-    period = parsing.period(dates)
-    flown = None if height_date is None else parsing.date(height_date, "--height-date")
-    heights: Sequence[HeightRaster | TargetRaster]
-    if target:
-        name, paths = parse_target(target)
-        heights = [TargetRaster(path, name) for path in raster_paths(paths)]
+    period = parsing.period(given["dates"])
+    flown = None if given["height_date"] is None else parsing.date(given["height_date"], "--height-date")
+    points = point_sources(given["height"] or ())
+    if not points and (stated := [name for name in _OF_POINTS if given[name] is not None]):
+        raise LandgaugeError(
+            f"--{stated[0].replace('_', '-')} is for points, and has no meaning with rasters. Leave it out."
+        )
+    rasters: Sequence[HeightRaster | TargetRaster] = []
+    if given.get("target"):
+        name, paths = parse_target(given["target"])
+        rasters = [TargetRaster(path, name) for path in raster_paths(paths)]
+    elif not points:
+        rasters = [HeightRaster(path, given["height_unit"], flown) for path in raster_paths(given["height"])]
+    scenes = select(open_scenes(given["image"], overrides), period)
+    stacks = stack_up(scenes, period, given["cloud_buffer"])
+    if points:
+        options = HeightOptions(given["height_unit"], flown, *(given[name] for name in _OF_POINTS))
+        pairs, notes = pair_with_points(stacks, points, options, given["max_years"])
     else:
-        heights = [HeightRaster(path, height_unit, flown) for path in raster_paths(height or ())]
-    scenes = select(open_scenes(image or (), overrides), period)
-    pairs = pair_up(scenes, heights, period=period, cloud_buffer_m=cloud_buffer, max_years=max_years)
+        pairs, notes = pair_up(stacks, rasters, given["max_years"]), [n for each in rasters for n in each.notes][:1]
     for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
         imagery.require(BANDS, "a height model")
         check_stated_scaling(imagery, BANDS, overrides)
 
-    notes = [note for raster in heights for note in raster.notes][:1]
     if flown and (undated := [scene for scene in scenes if not scene.date]):
         notes.append(f"{undated[0]} has no date to check --height-date against. Pass --date.")
     used = {id(scene) for pair in pairs for scene in scenes_of(pair.imagery)} | {id(pair.heights) for pair in pairs}
-    for kind, other, given in (("images", "heights", scenes), ("height rasters", "image", heights)):
-        if unused := [item for item in given if id(item) not in used]:
+    for kind, other, offered in (("images", "heights", scenes), ("height rasters", "image", rasters)):
+        if unused := [item for item in offered if id(item) not in used]:
             notes.append(
-                f"{len(unused)} of {len(given)} {kind} overlap no {other} and were not used, such as {unused[0]}."
+                f"{len(unused)} of {len(offered)} {kind} overlap no {other} and were not used, such as {unused[0]}."
             )
     return pairs, notes

@@ -202,15 +202,17 @@ def _model_source(
     from landgauge.models.description import read_description
 
     description = read_description(path)
-    require_fit(imagery, description.inputs, path)
+    require_fit(imagery, description, path)
     if {"agb", "carbon"} & set(description.learned) and coefficients:
         raise LandgaugeError(
             f"{path} learned biomass and carbon with fixed coefficients, so they cannot be changed now. "
             "Pass them to `train`, or use a model trained without --preset paper."
         )
+    if not description.heights.is_of_pixels(description.inputs.pixel_size_m):
+        notes.append(f"Height here is the model's own kind, {description.heights}, and biomass follows from that.")
     if description.inputs.nominal_scale:
         notes.append("The model learned SAVI and EVI from display values scaled by a nominal 1/255, not reflectance.")
     from landgauge.mapping.prediction import Predictions, Predictor
 
     predictor = Predictor.load(path, coefficients.resolve(description.coefficients), device, precision)
-    return Predictions(predictor.for_imagery(imagery), imagery.grid)
+    return Predictions(predictor.for_imagery(imagery), imagery)

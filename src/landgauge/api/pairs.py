@@ -12,7 +12,6 @@ from landgauge.outputs import atomic_folder
 from landgauge.raster.file import reading
 from landgauge.reporting.tables import as_csv
 from landgauge.sensors.composite import CLOUD_BUFFER_M
-from landgauge.sensors.overrides import Overrides
 from landgauge.training.paired_dataset import FOLDERS, TARGETS, write_samples
 from landgauge.training.recipes import PAPER
 from landgauge.training.targets import nominal_scale
@@ -31,6 +30,9 @@ def pairs(
     size: int = PAPER.crop,
     height_unit: str | None = None,
     height_date: parsing.SomeDate | None = None,
+    height_field: str | None = None,
+    radius: float | None = None,
+    crs: str | None = None,
     max_years: float = MAX_YEARS,
     forest_type: str | None = None,
     agb_a: float | None = None,
@@ -52,18 +54,7 @@ def pairs(
         raise LandgaugeError(f"--size is {size}. Give {_SIZES[0]} to {_SIZES[-1]} pixels.")
     with reading(_CACHE_BYTES):
         biomass = BiomassOptions(forest_type, None, agb_a, agb_b, carbon_fraction).resolve()
-        found, notes = open_pairs(
-            image,
-            height,
-            Overrides.parse(bands, wavelengths, scale, offset, date),
-            open_canopy=open_canopy,
-            splits=("train", "val", "test"),
-            height_unit=height_unit,
-            height_date=height_date,
-            max_years=max_years,
-            dates=dates,
-            cloud_buffer=cloud_buffer,
-        )
+        found, notes = open_pairs(given, ("train", "val", "test"))
         biomass.require_overlap(found[0].imagery.grid, found[0].imagery)
         _check_folder(folder, [*files_of(found), *(biomass.types.paths if biomass.types else ())], overwrite)
         nominal = nominal_scale(found, PAPER)

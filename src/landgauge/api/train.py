@@ -20,14 +20,24 @@ from landgauge.models.description import read_description
 from landgauge.outputs import check_output
 from landgauge.raster.file import reading
 from landgauge.sensors.composite import CLOUD_BUFFER_M
-from landgauge.sensors.overrides import Overrides
 from landgauge.training.choices import chosen_recipe
 from landgauge.training.options import Options
 from landgauge.training.recipes import RECIPES
 from landgauge.training.target_raster import SomeTargets, TargetRaster
 
 _CACHE_BYTES = 256 << 20
-_SET_BY_A_MODEL = ("preset", "backbone", "pretrained", "weights", "baseline", "decoder", "decoder_depth", "variables")
+_OF_AN_ENCODER = ("encoder", "temporal", "frames")
+_SET_BY_A_MODEL = (
+    *_OF_AN_ENCODER,
+    "preset",
+    "backbone",
+    "pretrained",
+    "weights",
+    "baseline",
+    "decoder",
+    "decoder_depth",
+    "variables",
+)
 
 
 def train(
@@ -61,6 +71,9 @@ def train(
     batch_size: int | None = None,
     height_unit: str | None = None,
     height_date: parsing.SomeDate | None = None,
+    height_field: str | None = None,
+    radius: float | None = None,
+    crs: str | None = None,
     max_years: float = MAX_YEARS,
     forest_type: str | None = None,
     agb_a: float | None = None,
@@ -84,13 +97,19 @@ def train(
     """
     given = dict(locals())
     options = Options.parse(given)
-    require_one_subject(train, given, with_task=("archive", "encoder", "temporal", "frames"))
+    require_one_subject(train, given, with_task=("archive",))
     if task:
         return _train_on_task(given, options)
     if target and not from_:
         raise LandgaugeError("--target adds a variable to a trained model. Pass that model as --from.")
     if from_:
         refuse_options(train, given, _SET_BY_A_MODEL, "--from")
+    if options.names_an_encoder:
+        refuse_options(train, given, ("baseline",), "an encoder")
+    elif temporal or frames is not None:
+        raise LandgaugeError(
+            "--temporal and --frames need an encoder as the backbone. Pass --encoder, or --backbone conv."
+        )
     earlier = read_description(parsing.path(from_)) if from_ else None
     if weights and not (Path(weights).suffix == ".safetensors" and Path(weights).is_file()):
         raise LandgaugeError(f"--weights is {weights}. Give an existing .safetensors file; pickles are not loaded.")
@@ -101,21 +120,9 @@ def train(
         )
         if biomass.types:
             raise LandgaugeError(f"`train` takes one forest type by name. Pass {forest_type} to `map` instead.")
-        pairs, notes = open_pairs(
-            image,
-            height,
-            Overrides.parse(bands, wavelengths, scale, offset, date),
-            target=target,
-            open_canopy=open_canopy,
-            splits=("train", "val"),
-            height_unit=height_unit,
-            height_date=height_date,
-            max_years=max_years,
-            dates=dates,
-            cloud_buffer=cloud_buffer,
-        )
+        pairs, notes = open_pairs(given, ("train", "val"))
         inputs = files_of(pairs)
-        inputs += [parsing.path(path) for path in (weights, wavelengths, from_) if path]
+        inputs += [parsing.path(path) for path in (weights, wavelengths, from_, encoder) if path]
         inputs += parsing.path(open_canopy).rglob("*") if open_canopy else ()
         check_output(options.output, overwrite=overwrite, inputs=inputs)
 
@@ -125,7 +132,7 @@ def train(
 
         origin = None
         if from_ and earlier:
-            require_pairs_fit(pairs, earlier.inputs, from_)
+            require_pairs_fit(pairs, earlier, from_)
             labels = pairs[0].heights
             origin = Origin(parsing.path(from_), earlier, labels if isinstance(labels, TargetRaster) else None)
             if earlier.added and not target:

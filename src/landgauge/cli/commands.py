@@ -89,13 +89,13 @@ def train(
     target: shared.Target = None,
     task: shared.Task = None,
     archive: shared.TaskArchive = None,
-    encoder: Annotated[Path | None, option("Start a task's model from this pretrained one.", "FILE")] = None,
+    encoder: Annotated[Path | None, option("Take this pretrained encoder as the backbone.", "FILE")] = None,
     temporal: Annotated[
-        str | None, option("Over a task's dates: max, attention, pretrained or random.", "NAME")
+        str | None, option("Over an encoder's dates: max, attention, pretrained or random.", "NAME")
     ] = None,
     frames: shared.Frames = None,
     preset: shared.Preset = None,
-    backbone: Annotated[str | None, option("For height any timm extractor; for a task an encoder.", "NAME")] = None,
+    backbone: Annotated[str | None, option("An encoder's name or, for height, any timm extractor.", "NAME")] = None,
     baseline: Annotated[str | None, option("Train a single-task baseline, such as unet-resnet18.", "NAME")] = None,
     decoder: Annotated[str | None, option("mlp (default), unet, resnet or transformer.", "NAME")] = None,
     decoder_depth: Annotated[int | None, option("Layers of the MLP, 1 to 10 (default 4).", "N")] = None,
@@ -118,6 +118,9 @@ def train(
     batch_size: shared.BatchSize = None,
     height_unit: shared.HeightUnit = None,
     height_date: shared.HeightDate = None,
+    height_field: shared.HeightField = None,
+    radius: shared.Radius = None,
+    crs: shared.Crs = None,
     max_years: shared.MaxYears = None,
     forest_type: Annotated[str | None, option("general, conifer, broadleaf or mixed.", "TYPE")] = None,
     agb_a: shared.AgbA = None,
@@ -160,6 +163,9 @@ def evaluate(
     ] = False,
     height_unit: shared.HeightUnit = None,
     height_date: shared.HeightDate = None,
+    height_field: shared.HeightField = None,
+    radius: shared.Radius = None,
+    crs: shared.Crs = None,
     max_years: shared.MaxYears = None,
     dates: shared.Dates = None,
     cloud_buffer: shared.CloudBuffer = None,
@@ -183,9 +189,7 @@ def calibrate(
     map: Annotated[Path, typer.Argument(metavar="MAP")],
     plots: Annotated[str, option("Measured biomass: a CSV, Excel or vector file, or GEDI L4A.", "FILE")],
     output: shared.Output,
-    crs: Annotated[
-        str | None, option("The CRS of a table's x and y (default: the map's).", "EPSG:CODE", "--crs")
-    ] = None,
+    crs: shared.Crs = None,
     radius: Annotated[float | None, option("Of plots that state none (default 12.5).", "METRES")] = None,
     agb_field: Annotated[str | None, option("The column of biomass in t/ha, if its name is unusual.", "NAME")] = None,
     overwrite: shared.Overwrite = False,

@@ -31,6 +31,9 @@ def pairs(
     size: Annotated[int | None, option("The side of each sample (default 224).", "PIXELS")] = None,
     height_unit: shared.HeightUnit = None,
     height_date: shared.HeightDate = None,
+    height_field: shared.HeightField = None,
+    radius: shared.Radius = None,
+    crs: shared.Crs = None,
     max_years: shared.MaxYears = None,
     forest_type: Annotated[
         str | None, option("general, conifer, broadleaf, mixed, or a raster of them.", "TYPE")

@@ -24,7 +24,8 @@ CloudBuffer = Annotated[float | None, option("Distance kept from clouds in a com
 
 Images = Annotated[list[Path] | None, option("A scene or a folder of scenes. May be repeated.", "PATH", "--image")]
 Heights = Annotated[
-    list[Path] | None, option("A canopy height raster or a folder of them. May be repeated.", "PATH", "--height")
+    list[Path] | None,
+    option("Canopy heights: a raster, GEDI L2A, points, or a folder. May be repeated.", "PATH", "--height"),
 ]
 OpenCanopy = Annotated[Path | None, option("That data set, in place of --image and --height.", "DIR")]
 Target = Annotated[
@@ -32,6 +33,11 @@ Target = Annotated[
 ]
 HeightUnit = Annotated[str | None, option("m, dm, cm, mm, ft or us-ft, for heights that state no unit.", "UNIT")]
 HeightDate = Annotated[str | None, option("When the heights were measured.", "YYYY-MM-DD")]
+HeightField = Annotated[
+    str | None, option("The points' column of heights; for GEDI, rh0 to rh100 (default rh98).", "NAME")
+]
+Radius = Annotated[float | None, option("Of each point's footprint, in place of any that the file gives.", "METRES")]
+Crs = Annotated[str | None, option("Of a table's x and y (default: that of the raster).", "EPSG:CODE", "--crs")]
 MaxYears = Annotated[float | None, option("Longest gap allowed between image and heights (default 2).", "YEARS")]
 
 AgbA = Annotated[float | None, option("Your own a, in biomass (t/ha) = a x height (m) ^ b.", "NUMBER")]

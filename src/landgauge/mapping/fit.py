@@ -3,7 +3,8 @@
 from statistics import fmean
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.description import Inputs
+from landgauge.mapping.frames import require_frames
+from landgauge.models.description import Description
 from landgauge.raster.grid import Grid
 from landgauge.sensors.composite import Imagery, scenes_of
 from landgauge.sensors.sampling import typical_value
@@ -14,7 +15,8 @@ _UNITLESS_RATIOS = (1 / 8, 4.0)  # 8-bit against 12-bit numbers is a ratio of 16
 _REFLECTANCE_RATIOS = (1 / 50, 15.0)  # wider, since open water and snow are really that far from forest
 
 
-def require_fit(imagery: Imagery, inputs: Inputs, model: object) -> None:
+def require_fit(imagery: Imagery, description: Description, model: object) -> None:
+    inputs = description.inputs
     imagery.require(inputs.bands, f"the model {model}")
     if not imagery.unit.matches(inputs.unit):
         if inputs.unit.is_reflectance and not imagery.unit.is_reflectance:
@@ -25,6 +27,8 @@ def require_fit(imagery: Imagery, inputs: Inputs, model: object) -> None:
             f"{imagery} is {imagery.unit}, but the model {model} was trained on {inputs.unit} values. "
             f"{remedy}, or train a model on this kind of imagery."
         )
+    if description.architecture.encoding:
+        require_frames(imagery, description.architecture.encoding, model)
     expected = fmean(inputs.mean)
     least, most = _REFLECTANCE_RATIOS if inputs.unit.is_reflectance else _UNITLESS_RATIOS
     for scene in scenes_of(imagery):

@@ -8,25 +8,12 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
+from landgauge.physics.heights import metres_in, require_canopy, require_length, screened
 from landgauge.raster.file import UNDECLARED_FILL, RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
 from landgauge.sensors.dates import find_date
 
-_SPELLINGS = {
-    1.0: "m metre metres meter meters",
-    0.1: "dm decimetre decimetres decimeter decimeters",
-    0.01: "cm centimetre centimetres centimeter centimeters",
-    0.001: "mm millimetre millimetres millimeter millimeters",
-    0.3048: "ft foot feet internationalfoot",
-    1200 / 3937: "usft ftus footus ussurveyfoot ussurveyfeet",
-}
-_METRES = {word: factor for factor, words in _SPELLINGS.items() for word in words.split()}
-
-TALLEST_M = 120.0  # the tallest tree known is 116 m
-_LOWEST_M = -10.0  # a terrain model's errors leave small negative heights, which mean 0
-_MOST_IMPOSSIBLE_SHARE = 0.002  # birds, masts and wires
-_GAP_M, _LEAST_GAP_SHARE = 45.0, 0.01  # no canopy is this tall everywhere
 _ENOUGH_TO_JUDGE = 1 << 20
 
 
@@ -43,18 +30,18 @@ class HeightRaster:
                 f"{path} has {len(header.bands)} bands and none is named height. Give a one-band raster of canopy "
                 "heights, and check that the image and the heights are not swapped."
             )
+        self.grid = header.grid
         self._band = band = (named or header.bands)[0]
-        if unit is not None and _metres(unit) is None:
-            raise LandgaugeError(f"--height-unit is {unit!r}. Choose from m, dm, cm, mm, ft and us-ft.")
+        require_length(unit)
         tags = {key.lower(): value for key, value in (header.tags | band.tags).items()}
         own = band.unit or tags.get("units") or tags.get("unit") or ""
-        if band.unit and _metres(own) is None and unit is None and own.lower() not in ("unknown", "none"):
+        if band.unit and metres_in(own) is None and unit is None and own.lower() not in ("unknown", "none"):
             raise LandgaugeError(f"{path} gives its unit as {own!r}, which is no known length. Pass --height-unit.")
-        self._has_own_unit = _metres(own) is not None
+        self._has_own_unit = metres_in(own) is not None
         self.unit = own if self._has_own_unit else unit or "m"
-        self._metres = _metres(self.unit) or 1.0
+        self._metres = metres_in(self.unit) or 1.0
         self.notes = []
-        if unit and _metres(unit) != self._metres:
+        if unit and metres_in(unit) != self._metres:
             self.notes.append(f"{path} states its own unit, {own}, so --height-unit {unit} was not applied to it.")
         if not (unit or self._has_own_unit):
             self.notes.append(f"{path} states no unit, so metres were assumed. If it is in feet, pass --height-unit.")
@@ -64,6 +51,10 @@ class HeightRaster:
 
     def __str__(self) -> str:
         return str(self.file)
+
+    @property
+    def paths(self) -> list[Path]:
+        return self.file.paths
 
     def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
         """`height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling.
@@ -82,29 +73,13 @@ class HeightRaster:
 
     def verify(self, counts: np.ndarray | None = None) -> None:
         """Refuse the file if the values read so far cannot be canopy heights in its unit."""
-        total, impossible, low = (self._counts if counts is None else counts).tolist()
-        if impossible > _MOST_IMPOSSIBLE_SHARE * total:
-            cause = f"{impossible / total:.1%} of its values are above {TALLEST_M:g} m or below {_LOWEST_M:g} m"
-        elif low < _LEAST_GAP_SHARE * total:
-            cause = f"nearly all of its values are above {_GAP_M:g} m"
-        else:
-            return
         remedy = "correct the unit in the file (gdal_edit -units)" if self._has_own_unit else "pass --height-unit"
-        raise LandgaugeError(
-            f"{self} cannot be canopy heights in {self.unit}: {cause}. If they are in dm, cm or ft, {remedy}. "
-            "If they are elevations, subtract the terrain model first. If they are fill, declare it as nodata."
-        )
+        require_canopy((self._counts if counts is None else counts).tolist(), self, self.unit, remedy)
 
     def _read(self, biomass: Biomass, window: Window) -> np.ndarray:
         stored = self.file.read_values([self._band.index], window, self._fill)[0]
-        heights = stored * (self._band.scale * self._metres) + self._band.offset * self._metres
-        impossible = (heights > TALLEST_M) | (heights < _LOWEST_M)
-        self._counts += [np.count_nonzero(mask) for mask in (heights == heights, impossible, heights < _GAP_M)]
+        heights, counts = screened(stored * (self._band.scale * self._metres) + self._band.offset * self._metres)
+        self._counts += counts
         if self._counts[0] > _ENOUGH_TO_JUDGE and self._counts[1] > self._counts[0] / 4:
             self.verify()
-        heights = np.where(impossible, np.nan, np.maximum(heights, 0))
         return np.stack([heights, *biomass.candidates(heights)])
-
-
-def _metres(unit: str) -> float | None:
-    return _METRES.get("".join(filter(str.isalpha, unit.lower())))

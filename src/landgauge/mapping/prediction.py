@@ -11,9 +11,10 @@ import torch
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.fit import grid_at
+from landgauge.mapping.frames import with_frames
 from landgauge.mapping.novelty import remoteness, remoteness_of_dates, unfamiliar
 from landgauge.models.acceleration import accelerate
-from landgauge.models.description import Description, checksum
+from landgauge.models.description import BANDS, Description, checksum
 from landgauge.models.hardware import choose_device, choose_precision
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import load_model
@@ -24,6 +25,7 @@ from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import usable_cores
 from landgauge.raster.resample import Reader, mirror_into_gaps, read_mirrored, resample
+from landgauge.raster.tiles import TILE
 from landgauge.sensors.composite import Imagery, scenes_of
 
 _MOST_WINDOWS_AT_ONCE = 4  # each takes some 300 MB; further cores work inside the windows
@@ -77,13 +79,13 @@ class Predictor:
         image = read_mirrored(read, grid, context)
         core = context.padded(-self.description.tiling.margin)
         layers: dict[str, np.ndarray] = {}
-        for name, predicted in self.network(mirror_into_gaps(image)).items():
+        for name, predicted in self.network(mirror_into_gaps(image, len(BANDS))).items():
             quantiles = window.view(predicted, core)
             if name in STRUCTURE_NAMES:
                 np.maximum(quantiles, 0, out=quantiles)
             layers |= dict(zip(_QUANTILE_LAYERS if len(quantiles) > 1 else [name], quantiles, strict=True))
         if self.description.uncertainty:
-            layers["unfamiliar"] = unfamiliar(image, context, window, self.description)
+            layers["unfamiliar"] = unfamiliar(image[: len(BANDS)], context, window, self.description)
             layers["remoteness"] = remoteness(grid, window, self.description, self.least_remoteness)
         return layers
 
@@ -126,7 +128,11 @@ class Predictions:
     """A model as the source of a map's variables. Imagery of another pixel size is resampled there and back."""
 
     predictor: Predictor
-    grid: Grid
+    imagery: Imagery
+
+    @property
+    def grid(self) -> Grid:
+        return self.imagery.grid
 
     @property
     def names(self) -> Sequence[str]:
@@ -147,6 +153,8 @@ class Predictions:
 
     @property
     def block_shape(self) -> tuple[int, int]:
+        if self.predictor.description.architecture.encoding:  # hundreds of bands, of several dates
+            return TILE, TILE
         return (512, 1024) if self.predictor.network.device.type == "cpu" else (2048, 2048)
 
     @property
@@ -158,6 +166,7 @@ class Predictions:
             "model_preset": description.preset,
             "model_backbone": description.architecture.backbone,
             "model_learned": description.learned,
+            "model_heights": str(description.heights),
             "model_validation": description.validation,
             "coefficients": self.predictor.biomass.record(),
             **({"model_uncertainty": errors.model_dump(exclude={"familiarity"})} if errors else {}),
@@ -174,10 +183,12 @@ class Predictions:
         return context.intersection(self.grid.window) or window
 
     def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+        def read_input(part: Window) -> np.ndarray:
+            grid, encoding = self.model_grid[part], self.predictor.description.architecture.encoding
+            return with_frames(resample(read, len(self.bands), self.grid, grid), self.imagery, encoding, grid)
+
         held = self._on_model_grid(window)
-        predicted = self.predictor.predict(
-            lambda part: resample(read, len(self.bands), self.grid, self.model_grid[part]), self.model_grid, held
-        )
+        predicted = self.predictor.predict(read_input, self.model_grid, held)
         stack, placed = np.stack(list(predicted.values())), self.model_grid[held]
         stack = resample(lambda part: part.view(stack, placed.window), len(stack), placed, self.grid[window])
         np.copyto(stack, np.nan, where=np.isnan(read(window)).any(axis=0))

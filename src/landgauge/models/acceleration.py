@@ -8,13 +8,16 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 from torch.fx.proxy import TraceError
 
+from landgauge.models.backbone import Backbone
 from landgauge.models.calculator import Calculator
 
 
 def accelerate(network: Calculator, device: torch.device, precision: torch.dtype) -> Calculator:
     """Prepare a network, in place, for inference only."""
     network.eval().requires_grad_(False)
-    if any(type(part) is nn.BatchNorm2d for part in network.backbone.modules()):
+    if isinstance(network.backbone, Backbone) and any(
+        type(part) is nn.BatchNorm2d for part in network.backbone.modules()
+    ):
         with suppress(TraceError, TypeError):  # a backbone that branches on its input keeps its normalisation layers
             network.backbone.body = fuse(network.backbone.body, inplace=True)
     _fold_sequences(network.tokeniser)

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 from landgauge.models.backbone import Backbone
-from landgauge.models.baselines import BaselineHead, baseline_backbone, baseline_decoder
+from landgauge.models.baselines import BaselineHead, Converted, baseline_backbone, baseline_decoder
 from landgauge.models.decoders import build_decoder
 from landgauge.models.description import Architecture, Inputs, Output
+from landgauge.models.encoder_backbone import EncoderBackbone
 
 _HEADS = 4
 _DEBLOCKING = 1 / 3  # leaves the step at a border equal to the mean of the steps beside it
@@ -18,13 +19,14 @@ _SCORE_LIMIT = 5.0  # keeps the exponential of a score inside float16
 
 
 class Calculator(nn.Module):
-    """Takes (batch, band, row, column) in the scene's unit, NaN where missing.
+    """Takes (batch, band, row, column) in the scene's unit, NaN where missing; an encoder's layers follow the bands.
 
     Gives, for each task, (batch, quantile, row, column) in that variable's unit.
     """
 
     mean: torch.Tensor
     deviation: torch.Tensor
+    backbone: Backbone | Converted | EncoderBackbone
 
     def __init__(
         self, architecture: Architecture, inputs: Inputs, outputs: Sequence[Output], weights: bool | Path = False
@@ -36,7 +38,11 @@ class Calculator(nn.Module):
             self.backbone = baseline_backbone(architecture, inputs.pixel_size_m, weights)
             self.tokeniser = baseline_decoder(architecture.baseline, self.backbone)[0]
         else:
-            self.backbone = Backbone(architecture.backbone, architecture.stages, architecture.backbone_options, weights)
+            self.backbone = (
+                EncoderBackbone(architecture.encoding)
+                if architecture.encoding
+                else Backbone(architecture.backbone, architecture.stages, architecture.backbone_options, weights)
+            )
             self.tokeniser = Tokeniser(
                 [len(inputs.bands), *self.backbone.channels], [1, *self.backbone.reductions], architecture
             )
@@ -58,8 +64,11 @@ class Calculator(nn.Module):
         return self
 
     def forward(self, image: torch.Tensor) -> dict[str, torch.Tensor]:
-        image = ((image - self.mean) / self.deviation).nan_to_num_(0.0).contiguous(memory_format=torch.channels_last)
-        tokens = self.tokeniser([image, *self.backbone(image)])
+        broad, further = image[:, : len(self.mean)], image[:, len(self.mean) :]
+        broad = ((broad - self.mean) / self.deviation).nan_to_num_(0.0).contiguous(memory_format=torch.channels_last)
+        tokens = self.tokeniser(
+            [broad, *self.backbone(further if isinstance(self.backbone, EncoderBackbone) else broad)]
+        )
         return {name: task(tokens) for name, task in self.tasks.items()}
 
 

@@ -6,10 +6,12 @@ import json
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from landgauge.errors import LandgaugeError
+from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.records import Fusion, Record, Sensing
 from landgauge.physics.correlation import ErrorModel
 from landgauge.physics.intervals import Stretch
 from landgauge.physics.units import Unit
@@ -24,10 +26,6 @@ BANDS = ("red", "green", "blue", "nir")
 Decoder = Literal["mlp", "unet", "resnet", "transformer"]
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
 SomeRecord = TypeVar("SomeRecord", bound=Record)
 
 
@@ -35,9 +33,29 @@ class _Kind(Record):
     kind: Literal["calculator", "encoder", "task"] = "calculator"
 
 
+class Encoding(Record):
+    """A ChronoEarth encoder as the backbone.
+
+    The network's input is then the broad bands, each frame's own bands and, if it is temporal, each frame's day.
+    """
+
+    sensing: Sensing
+    encoder: EncoderSpec
+    temporal: Fusion | None = None
+    frames: PositiveInt = 1
+
+    @property
+    def band_layers(self) -> int:
+        return self.frames * len(self.sensing.bands)
+
+    @property
+    def layers(self) -> int:
+        return self.band_layers + (self.frames if self.temporal else 0)
+
+
 class Architecture(Record):
     backbone: str
-    backbone_options: dict[str, bool | int] = {}
+    backbone_options: dict[str, bool | int] = Field(default={})
     stages: tuple[int, ...]
     token_stride: PositiveInt
     width: PositiveInt
@@ -50,6 +68,11 @@ class Architecture(Record):
     """Along a side of the window, for a decoder that learns their positions."""
     baseline: str | None = None
     """A model of `baseline_table` in place of the calculator. Its own decoder gives `width` and `token_stride`."""
+    encoding: Encoding | None = None
+
+    @property
+    def input_layers(self) -> int:
+        return len(BANDS) + (self.encoding.layers if self.encoding else 0)
 
 
 class Tiling(Record):
@@ -70,6 +93,23 @@ class Inputs(Record):
     dates: tuple[dt.date, ...] = ()
     nominal_scale: float | None = None
     """What stood in for a calibration when SAVI and EVI targets were made from display values."""
+
+
+class HeightKind(Record):
+    """What the heights that a model learned from were. Its maps are of the same kind."""
+
+    source: str = "raster"
+    measure: str = "height"
+    """Or a relative height of GEDI's, such as rh98."""
+    radius_m: float = 0.0
+    """Of a typical point's footprint."""
+
+    def __str__(self) -> str:
+        within = f", each within {self.radius_m:g} m" if self.radius_m else ""
+        return f"{self.measure} from {'a raster' if self.source == 'raster' else self.source}{within}"
+
+    def is_of_pixels(self, pixel_size_m: float) -> bool:
+        return self.measure == "height" and self.source != "polygons" and self.radius_m <= pixel_size_m
 
 
 class Footprint(Record):
@@ -127,6 +167,7 @@ class Description(Record):
     tiling: Tiling
     inputs: Inputs
     outputs: tuple[Output, ...]
+    heights: HeightKind = HeightKind()
     split: Split
     earlier_splits: tuple[Split, ...] = ()
     """Of the models that this one was adapted from."""
@@ -135,8 +176,8 @@ class Description(Record):
     coefficients: dict[str, Any]
     """The allometry and carbon fraction behind the biomass and carbon of training and validation."""
     uncertainty: Uncertainty | None = None
-    training: dict[str, Any] = {}
-    validation: dict[str, dict[str, float | None]] = {}
+    training: dict[str, Any] = Field(default={})
+    validation: dict[str, dict[str, float | None]] = Field(default={})
 
     @property
     def learned(self) -> list[str]:

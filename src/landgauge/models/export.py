@@ -73,6 +73,8 @@ def to_onnx(network: Calculator, description: Description) -> tuple[bytes, dict[
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise LandgaugeError("Export needs ONNX. Run: pip install 'landgauge[onnx]'") from error
+    if description.architecture.encoding:
+        raise LandgaugeError("Its backbone is an encoder, whose input only `map` can assemble. Map with landgauge.")
     tiling, inputs = description.tiling, description.inputs
     converted, any_size = None, not tiling.fixed
     if any_size:

@@ -9,7 +9,8 @@ from torch.nn import functional
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Encoder, Reconstruction
 from landgauge.models.encoders.registry import build_encoder
-from landgauge.models.series_description import EncoderDescription, Sensing, TaskModelDescription
+from landgauge.models.records import Sensing
+from landgauge.models.series_description import EncoderDescription, TaskModelDescription
 from landgauge.models.temporal import Dates, build_fusion
 from landgauge.models.upernet import UPerNet
 

@@ -8,38 +8,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from safetensors import safe_open
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.description import FORMAT_VERSION, KINDS, Record, model_kind, read_record
+from landgauge.models.description import FORMAT_VERSION, KINDS, model_kind, read_record
 from landgauge.models.encoders.spec import EncoderSpec
-from landgauge.physics.units import Unit
+from landgauge.models.records import Fusion, Record, Sensing
 
 GROUND = "ground."
 """Starts the names of the tensors that list the cells and dates a model has seen."""
-
-
-class SensedBand(Record):
-    name: str
-    wavelength_nm: float | None = None
-    width_nm: float | None = None
-
-
-class Sensing(Record):
-    """The archive's description, and how its values are normalised."""
-
-    sensor: str
-    unit: Unit
-    bands: tuple[SensedBand, ...]
-    size: PositiveInt
-    resolution: PositiveFloat
-    mean: tuple[float, ...]
-    deviation: tuple[PositiveFloat, ...]
-    clipped: bool
-    """As in the paper: two deviations either side of the mean become 0 to 1. Otherwise a z-score."""
-
-
-class Fusion(Record):
-    name: str
-    depth: PositiveInt = 2
-    paper: bool = False
 
 
 class _Trained(Record):

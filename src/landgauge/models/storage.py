@@ -9,7 +9,8 @@ from torch import nn
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.calculator import Calculator
-from landgauge.models.description import METADATA_KEY, Description, Record, read_description
+from landgauge.models.description import METADATA_KEY, Description, read_description
+from landgauge.models.records import Record
 from landgauge.models.series import Forecaster, MaskedModel, TaskNetwork, build_network
 from landgauge.models.series_description import (
     GROUND,
@@ -18,6 +19,8 @@ from landgauge.models.series_description import (
     read_series_description,
 )
 from landgauge.outputs import write_whole
+
+_ITS_PACKAGE = "the version of that backbone's package"
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
@@ -34,7 +37,8 @@ def load_model(path: Path) -> tuple[Calculator, Description]:
     """The file holds the backbone too, so nothing is downloaded."""
     description = read_description(path)
     network = Calculator(description.architecture, description.inputs, description.outputs)
-    _load_weights(path, network, description.architecture.backbone, f"timm {description.training.get('timm')}")
+    library = _ITS_PACKAGE if description.architecture.encoding else f"timm {description.training.get('timm')}"
+    _load_weights(path, network, description.architecture.backbone, library)
     return network, description
 
 
@@ -43,7 +47,7 @@ def load_series_model(
 ) -> tuple[MaskedModel | Forecaster | TaskNetwork, EncoderDescription | TaskModelDescription]:
     description = read_series_description(path)
     network = build_network(description)
-    _load_weights(path, network, description.encoder.name, "the version of that backbone's package")
+    _load_weights(path, network, description.encoder.name, _ITS_PACKAGE)
     return network, description
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.series_description import Fusion
+from landgauge.models.records import Fusion
 
 ENTRY_POINTS = "landgauge.temporal"
 BUILT_IN = ("max", "attention", "pretrained", "random")

@@ -15,8 +15,12 @@ def pixel_lonlats(grid: Grid) -> np.ndarray:
 
 
 def ground_positions(grid: Grid) -> np.ndarray:
+    return positions_of(pixel_lonlats(grid))
+
+
+def positions_of(lonlats: np.ndarray) -> np.ndarray:
     """Metres east and north, stacked. Each degree of latitude has one east-west scale, so blocks stay square."""
-    lon, lat = pixel_lonlats(grid)
+    lon, lat = lonlats
     return np.stack([((lon + 180) % 360 - 180) * np.cos(np.radians(np.round(lat))), lat]) * METRES_PER_DEGREE
 
 

@@ -89,12 +89,13 @@ def read_mirrored(read: Reader, source: Grid, window: Window) -> np.ndarray:
     return np.pad(values, ((0, 0), *padding), mode="symmetric")
 
 
-def mirror_into_gaps(values: np.ndarray) -> np.ndarray:
+def mirror_into_gaps(values: np.ndarray, deciding: int | None = None) -> np.ndarray:
     """Fill clouds and nodata with the ground beside them, mirrored at their edge.
 
-    A network takes a blank for bare ground, and would lower the trees around it.
+    A network takes a blank for bare ground, and would lower the trees around it. Only the first `deciding` layers
+    say where the gaps are.
     """
-    missing = np.isnan(values.sum(axis=0))
+    missing = np.isnan(values[:deciding].sum(axis=0))
     if not missing.any() or missing.all():
         return values
     from scipy.ndimage import distance_transform_edt

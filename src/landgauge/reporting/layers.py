@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.mapping.heights import TALLEST_M
 from landgauge.physics.correlation import Correlation, ErrorModel
+from landgauge.physics.heights import TALLEST_M
 from landgauge.physics.intervals import TREE_M, novelty
 from landgauge.raster.grid import Window
 from landgauge.reporting.change import PIXEL_SIGMAS, Comparison

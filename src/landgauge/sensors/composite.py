@@ -65,16 +65,13 @@ class Composite:
         rows = max(_MOST_STACKED_VALUES // (sum(map(len, passes)) * len(names) * window.width), 1)
         for part in window.split(rows, window.width):
             # Tiles of one overpass repeat the same measurement where they overlap, so they count once.
-            looks = [median([self._clear(scene, names, part) for scene in overpass]) for overpass in passes]
+            looks = [
+                median([read_clear(scene, names, self.grid[part], self.cloud_buffer_m) for scene in overpass])
+                for overpass in passes
+            ]
             target = part.view(result, window)
             target[:-1], target[-1] = median(looks), sum(~np.isnan(look[0]) for look in looks)
         return result
-
-    def _clear(self, scene: Scene, names: Sequence[str], window: Window) -> np.ndarray:
-        buffer = min(math.ceil(self.cloud_buffer_m / min(scene.grid.pixel_size_m) - 0.05), _MOST_BUFFER_PIXELS)
-        values = scene.read_onto(names, self.grid[window], cloud_buffer=buffer)
-        np.copyto(values, np.nan, where=np.isnan(values).any(axis=0))
-        return values
 
     @cached_property
     def _overpasses(self) -> list[list[tuple[Scene, Window | None]]]:
@@ -89,6 +86,14 @@ Imagery = Scene | Composite
 
 def scenes_of(imagery: Imagery) -> tuple[Scene, ...]:
     return imagery.scenes if isinstance(imagery, Composite) else (imagery,)
+
+
+def read_clear(scene: Scene, names: Sequence[str], grid: Grid, cloud_buffer_m: float) -> np.ndarray:
+    """NaN in every band where any is missing, or a cloud is near."""
+    buffer = min(math.ceil(cloud_buffer_m / min(scene.grid.pixel_size_m) - 0.05), _MOST_BUFFER_PIXELS)
+    values = scene.read_onto(names, grid, cloud_buffer=buffer)
+    np.copyto(values, np.nan, where=np.isnan(values).any(axis=0))
+    return values
 
 
 def median(looks: Sequence[np.ndarray]) -> np.ndarray:

@@ -18,9 +18,11 @@ from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.prediction import Predictor
 from landgauge.models.calculator import Calculator
-from landgauge.models.description import Description, Split
+from landgauge.models.description import Description, Split, checksum
+from landgauge.models.encoder_backbone import EncoderBackbone
 from landgauge.models.hardware import choose_precision
 from landgauge.models.inference import WindowedNetwork
+from landgauge.models.series_description import GROUND, read_ground
 from landgauge.models.storage import save_model
 from landgauge.raster.blocks import block_ids
 from landgauge.raster.grid import Grid
@@ -29,7 +31,8 @@ from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint, Tensors
 from landgauge.training.crops import Batch, Crops
 from landgauge.training.design import describe, design_network
-from landgauge.training.ground import Survey, footprint, survey
+from landgauge.training.encoding import plan_encoder
+from landgauge.training.ground import Survey, footprint, kept_apart, survey
 from landgauge.training.loop import Budget, Trainer
 from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
 from landgauge.training.objective import balanced_weights, quantile_loss
@@ -58,16 +61,24 @@ def train_calculator(
     weights, output = Path(run.weights) if run.weights else run.pretrained, run.output
     if origin:
         scale, size_m = origin.description.inputs.nominal_scale, origin.description.inputs.pixel_size_m
-        architecture, tiling = origin.description.architecture, origin.description.tiling
     else:
         scale = nominal_scale(pairs, recipe)
         size_m = float(f"{max(pair.imagery.grid.pixel_side_m for pair in pairs):.3g}")
-        recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
     footprints = [grid[window] for grid, window in (footprint(pair, size_m) for pair in pairs)]
 
     ground = survey(pairs, size_m, biomass)
     known = origin.trained_on(ground.positions) if origin else None
     split, in_training = _split(pairs, ground, size_m, footprints, known)
+    cells, held_out = kept_apart(ground.cells, split), np.unique(ground.owners[~in_training])
+    labels = np.bincount(ground.owners, ground.weights * in_training, len(cells))
+    training_cells, encoder = [cell for cell, count in zip(cells, labels, strict=True) if count], None
+    if origin:
+        architecture, tiling = origin.description.architecture, origin.description.tiling
+    elif run.names_an_encoder:
+        encoder = plan_encoder(recipe, run, training_cells, split, size_m)
+        recipe, architecture, tiling = encoder.recipe, encoder.architecture, encoder.tiling
+    else:
+        recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
     dates = sorted({scene.date for pair in pairs for scene in scenes_of(pair.imagery) if scene.date})
     description = describe(
         recipe, architecture, tiling, ground, in_training, split,
@@ -83,6 +94,7 @@ def train_calculator(
         "pretrained": weights.name if isinstance(weights, Path) else weights,
         "seed": run.seed,
         **(origin.record() if origin else {}),
+        **({"encoder": run.encoder.name, "encoder_sha256": checksum(run.encoder)} if run.encoder else {}),
     }
     identity = f"{description.model_dump_json()}{settings}{run.minutes}{run.steps}{run.epochs}"
     checkpoint = Checkpoint(Checkpoint.path_for(output), hashlib.sha256(identity.encode()).hexdigest())
@@ -93,6 +105,8 @@ def train_calculator(
         network = origin.network(description)
     else:
         network = Calculator(architecture, description.inputs, description.outputs, weights)
+    if encoder and isinstance(network.backbone, EncoderBackbone):
+        notes += encoder.start(network.backbone, run)
     if recipe.freeze:
         network.freeze_backbone()
 
@@ -120,11 +134,8 @@ def train_calculator(
         scored = [output for output in description.outputs if output.name in metrics]
         return sum(loss_weights[o.name] * (metrics[o.name]["mae"] or 0.0) / o.deviation for o in scored)
 
-    held_out = np.unique(ground.owners[~in_training])
-    pieces = validation_pieces([ground.cells[position] for position in held_out], predictor(network))
-    labels = np.bincount(ground.owners, ground.weights * in_training, len(ground.cells))
-    cells = [cell for cell, count in zip(ground.cells, labels, strict=True) if count]
-    crops = Crops(cells, labels[labels > 0], description, biomass, recipe, run.seed)
+    pieces = validation_pieces([cells[position] for position in held_out], predictor(network))
+    crops = Crops(training_cells, labels[labels > 0], description, biomass, recipe, run.seed)
     del ground
 
     loss_weights = recipe.loss_weights
@@ -138,7 +149,7 @@ def train_calculator(
         settings["loss_weights"] = loss_weights = balanced_weights(settings["initial_losses"])
 
     trainer = Trainer(network, crops, loss, validate, recipe.optimisation, device, run.seed)
-    progress = trainer.run(_budget(run, recipe, labels.sum()), checkpoint, resume=resume)
+    progress = trainer.run(_budget(run, recipe, crops.ground_pixels), checkpoint, resume=resume)
     record = {"landgauge": __version__, "timm": timm.__version__, "pixels": round(labels.sum()), **settings}
     record |= {"steps": progress.step, "best_step": progress.best_step}
     if any(len(output.quantiles) > 1 for output in description.outputs):
@@ -146,7 +157,9 @@ def train_calculator(
         description = description.model_copy(update={"uncertainty": uncertainty})
     trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
     if team.rank() == 0:
-        save_model(output, network, origin.completed(network, trained) if origin else trained)
+        earlier = origin.path if origin else run.encoder
+        seen = {GROUND + name: torch.from_numpy(rows) for name, rows in read_ground(earlier).items()} if earlier else {}
+        save_model(output, network, origin.completed(network, trained) if origin else trained, seen)
         checkpoint.path.unlink(missing_ok=True)
     return trained, notes + ["The run was resumed from its checkpoint."] * resume
 
@@ -163,10 +176,10 @@ def _split(
     return split_as_published(ground.positions, in_training, size_m, footprints, sides, pairs[0].heights), in_training
 
 
-def _budget(run: Options, recipe: Recipe, labelled_pixels: float) -> Budget:
+def _budget(run: Options, recipe: Recipe, ground_pixels: float) -> Budget:
     """An epoch is as many crops as would cover the training ground once."""
     settings = recipe.optimisation
-    covering = math.ceil(labelled_pixels / (recipe.batch_size * recipe.crop**2))
+    covering = math.ceil(ground_pixels / (recipe.batch_size * recipe.crop**2))
     epoch_steps = max(covering, _LEAST_EPOCH_STEPS[settings.anneals])
     minutes = run.minutes or (None if run.steps or run.epochs else settings.default_minutes)
     return Budget(

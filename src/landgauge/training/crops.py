@@ -47,21 +47,38 @@ class Crops(Dataset[Batch]):
 
     def __post_init__(self) -> None:
         self._measured = self.cells[0].pair.measured
+        self._layers, self._encoding = (
+            self.description.architecture.input_layers,
+            self.description.architecture.encoding,
+        )
         self._margin = int(self.recipe.crop * self.recipe.zoom) // 2 + 1
         side = min(CELL, max(max(cell.window.shape) for cell in self.cells)) + 2 * self._margin
-        self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (len(BANDS) + len(self._measured))), 4)
+        self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (self._layers + len(self._measured))), 4)
         self._order = np.random.default_rng(self.seed).permutation(len(self.cells))
+
+    @property
+    def ground_pixels(self) -> float:
+        """How much ground the crops must cover to meet every label. Scattered ones are spread over whole cells."""
+        if self.description.heights.source == "raster":
+            return float(self.weights.sum())
+        return sum(
+            min(cell.window.area, count * self.recipe.crop**2)
+            for cell, count in zip(self.cells, self.weights, strict=True)
+        )
 
     def __getitem__(self, step: int) -> Batch:
         random = np.random.default_rng([self.seed, step])
         pool = self._pool(step)
         chosen = random.choice(pool, self.recipe.batch_size, p=self.weights[pool] / self.weights[pool].sum())
         crops = np.stack([self._crop(position, random) for position in chosen], axis=1)
-        image, measured = crops[: len(BANDS)], dict(zip(self._measured, crops[len(BANDS) :], strict=True))
-        targets = true_values(self.description.learned, image, measured, self.description.inputs.nominal_scale)
+        image, measured = crops[: self._layers], dict(zip(self._measured, crops[self._layers :], strict=True))
+        broad, scale = image[: len(BANDS)], self.description.inputs.nominal_scale
+        targets = true_values(self.description.learned, broad, measured, scale)
         if jitter := self.recipe.jitter:
             shared, each = (random.normal(size=(count, len(chosen), 1, 1)) for count in (1, len(BANDS)))
-            image = image * np.exp(jitter * (shared + each / 4), dtype=np.float32)
+            broad *= np.exp(jitter * (shared + each / 4), dtype=np.float32)
+            if self._encoding:
+                image[len(BANDS) :][: self._encoding.band_layers] *= np.exp(jitter * shared, dtype=np.float32)
         return Batch(torch.from_numpy(image).transpose(0, 1), {k: torch.from_numpy(v) for k, v in targets.items()})
 
     def _pool(self, step: int) -> np.ndarray:
@@ -86,12 +103,14 @@ class Crops(Dataset[Batch]):
         if position not in self._cache:
             cell, split = self.cells[position], self.description.split
             held = cell.window.padded(self._margin)
-            image, measured = cell.read(held, self.biomass)
+            image, measured = cell.read(held, self.biomass, self._encoding)
             in_training = np.isin(block_ids(ground_positions(cell.grid[held]), split.block_m), split.training)
             np.copyto(measured, np.nan, where=~in_training)
             centres = np.flatnonzero(~np.isnan(cell.window.view(measured[0], held))).astype(np.int32)
             self._cache[position] = _Loaded(
-                np.concatenate([mirror_into_gaps(image), measured]), held, centres if len(centres) else np.zeros(1)
+                np.concatenate([mirror_into_gaps(image, len(BANDS)), measured]),
+                held,
+                centres if len(centres) else np.zeros(1),
             )
             if len(self._cache) > self._capacity:
                 self._cache.popitem(last=False)

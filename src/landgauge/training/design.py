@@ -32,13 +32,22 @@ def design_network(recipe: Recipe, largest_side: int) -> tuple[Recipe, Architect
     traits = inspect_backbone(recipe.backbone, recipe.coarsest_stage)
     period = math.lcm(traits.period, recipe.token_stride)
     is_local = traits.is_local and recipe.decoder == "mlp"  # the others see further than a margin
-    crop, tiling = _windows(recipe, largest_side, period, traits.required_size, is_local=is_local)
+    recipe, architecture, tiling = plan_network(
+        recipe, largest_side, period, traits.channels, traits.required_size, is_local=is_local
+    )
+    return recipe, architecture.model_copy(update={"backbone_options": traits.options, "stages": traits.stages}), tiling
+
+
+def plan_network(
+    recipe: Recipe, largest_side: int, period: int, channels: int, size: int | None, *, is_local: bool
+) -> tuple[Recipe, Architecture, Tiling]:
+    """For a backbone whose last stage has `channels`, and which, unless it is local, may need one `size` of window."""
+    crop, tiling = _windows(recipe, largest_side, period, size, is_local=is_local)
     architecture = Architecture(
         backbone=recipe.backbone,
-        backbone_options=traits.options,
-        stages=traits.stages,
+        stages=(),
         token_stride=recipe.token_stride,
-        width=recipe.width or round_up(traits.channels, 4),
+        width=recipe.width or round_up(channels, 4),
         decoder_width=recipe.decoder_width,
         attention_radius=recipe.attention_radius,
         decoder=recipe.decoder,
@@ -116,6 +125,7 @@ def describe(
             )
             for name in recipe.loss_weights
         ),
+        heights=ground.cells[0].pair.kind,
         split=split,
         medians={name: summary[2] for name, summary in summaries.items()},
         coefficients=biomass.record(),

@@ -14,6 +14,7 @@ from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
 from landgauge.training.metrics import HEIGHT_CLASSES_M, Scores
 from landgauge.training.pairs import Pair
+from landgauge.training.seen import Seen
 from landgauge.training.split import SeenGround
 from landgauge.training.targets import scored_values
 
@@ -37,10 +38,16 @@ class Evaluation:
     by_height: list[Scores] = field(default_factory=lambda: [Scores() for _ in HEIGHT_CLASSES_M])
     training_pixels: int = 0
     validation_pixels: int = 0
+    pretraining_pixels: int = 0
 
 
 def evaluate_pairs(
-    predictor: Predictor, pairs: Sequence[Pair], mask: Mask | None, *, include_training: bool
+    predictor: Predictor,
+    pairs: Sequence[Pair],
+    mask: Mask | None,
+    pretrained_on: Seen | None,
+    *,
+    include_training: bool,
 ) -> Evaluation:
     """Ground that the model trained on is left out unless it is asked for."""
     description = predictor.description
@@ -71,6 +78,8 @@ def evaluate_pairs(
         if not include_training:
             scored &= ~trained
         if scored.any():
+            if pretrained_on:
+                result.pretraining_pixels = int((scored & pretrained_on.covers(grid)).sum())
             true = scored_values(predictor.variables, image, measured, description.inputs.nominal_scale)
             predicted = source.layers(window, lambda part: part.view(surroundings, held))
             result.model.add(predicted, true, scored)
@@ -83,7 +92,7 @@ def evaluate_pairs(
 
     blocks = []
     for pair in pairs:
-        source = Predictions(predictor.for_imagery(pair.imagery), pair.imagery.grid)
+        source = Predictions(predictor.for_imagery(pair.imagery), pair.imagery)
         shared = source.grid.overlap(pair.extent) or source.grid.window
         blocks += [(pair, source, window) for window in shared.split(*source.block_shape)]
     total = Evaluation()
@@ -95,6 +104,7 @@ def evaluate_pairs(
                 scores.merge(more)
             total.training_pixels += part.training_pixels
             total.validation_pixels += part.validation_pixels
+            total.pretraining_pixels += part.pretraining_pixels
     for pair in pairs:
         pair.heights.verify()
     return total

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,19 +10,15 @@ from torch import nn
 from landgauge.archive.archive import band_statistics
 from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.base import Encoder
-from landgauge.models.encoders.spec import EncoderSpec
-from landgauge.models.series import Forecaster, TaskNetwork
+from landgauge.models.records import Fusion
+from landgauge.models.series import TaskNetwork
 from landgauge.models.series_description import (
     EncoderDescription,
-    Fusion,
-    Sensing,
     Target,
     TaskModelDescription,
     read_ground,
     read_series_description,
 )
-from landgauge.models.storage import load_series_model
 from landgauge.tasks.task import IGNORE, Task
 from landgauge.training.datasets import TaskDataset
 from landgauge.training.draws import CACHE_BYTES, WIDEST_CROPPED, Drawing, Labelled, TaskDraws
@@ -38,12 +33,10 @@ from landgauge.training.series_run import (
     introduce,
     is_same_input,
     sensing_of,
-    spec_of,
 )
+from landgauge.training.starting import encoder_for, fusion_from, start_from
 from landgauge.training.task_scores import Scores, deciding_score, score_split, task_loss
 
-DEFAULT_BACKBONE, PAPER_BACKBONE = "conv", "spectralvit-base"
-DEFAULT_FUSION = "attention"
 _DEFAULT = Schedule(Optimisation(0, 0.05, anneals=True, averages_weights=True, default_minutes=3, clip=1.0), 4)
 _PAPER = Schedule(Optimisation(5e-5, 0.05, anneals=True, averages_weights=False, warm_up=0.05, clip=1.0), 32, 50)
 _TEN_EPOCHS = {("clcd", "static"), ("nlcd", "static"), ("nlcd", "short"), ("isdasoil", "static")}  # table 10
@@ -70,7 +63,7 @@ def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskM
     torch.manual_seed(options.seed)
     network = TaskNetwork(description)
     introduce(network, _examples(training))
-    notes, start = _start_from(network, description, options)
+    notes, start = start_from(network, description.temporal, options)
     if options.freeze:
         network.freeze_encoder()
     schedule = (_PAPER if options.paper else _DEFAULT).adjusted(options, network.encoder.width)
@@ -148,14 +141,6 @@ def _describe(
     )
 
 
-def encoder_for(
-    sensing: Sensing, source: EncoderDescription | TaskModelDescription | None, options: Options
-) -> EncoderSpec:
-    backbone = options.backbone or (PAPER_BACKBONE if options.paper else DEFAULT_BACKBONE)
-    spec = spec_of(backbone, sensing, paper=options.paper)
-    return spec.model_copy(update={"name": source.encoder.name, "options": source.encoder.options}) if source else spec
-
-
 def _fusion(
     target: Target, source: EncoderDescription | TaskModelDescription | None, options: Options
 ) -> Fusion | None:
@@ -165,37 +150,4 @@ def _fusion(
                 f"--temporal is for short and long horizons, not a {target.horizon} task. Leave it out."
             )
         return None
-    stage_two = source.temporal if isinstance(source, EncoderDescription) else None
-    name = options.temporal or ("pretrained" if stage_two else "max" if options.paper else DEFAULT_FUSION)
-    if name == "pretrained" and not stage_two:
-        raise LandgaugeError(
-            f"--temporal pretrained needs an --encoder from `pretrain --stage temporal`, and "
-            f"{options.encoder or 'none'} is not one. Run that stage, or choose max, attention or random."
-        )
-    # A randomly started module is only a fair comparison if it is the same module.
-    alike = stage_two if stage_two and name in ("pretrained", "random") else fusion_for(options)
-    return alike.model_copy(update={"name": name})
-
-
-def fusion_for(options: Options) -> Fusion:
-    return Fusion(name="pretrained", depth=4 if options.paper else 1, paper=options.paper)
-
-
-def _start_from(network: TaskNetwork, description: TaskModelDescription, options: Options) -> tuple[list[str], str]:
-    """Notes on the weights that were loaded, and a word for them."""
-    if options.encoder:
-        source, _ = load_series_model(options.encoder)
-        notes = network.encoder.adopt(source.encoder)
-        if description.temporal and description.temporal.name == "pretrained":
-            assert isinstance(source, Forecaster) and network.temporal
-            network.temporal.load_state_dict(source.temporal.state_dict())
-        return notes, "encoder"
-    return load_any_published(network.encoder, options)
-
-
-def load_any_published(encoder: Encoder, options: Options) -> tuple[list[str], str]:
-    is_published = type(encoder).load_published is not Encoder.load_published
-    if options.weights or (options.pretrained and is_published):
-        named = Path(options.weights).name if options.weights else "published weights"
-        return encoder.load_published(options.weights), named
-    return [], "scratch"
+    return fusion_from(source, options)

@@ -1,7 +1,7 @@
 """The labelled ground, cut into cells, and a survey of it that does not grow with its size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.fit import grid_at
-from landgauge.models.description import BANDS
+from landgauge.mapping.frames import with_frames
+from landgauge.models.description import BANDS, Encoding, Split
 from landgauge.raster.blocks import ground_positions
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
 from landgauge.raster.resample import read_mirrored, resample
+from landgauge.training.footprints import Footprints
 from landgauge.training.pairs import Pair
 
 CELL = 256
@@ -29,20 +31,22 @@ class Cell:
     grid: Grid
     window: Window
 
-    def read_image(self, window: Window) -> np.ndarray:
-        imagery = self.pair.imagery
-        return resample(partial(imagery.read_window, BANDS), len(BANDS), imagery.grid, self.grid[window])
+    def read(self, window: Window, biomass: Biomass, encoding: Encoding | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The network's input, mirrored beyond its edges, and the measured variables, NaN unless both are valid."""
 
-    def read(self, window: Window, biomass: Biomass) -> tuple[np.ndarray, np.ndarray]:
-        """The image, mirrored beyond its edges, and the measured variables, NaN unless both rasters are valid."""
-        image = read_mirrored(self.read_image, self.grid, window)
+        def read_input(part: Window) -> np.ndarray:
+            imagery, grid = self.pair.imagery, self.grid[part]
+            broad = resample(partial(imagery.read_window, BANDS), len(BANDS), imagery.grid, grid)
+            return with_frames(broad, imagery, encoding, grid)
+
+        image = read_mirrored(read_input, self.grid, window)
         measured = np.full((len(self.pair.measured), *window.shape), np.nan, np.float32)
         labelled = self.grid.overlap(self.pair.extent) if self.pair.tile else None
         inside = window.intersection(labelled or self.grid.window)
         assert inside is not None
         layers = self.pair.heights.read_onto(self.grid[inside], biomass)
         inside.view(measured, window)[:] = [layers[name] for name in self.pair.measured]
-        np.copyto(measured, np.nan, where=np.isnan(image).any(axis=0))
+        np.copyto(measured, np.nan, where=np.isnan(image[: len(BANDS)]).any(axis=0))
         return image, measured
 
 
@@ -58,6 +62,15 @@ class Survey:
     positions: np.ndarray
     image: np.ndarray
     measured: np.ndarray
+
+
+def kept_apart(cells: Sequence[Cell], split: Split) -> list[Cell]:
+    """The same cells, in which no point's footprint labels both training and validation ground."""
+    pairs = {id(cell.pair): cell.pair for cell in cells}
+    for key, pair in pairs.items():
+        if isinstance(pair.heights, Footprints):
+            pairs[key] = replace(pair, heights=replace(pair.heights, split=split))
+    return [replace(cell, pair=pairs[id(cell.pair)]) for cell in cells]
 
 
 def footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, Window]:

@@ -10,6 +10,7 @@ from typing import Any
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import Decoder
+from landgauge.models.encoders.registry import encoder_names
 
 PRESETS = ("default", "paper")
 _AMOUNTS = ("minutes", "steps", "epochs", "learning_rate", "batch_size")
@@ -43,6 +44,10 @@ class Options:
     @property
     def paper(self) -> bool:
         return self.preset == "paper"
+
+    @property
+    def names_an_encoder(self) -> bool:
+        return bool(self.encoder) or (self.backbone or "").partition(":")[0] in encoder_names()
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":

@@ -12,13 +12,19 @@ import shapely
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.heights import HeightRaster
+from landgauge.models.description import HeightKind
 from landgauge.physics.variables import STRUCTURE_NAMES
 from landgauge.raster.file import RASTER_SUFFIXES, RasterFile
 from landgauge.raster.grid import LONLAT, Grid, transform_points
 from landgauge.sensors.composite import Imagery, combine, require_one_unit, scenes_of
 from landgauge.sensors.scene import Scene
+from landgauge.training.footprints import Footprints, footprints_on
 from landgauge.training.target_raster import TargetRaster
+from landgauge.vector import height_points
+from landgauge.vector.features import split_layer
+from landgauge.vector.placement import Extent
 
+_GRANULES = (".h5", ".hdf5", ".zip")  # beside these, a folder's tables are their metadata
 _LEAST_SHARED = 2  # pixels each way; tiles that merely touch stay apart
 
 
@@ -34,13 +40,17 @@ class Tile:
 @dataclass(frozen=True)
 class Pair:
     imagery: Imagery
-    heights: HeightRaster | TargetRaster
+    heights: HeightRaster | TargetRaster | Footprints
     tile: Tile | None = None
 
     @property
     def extent(self) -> Grid:
         """Labels count only on this ground."""
-        return self.tile.grid if self.tile else self.heights.file.grid
+        return self.tile.grid if self.tile else self.heights.grid
+
+    @property
+    def kind(self) -> HeightKind:
+        return self.heights.kind if isinstance(self.heights, Footprints) else HeightKind()
 
     @property
     def held_out(self) -> bool:
@@ -68,35 +78,64 @@ def raster_paths(value: parsing.SomePaths) -> list[Path]:
     return list({path.resolve(): path for path in found}.values())
 
 
-def pair_up(
-    scenes: Sequence[Scene],
-    heights: Sequence[HeightRaster | TargetRaster],
-    *,
-    period: parsing.Period | None,
-    cloud_buffer_m: float,
-    max_years: float,
-) -> list[Pair]:
-    """Scenes that overlap each other are composited, as `map` would; each result is paired with its heights."""
+def point_sources(value: parsing.SomePaths) -> list[str]:
+    """The files of scattered heights among these. A folder that holds a raster stands for its rasters alone."""
+    points, others = [], []
+    layers = [path for path in parsing.paths(value) if split_layer(str(path))[1]]
+    for path in layers + parsing.expanded([path for path in parsing.paths(value) if path not in layers]):
+        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+        found = [str(file) for file in files if split_layer(str(file))[0].suffix.lower() in height_points.SUFFIXES]
+        if found and not any(file.suffix.lower() in RASTER_SUFFIXES for file in files):
+            points += [file for file in found if file.lower().endswith(_GRANULES)] or found
+        else:
+            others.append(path)
+    if points and others:
+        raise LandgaugeError(
+            f"--height has points ({points[0]}) and a raster ({others[0]}), which are different kinds of height. "
+            "Train on one, then adapt to the other with --from."
+        )
+    return list(dict.fromkeys(points))
+
+
+def stack_up(scenes: Sequence[Scene], period: parsing.Period | None, cloud_buffer_m: float) -> list[Imagery]:
+    """Scenes that overlap each other are composited, as `map` would."""
     require_one_unit(scenes)
-    stacks = [combine(group, period, cloud_buffer_m) for group in _overlapping_groups(scenes)]
+    return [combine(group, period, cloud_buffer_m) for group in _overlapping_groups(scenes)]
+
+
+def pair_with_points(
+    stacks: Sequence[Imagery], sources: Sequence[str], options: height_points.HeightOptions, max_years: float
+) -> tuple[list[Pair], list[str]]:
+    """The pairs, and notes on the points."""
+    boxes = defaultdict(list)
+    for stack in stacks:
+        boxes[stack.grid.crs].append(shapely.box(*stack.grid.bounds))
+    extent = Extent({crs: tuple(shapely.total_bounds(each)) for crs, each in boxes.items()}, "points", "the imagery")
+    sets = height_points.read_height_points(sources, extent, options)
+    found, notes = footprints_on(stacks, sets, options.date, max_years)
+    return [Pair(stacks[position], found[position]) for position in sorted(found)], notes
+
+
+def pair_up(stacks: Sequence[Imagery], heights: Sequence[HeightRaster | TargetRaster], max_years: float) -> list[Pair]:
     pairs = [
         Pair(stacks[first], heights[second])
-        for first, second in _candidates([stack.grid for stack in stacks], [raster.file.grid for raster in heights])
-        if stacks[first].grid.overlap(heights[second].file.grid)
+        for first, second in _candidates([stack.grid for stack in stacks], [raster.grid for raster in heights])
+        if stacks[first].grid.overlap(heights[second].grid)
     ]
     if not pairs:
         raise LandgaugeError(
             f"No image overlaps any heights: {stacks[0]} covers {stacks[0].grid.describe()}, and {heights[0]} covers "
-            f"{heights[0].file.grid.describe()}. Give rasters of the same ground, and check the CRS of each."
+            f"{heights[0].grid.describe()}. Give rasters of the same ground, and check the CRS of each."
         )
     for pair in pairs:
+        assert not isinstance(pair.heights, Footprints)
         for scene in scenes_of(pair.imagery):
             _require_close_dates(scene, pair.heights, max_years)
     return pairs
 
 
 def _require_close_dates(scene: Scene, heights: HeightRaster | TargetRaster, max_years: float) -> None:
-    if scene.date and heights.date and scene.grid.overlap(heights.file.grid):
+    if scene.date and heights.date and scene.grid.overlap(heights.grid):
         years = abs(scene.date - heights.date) / dt.timedelta(days=365.25)
         if years > max_years:
             raise LandgaugeError(

@@ -19,7 +19,6 @@ from landgauge.models.storage import load_series_model
 from landgauge.training import team
 from landgauge.training.datasets import Patches
 from landgauge.training.draws import CACHE_BYTES, WIDEST_CROPPED, Drawing, Forecast, PatchDraws, SequenceDraws
-from landgauge.training.finetuning import encoder_for, fusion_for
 from landgauge.training.options import Options
 from landgauge.training.pretext import Pretext, patch_moments
 from landgauge.training.recipes import Optimisation
@@ -33,6 +32,7 @@ from landgauge.training.series_run import (
     is_same_input,
     sensing_of,
 )
+from landgauge.training.starting import encoder_for, fusion_for
 
 LEAST_DATES = 3
 _DEFAULT = Optimisation(0, 0.05, anneals=True, averages_weights=True, default_minutes=5, clip=1.0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import shapely
@@ -10,6 +11,8 @@ from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import EPOCH, column
 from landgauge.archive.cells import Cell, CellGrid
 from landgauge.errors import LandgaugeError
+from landgauge.raster.blocks import pixel_lonlats
+from landgauge.raster.grid import Grid
 from landgauge.tasks.task import Sample, Task
 
 _NEVER = -1
@@ -53,6 +56,19 @@ class Seen:
             )
             np.maximum.at(found, asked, last[met])
         return found[their_of]
+
+    def covers(self, grid: Grid) -> np.ndarray:
+        """Which pixels lie on any of these cells."""
+        lon, lat = pixel_lonlats(grid)
+        covered = np.zeros(grid.shape, bool)
+        for turn in (-360, 0, 360):
+            near = self._index.query(shapely.box(lon.min() + turn, lat.min(), lon.max() + turn, lat.max()))
+            covered |= shapely.intersects_xy(shapely.union_all(self._index.geometries[near]), lon + turn, lat)
+        return covered
+
+    @cached_property
+    def _index(self) -> shapely.STRtree:
+        return shapely.STRtree(self._footprints()[0])
 
     def _footprints(self) -> tuple[np.ndarray, np.ndarray]:
         places, owners = np.unique(self.rows[:, :5], axis=0, return_inverse=True)

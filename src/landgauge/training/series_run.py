@@ -17,9 +17,11 @@ from landgauge import __version__
 from landgauge.archive.archive import Archive, BandStatistics
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import checksum
+from landgauge.models.encoder_backbone import EncoderBackbone
 from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.records import Sensing
 from landgauge.models.series import MaskedModel, TaskNetwork
-from landgauge.models.series_description import GROUND, EncoderDescription, Sensing, TaskModelDescription
+from landgauge.models.series_description import GROUND, EncoderDescription, TaskModelDescription
 from landgauge.models.storage import save_model
 from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint
@@ -42,20 +44,27 @@ class Schedule:
 
     def adjusted(self, options: Options, width: int) -> "Schedule":
         """A recipe with no rate of its own lowers it as the encoder widens."""
-        rate = options.learning_rate or self.optimisation.learning_rate or min(0.1 / width, 3e-3)
+        rate = options.learning_rate or self.optimisation.learning_rate or rate_for(width)
         batch_size = options.batch_size or self.batch_size
         if batch_size < team.size():
             raise LandgaugeError(f"A batch of {batch_size} cannot be shared by {team.size()}. Raise --batch-size.")
         return replace(self, optimisation=replace(self.optimisation, learning_rate=rate), batch_size=batch_size)
 
 
+def rate_for(width: int) -> float:
+    return min(0.1 / width, 3e-3)
+
+
+def usable_deviation(statistics: BandStatistics) -> np.ndarray:
+    return np.where(statistics.deviation > 1e-6 * np.abs(statistics.mean), statistics.deviation, 1)
+
+
 def sensing_of(archive: Archive, statistics: BandStatistics, *, paper: bool) -> Sensing:
-    deviation = np.where(statistics.deviation > 1e-6 * np.abs(statistics.mean), statistics.deviation, 1)
-    stated = archive.description.model_dump()
+    stated, deviation = archive.description.model_dump(), usable_deviation(statistics)
     return Sensing(**stated, mean=tuple(statistics.mean.tolist()), deviation=tuple(deviation.tolist()), clipped=paper)
 
 
-def introduce(network: MaskedModel | TaskNetwork, images: Iterable[np.ndarray]) -> None:
+def introduce(network: MaskedModel | TaskNetwork | EncoderBackbone, images: Iterable[np.ndarray]) -> None:
     """Show the encoder a spread of the valid training pixels."""
     spectra = []
     for image in images:

@@ -44,6 +44,7 @@ class TargetRaster:
         if len(header.bands) > 1 and not named:
             raise LandgaugeError(f"{path} has {len(header.bands)} bands and none is named {name}. Give one band.")
         self._band = (named or header.bands)[0]
+        self.grid, self.paths = header.grid, self.file.paths
         self.unit, self.date = self._band.unit, find_date(path.name, header.tags)
         self.notes: list[str] = []
 

@@ -56,10 +56,11 @@ def measure_uncertainty(predictor: Predictor, pieces: Sequence[Piece], crops: Cr
 
 
 def _labelled_looks(image: np.ndarray, heights: np.ndarray, inputs: Inputs) -> np.ndarray:
-    """(patch, feature) of the patches whose centre has a height. Roofs that were never labelled stay unfamiliar."""
+    """(patch, feature) of the patches that are well labelled. Roofs that never were stay unfamiliar."""
     rows, cols = (length // PATCH * PATCH for length in heights.shape)
     if not rows or not cols:
         return np.empty((0, 8), np.float32)
-    features = looks(image[:, :rows, :cols], inputs)
-    centres = heights[PATCH // 2 : rows : PATCH, PATCH // 2 : cols : PATCH]
-    return features[~np.isnan(centres + features.sum(axis=-1))]
+    features = looks(image[: len(inputs.bands), :rows, :cols], inputs)
+    labels = (~np.isnan(heights[:rows, :cols])).reshape(rows // PATCH, PATCH, -1, PATCH).sum(axis=(1, 3))
+    usual = np.median(labels[labels > 0]) if labels.any() else 1  # few pixels of a patch, where heights are points
+    return features[(2 * labels >= usual) & ~np.isnan(features.sum(axis=-1))]

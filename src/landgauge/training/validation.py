@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from landgauge.mapping.prediction import Predictor
-from landgauge.models.description import Description
+from landgauge.models.description import BANDS, Description
 from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import Grid, Window
 from landgauge.training.ground import Cell
 from landgauge.training.metrics import Scores
 from landgauge.training.targets import scored_values
 
-_MOST_PIXELS = 1 << 21
+_MOST_PIXELS, _MOST_VALUES = 1 << 21, 1 << 28
 
 
 class Piece(NamedTuple):
@@ -43,16 +43,16 @@ def validation_pieces(cells: Sequence[Cell], predictor: Predictor) -> list[Piece
             cell.window.row + rows[0], cell.window.col + cols[0], rows[-1] - rows[0] + 1, cols[-1] - cols[0] + 1
         )
         held = predictor.context(window)
-        image, measured = cell.read(held, predictor.biomass)
+        image, measured = cell.read(held, predictor.biomass, description.architecture.encoding)
         labels = np.where(window.view(held_out, cell.window), window.view(measured, held), np.nan)
         true = scored_values(
             predictor.variables,
-            window.view(image, held),
+            window.view(image[: len(BANDS)], held),
             dict(zip(cell.pair.measured, labels, strict=True)),
             description.inputs.nominal_scale,
         )
         pieces.append(Piece(cell.grid, window, image, held, true))
-        if (pixels := pixels + held.area) > _MOST_PIXELS:
+        if (pixels := pixels + held.area) > min(_MOST_PIXELS, _MOST_VALUES // len(image)):
             break
     return pieces
 

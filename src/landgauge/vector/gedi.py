@@ -1,11 +1,11 @@
-"""Footprint biomass from GEDI L4A granules."""
+"""Footprints from GEDI granules: heights from L2A, and biomass from L4A."""
 
 import re
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,14 +13,30 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from landgauge.errors import LandgaugeError
+from landgauge.raster.grid import LONLAT
+from landgauge.vector.placement import Extent
 
 MAX_SHOTS, MAX_UNPACKED_GIGABYTES = 1_000_000, 20
+RADIUS_M = 12.5
+SUFFIXES = (".h5", ".hdf5")
 _BLOCK = 1 << 18  # shots read at once
-_SUFFIXES = (".h5", ".hdf5")
 _LEAST_SENSITIVITY = 0.95
-_OTHER_PRODUCT = re.compile(r"GEDI0(?!4_A)\d_[A-Z]")
+_EPOCH = np.datetime64("2018-01-01")
+_SHOT = np.dtype([("number", "u8"), ("lon", "f8"), ("lat", "f8"), ("value", "f8"), ("day", "M8[D]"), ("fault", "O")])
 
-Inside = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+class Product(NamedTuple):
+    level: str
+    prefix: str
+    holds: str
+    dataset: str
+    flags: tuple[str, ...]
+    """Its quality flag's name in versions 2 and 3."""
+    percentile: int | None = None
+
+
+L2A = Product("L2A", "GEDI02_A", "heights", "rh", ("quality_flag", "l2a_quality_flag_rel3"), 98)
+L4A = Product("L4A", "GEDI04_A", "biomass", "agbd", ("l4_quality_flag", "l4a_quality_flag_rel3"))
 
 
 class Granule(NamedTuple):
@@ -31,78 +47,84 @@ class Granule(NamedTuple):
         return str(self.path / self.member)
 
 
-class Shot(NamedTuple):
-    number: int
-    lon: float
-    lat: float
-    agb: float  # t/ha
-    fault: str  # empty if it passes the quality filter
-
-
-def find_granules(path: Path) -> list[Granule]:
+def find_granules(path: Path, product: Product) -> list[Granule]:
     """The HDF5 files that a path is or holds. GEDI's other products are passed over if there is anything else."""
     granules = []
     for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
-        if file.suffix.lower() in _SUFFIXES:
+        if file.suffix.lower() in SUFFIXES:
             granules.append(Granule(file))
         elif file.suffix.lower() == ".zip":
             with _reading(file), zipfile.ZipFile(file) as archive:
                 names = [name for name in sorted(archive.namelist()) if not Path(name).name.startswith(".")]
-            granules += [Granule(file, name) for name in names if name.lower().endswith(_SUFFIXES)]
-    return [each for each in granules if not _OTHER_PRODUCT.search(Path(str(each)).name)] or granules
+            granules += [Granule(file, name) for name in names if name.lower().endswith(SUFFIXES)]
+    other = re.compile(rf"(?!{product.prefix})GEDI0\d_[A-Z]")
+    return [each for each in granules if not other.search(Path(str(each)).name)] or granules
 
 
-def read_shots(granules: list[Granule], inside: Inside) -> list[Shot]:
-    """Every shot whose longitude and latitude `inside` accepts."""
+def read_shots(source: object, granules: list[Granule], product: Product, extent: Extent) -> np.ndarray:
+    """A record for each shot in the extent; there is at least one. Its `fault` is empty if it can be used."""
     import h5py
 
-    shots: list[Shot] = []
+    blocks, count = [], 0
     for granule in granules:
-        with _reading(granule), _unpacked(granule) as source, h5py.File(source, "r", locking=False) as file:
+        with _reading(granule), _unpacked(granule) as opened, h5py.File(opened, "r", locking=False) as file:
             beams = [file[name] for name in file if name.startswith("BEAM") and isinstance(file[name], h5py.Group)]
-            for beam in _with_biomass(granule, beams):
+            for beam in _holding(product, granule, beams):
                 for start in range(0, len(_dataset(granule, beam, "lat_lowestmode")), _BLOCK):
-                    shots += _block(granule, beam, slice(start, start + _BLOCK), inside)
-                    if len(shots) > MAX_SHOTS:
+                    blocks.append(_block(granule, beam, slice(start, start + _BLOCK), product, extent))
+                    if (count := count + len(blocks[-1])) > MAX_SHOTS:
                         raise LandgaugeError(
-                            f"{granule} brings the shots on the map to over {MAX_SHOTS:,}. Give fewer granules."
+                            f"{granule} brings the shots on {extent.name} to over {MAX_SHOTS:,}. Give fewer granules."
                         )
+    if not count:
+        raise LandgaugeError(f"{source} has no GEDI shots on {extent.name}. Give granules that cross it.")
+    shots = np.concatenate(blocks)
+    usable = np.flatnonzero(shots["fault"] == "")
+    shots["fault"][np.delete(usable, np.unique(shots["number"][usable], return_index=True)[1])] = "repeated shot"
     return shots
 
 
-def _with_biomass(granule: Granule, beams: list[Any]) -> list[Any]:
-    if found := [beam for beam in beams if "agbd" in beam]:
+def _holding(product: Product, granule: Granule, beams: list[Any]) -> list[Any]:
+    if found := [beam for beam in beams if product.dataset in beam]:
         return found
-    is_l2a = any("rh" in beam for beam in beams)
-    cause = "is GEDI L2A, which holds heights, not biomass" if is_l2a else "has no BEAM group with biomass (agbd)"
-    raise LandgaugeError(f"{granule} {cause}. Give GEDI L4A files, whose names begin GEDI04_A.")
+    cause = f"has no BEAM group with {product.holds} ({product.dataset})"
+    for other in (L2A, L4A):
+        if any(other.dataset in beam for beam in beams):
+            cause = f"is GEDI {other.level}, which holds {other.holds}, not {product.holds}"
+    raise LandgaugeError(f"{granule} {cause}. Give GEDI {product.level} files, whose names begin {product.prefix}.")
 
 
-def _block(granule: Granule, beam: Any, block: slice, inside: Inside) -> list[Shot]:
+def _block(granule: Granule, beam: Any, block: slice, product: Product, extent: Extent) -> np.ndarray:
     lon, lat = (_dataset(granule, beam, name)[block] for name in ("lon_lowestmode", "lat_lowestmode"))
-    chosen = inside(lon, lat)
-    if not chosen.any():
-        return []
+    chosen = np.flatnonzero(extent.holds(LONLAT, lon, lat))
+    shots = np.empty(len(chosen), _SHOT)
+    if not len(chosen):
+        return shots
 
     def read(*names: str) -> np.ndarray:
-        return _dataset(granule, beam, *names)[block][chosen]
+        return _dataset(granule, beam, *names)[block.start + chosen[0] : block.start + chosen[-1] + 1][
+            chosen - chosen[0]
+        ]
 
-    agb, sensitivity = read("agbd"), read("sensitivity")
+    values, sensitivity = read(product.dataset), read("sensitivity")
+    if product.percentile is not None:  # a low percentile can lie below the ground's mean
+        values = np.where(values[:, product.percentile] > -100, values[:, product.percentile].clip(0), np.nan)
     has_only_summary = "degrade_flag" not in beam and "degrade_include_flag" in beam  # subsets of version 3
     faults = {
-        "L4A quality flag is not 1": read("l4_quality_flag", "l4a_quality_flag_rel3") != 1,
+        f"{product.level} quality flag is not 1": read(*product.flags) != 1,
         "degraded pointing or position": read("degrade_include_flag") != 1
         if has_only_summary
         else read("degrade_flag") != 0,
         f"sensitivity outside {_LEAST_SENSITIVITY} to 1": ~((sensitivity >= _LEAST_SENSITIVITY) & (sensitivity <= 1)),
-        "no biomass": ~(np.isfinite(agb) & (agb >= 0)),
+        f"no {product.holds}": ~(np.isfinite(values) & (values >= 0)),
     }
     for name in ("l2_quality_flag", "l2a_quality_flag_rel3"):
         if name in beam:
             faults["L2 quality flag is not 1"] = read(name) != 1
-    fault = np.select(list(faults.values()), list(faults), "")
-    columns = (read("shot_number"), lon[chosen], lat[chosen], agb, fault)
-    return [Shot(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
+    shots["number"], shots["lon"], shots["lat"], shots["value"] = read("shot_number"), lon[chosen], lat[chosen], values
+    shots["day"] = _EPOCH + read("delta_time").astype("m8[s]") if "delta_time" in beam else "NaT"
+    shots["fault"] = np.select(list(faults.values()), list(faults), "")
+    return shots
 
 
 def _dataset(granule: Granule, beam: Any, *names: str) -> Any:

@@ -1,8 +1,9 @@
-"""Which column of a plot table holds what, and in which unit."""
+"""Which column of a table of plots or points holds what, and in which unit."""
 
 import re
 
 from landgauge.errors import LandgaugeError
+from landgauge.physics.heights import LENGTHS_M
 from landgauge.vector.tables import Table, words
 
 _HECTARES_IN_ACRE = 0.40468564224
@@ -15,6 +16,8 @@ _QUALIFIER = r"plot|field|measured|observed|mean|live|dry|density|dm|in|(19|20)\
 _DENSITY = rf"\b(?P<mass>{'|'.join(_TONNES)}) ?(dm )?(per )?(?P<area>{'|'.join(_HECTARES)})( ?1)?\b"
 _CARBON = r"\b(carbon\w*|agcd?|acd|(t|mg|kg|g)?c(ha|m2)?|\w*co2\w*)\b"
 _OTHER_UNIT = rf"\b({'|'.join([*_TONNES, *_HECTARES])}|[kc]?m ?\d?|ft ?\d?|kt|gg|yr|year|10+|per)\b"
+
+_HEIGHT = r"((canopy|tree|top|mean|max|dominant|vegetation|veg) ?)*(height|hauteur|ht|hgt|h)|chm|rh ?\d{1,3}"
 
 _BEFORE = r"(plot|gps|cent(re|er)|decimal|point|utm|coord)*"
 _AFTER = r"(dd|deg|(decimal)?(degrees?)?|wgs(84)?|lowestmode|coord(inate)?|m|utm\d*[ns]?|l93|[en])"
@@ -52,8 +55,7 @@ def biomass_column(table: Table, field: str | None) -> tuple[int, float | None]:
     """The column, and its factor to t/ha if the heading states a unit."""
     worded = [re.sub(r"\b(agbd?+|biomass[ea]?+)(?=\w)", r"\1 ", words(heading)) for heading in table.headings]
     if field:
-        columns = [column for column, heading in enumerate(table.headings) if heading == field]
-        columns = columns or _matching(table.headings, re.escape(words(field).replace(" ", "")))
+        columns = _named(table, field)
     else:
         bare = [" ".join(re.sub(rf"{_DENSITY}|\b({_QUALIFIER})\b", "", each).split()) for each in worded]
         columns = [column for column, each in enumerate(bare) if re.fullmatch(rf"({_BIOMASS})( (per )?ha)?", each)]
@@ -61,13 +63,24 @@ def biomass_column(table: Table, field: str | None) -> tuple[int, float | None]:
         for column, each in enumerate(worded):  # a near miss explains more than a list of columns
             if not field and re.match(rf"({_BIOMASS}|carbon|agc)\b", each):
                 _biomass_factor(table, column, each)
-        listed = ", ".join(heading for heading in table.headings[:40] if heading) or "none"
-        raise LandgaugeError(
-            f"{table.source} has no column {f'named {field!r}' if field else 'of biomass, such as agb_t_ha'} "
-            f"(it has {listed}). Name the column of above-ground biomass per area with --agb-field."
-        )
+        raise _no_column(table, field, "biomass, such as agb_t_ha", "above-ground biomass per area with --agb-field")
     column = only(table, columns, "the biomass", "Give them different names, and choose one with --agb-field")
     return column, _biomass_factor(table, column, worded[column])
+
+
+def height_column(table: Table, field: str | None) -> tuple[int, str | None]:
+    """The column, and the unit that its heading ends in."""
+    units = "|".join(LENGTHS_M)
+    columns = _named(table, field) if field else _matching(table.headings, rf"({_HEIGHT})(in)?({units})?")
+    if not field and len(columns) > 1:  # a table of GEDI shots has many
+        columns = _matching(table.headings, "rh0?98m?") or columns
+    if not columns:
+        raise _no_column(table, field, "heights, such as height_m", "canopy heights with --height-field")
+    column = only(table, columns, "the height", "Choose one with --height-field")
+    heading = words(table.headings[column])
+    unit = re.fullmatch(rf"({_HEIGHT})(in)?(?P<unit>{units})", heading.replace(" ", ""))
+    unit = unit or re.fullmatch(rf".* (?P<unit>{units})", heading)
+    return column, unit and unit["unit"]
 
 
 def size_column(table: Table) -> tuple[int, float, bool] | None:
@@ -111,6 +124,19 @@ def _biomass_factor(table: Table, column: int, heading: str) -> float | None:
     if unit["area"].startswith("ac") and unit["mass"] in ("t", "ton", "tons"):
         raise LandgaugeError(f"{start} could be in short or metric tons. Convert it to t/ha or lb/acre.")
     return _factor(_TONNES, unit["mass"]) / _factor(_HECTARES, unit["area"])
+
+
+def _named(table: Table, field: str) -> list[int]:
+    columns = [column for column, heading in enumerate(table.headings) if heading == field]
+    return columns or _matching(table.headings, re.escape(words(field).replace(" ", "")))
+
+
+def _no_column(table: Table, field: str | None, example: str, remedy: str) -> LandgaugeError:
+    listed = ", ".join(heading for heading in table.headings[:40] if heading) or "none"
+    return LandgaugeError(
+        f"{table.source} has no column {f'named {field!r}' if field else f'of {example}'} (it has {listed}). "
+        f"Name the column of {remedy}."
+    )
 
 
 def _factor(units: dict[str, float], unit: str) -> float:

@@ -32,6 +32,8 @@ class Encoder(nn.Module):
     width: int
     patch: int
     """Pixels along the side of a token."""
+    is_local = False
+    """Whether a token depends on nearby pixels alone, so that windows of any size agree."""
     band_weights: tuple[str, ...] = ()
     """How the keys start of any weights that suit one set of bands only."""
 

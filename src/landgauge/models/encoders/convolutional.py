@@ -32,6 +32,7 @@ SIZES = {
 class ConvolutionalEncoder(Encoder):
     """It has no normalisation layer, so no pixel depends on the rest of its window or batch."""
 
+    is_local = True
     band_weights = ("spectra.", "whitening")
     whitening: Tensor
 

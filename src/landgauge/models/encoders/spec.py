@@ -5,7 +5,7 @@ from typing import Self, TypeVar
 from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.description import Record
+from landgauge.models.records import Record
 
 
 class Settings(Record):

@@ -13,17 +13,18 @@ from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders.registry import build_encoder
-from landgauge.models.series_description import EncoderDescription, Sensing, read_ground, read_series_description
+from landgauge.models.records import Sensing
+from landgauge.models.series_description import EncoderDescription, read_ground, read_series_description
 from landgauge.models.temporal import BUILT_IN, ENTRY_POINTS
 from landgauge.tasks.audit import find_leaks
 from landgauge.tasks.task import Task
 from landgauge.training.choices import chosen_recipe
 from landgauge.training.datasets import frames_of
-from landgauge.training.finetuning import encoder_for, load_any_published
 from landgauge.training.options import Options
 from landgauge.training.plans.plan import HEIGHT_DATA, SWEPT, Plan, Settings, located, require_known, within
 from landgauge.training.recipes import PAPER, RECIPES
 from landgauge.training.seen import require_unseen_future
+from landgauge.training.starting import encoder_for, load_any_published
 
 MOST_RUNS = 2000
 PAPER_RATES = [1e-5, 3e-5, 5e-5, 8e-5, 1e-4]  # appendix G

@@ -1,0 +1,214 @@
+"""Where the rows of a table, or the features of a vector file, lie on the ground."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import rasterio
+import shapely
+from pyproj import Transformer
+from pyproj.exceptions import ProjError
+from rasterio.crs import CRS
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.grid import LONLAT
+from landgauge.vector import headings, tables
+from landgauge.vector.features import read_features, repaired, split_layer
+from landgauge.vector.tables import Row, Table
+
+MAX_RADIUS_M = 1000
+Bounds = tuple[float, float, float, float]
+ValueColumn = Callable[[Table], int]
+_FILLS = (-9999, -99999)
+_SUMMARY = re.compile(r"((grand |sub-?)?totals?|sum|mean|average|median|min|max|sd|st ?dev):?", re.I)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The ground on which rows are wanted, with what messages call them and it."""
+
+    bounds: Mapping[CRS, Bounds]
+    rows: str = "plots"
+    name: str = "the map"
+
+    def holds(self, crs: CRS, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+        return np.any([_within(own, bounds, crs, xs, ys) for own, bounds in self.bounds.items()], axis=0)
+
+
+def _within(own: CRS, bounds: Bounds, crs: CRS, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    if crs != own:  # pyproj fails point by point, where rasterio would fail for all
+        move = Transformer.from_crs(crs.to_wkt(), own.to_wkt(), always_xy=True)
+        xs, ys = np.array(move.transform(xs.tolist(), ys.tolist()))
+    west, south, east, north = bounds
+    if own.is_geographic:
+        xs = west + (np.where(np.abs(xs) <= 360, xs, np.nan) - west) % 360
+    return (west <= xs) & (xs <= east) & (south <= ys) & (ys <= north)
+
+
+@dataclass(frozen=True)
+class Placed:
+    table: Table
+    shapes: np.ndarray
+    """A point, a polygon or None for each row."""
+    crs: CRS
+    unplaced: str
+    """Why a shape is None."""
+    notes: list[str]
+
+    def faults(self, extent: Extent) -> dict[str, np.ndarray]:
+        centres = shapely.centroid(self.shapes)
+        outside = ~extent.holds(self.crs, shapely.get_x(centres), shapely.get_y(centres))
+        return {self.unplaced: shapely.is_missing(self.shapes), f"outside {extent.name}": outside}
+
+    def stated_radii(self) -> np.ndarray | None:
+        """In metres, from a column of radii, diameters or areas."""
+        if not (size := headings.size_column(self.table)):
+            return None
+        column, factor, is_area = size
+        sizes = np.maximum(numbers(self.table, column) * factor, 0)
+        radii = np.sqrt(sizes / math.pi) if is_area else sizes
+        if (excess := radii > MAX_RADIUS_M).any():
+            problem = f"which makes a radius of over {MAX_RADIUS_M} m. Correct it or its unit, or give --radius"
+            raise self.table.error(self.table.rows[excess.argmax()], column, problem)
+        if is_area:
+            self.notes.append(f"Each plot was taken as a circle with the area in {self.table.headings[column]}.")
+        return radii
+
+
+@contextmanager
+def placing(source: str, extent: Extent, radius: float | None) -> Iterator[Path]:
+    """Check what the user gave, and yield the file."""
+    path = split_layer(source)[0]
+    if not path.exists():
+        raise LandgaugeError(f"{path} does not exist. Check the path.")
+    if radius is not None and not 0 < radius <= MAX_RADIUS_M:
+        raise LandgaugeError(f"--radius is {radius:g}. Give the radius in metres, up to {MAX_RADIUS_M}.")
+    try:
+        yield path
+    except ProjError as error:
+        raise LandgaugeError(f"The CRS of {source} cannot be converted to {extent.name}'s. Check both CRSs.") from error
+
+
+def read_placed(source: str, extent: Extent, crs: str | None, value_column: ValueColumn) -> Placed:
+    """`crs` is that of a table's coordinates."""
+    path, sheet = split_layer(source)
+    if path.is_file() and path.suffix.lower() in tables.TEXT_SUFFIXES + tables.WORKBOOK_SUFFIXES:
+        return _from_table(_table(path, sheet), extent, _stated_crs(crs), value_column)
+    features = read_features(source)
+    tables.check_length(source, len(features.shapes))
+    shapes = features.shapes.copy()
+    is_area = shapely.get_dimensions(shapes) == 2
+    is_point = (shapely.get_dimensions(shapes) == 0) & (shapely.get_num_coordinates(shapes) == 1)
+    shapes[is_area] = repaired(shapes[is_area])
+    shapes[is_point] = shapely.centroid(shapes[is_point])
+    shapes[~(is_area | is_point) | shapely.is_empty(shapes)] = None
+    columns = [values.tolist() for values in features.fields.values()]
+    rows = [Row(f"feature {at + 1}", [tables.as_cell(each[at]) for each in columns]) for at in range(len(shapes))]
+    table = Table(source, list(features.fields), rows)
+    return Placed(table, shapes, features.crs, "not one point or a polygon", ignored({"--crs": crs}))
+
+
+def ignored(options: Mapping[str, object]) -> list[str]:
+    return [f"{option} is ignored, as the file states its own." for option, value in options.items() if value]
+
+
+def numbers(table: Table, column: int) -> np.ndarray:
+    values = np.array(table.numbers(column))
+    return np.where(np.isin(values, _FILLS), np.nan, values)
+
+
+def _table(path: Path, sheet: str | None) -> Table:
+    found = {
+        name: table for name, table in tables.read_tables(path, headings.is_header).items() if sheet in (None, name)
+    }
+    if not found:
+        raise LandgaugeError(
+            f"{path} has no {f'sheet {sheet!r} with ' if sheet else ''}columns headed lon and lat, or x and y. "
+            "Head the columns so, and save it as CSV UTF-8 or as a workbook."
+        )
+    first, *others = found
+    if others:
+        raise LandgaugeError(
+            f"{path} has plots on several sheets: {', '.join(found)}. Choose one, as in '{path}|layername={first}'."
+        )
+    return found[first]
+
+
+def _stated_crs(text: str | None) -> CRS | None:
+    if text is None:
+        return None
+    try:
+        with rasterio.Env():
+            crs = CRS.from_user_input(int(text) if text.isdigit() else text)
+        if crs.is_geographic or crs.is_projected:
+            return crs
+    except ValueError:
+        pass
+    raise LandgaugeError(f"--crs is {text!r}, which is not a known map CRS. Give a code such as EPSG:32631.")
+
+
+def _from_table(table: Table, extent: Extent, stated: CRS | None, value_column: ValueColumn) -> Placed:
+    lonlat, xy = (headings.coordinate_columns(table.headings, *axes) for axes in (("lon", "lat"), ("x", "y")))
+    if not (lonlat or xy):  # the row of units spoilt them
+        raise LandgaugeError(f"{table.source} has coordinates in an unknown unit. Give decimal degrees or metres.")
+    pair = xy if xy and (not lonlat or (stated and stated.is_projected)) else lonlat
+    columns = [headings.only(table, candidates, "the same coordinate") for candidates in pair]
+    table, notes = _without_remarks(table, [*columns, value_column(table)])
+    xs, ys = (numbers(table, column) for column in columns)
+    placed = np.isfinite(xs) & np.isfinite(ys)
+    beyond = placed & ((np.abs(xs) > 360) | (np.abs(ys) > 90))
+    fit_degrees = 2 * np.sum((np.abs(xs) <= 180) & (np.abs(ys) <= 180)) >= placed.sum()
+    own, *others = extent.bounds
+    if stated and (pair is xy or stated.is_geographic or not fit_degrees):
+        crs, why = stated, "from --crs"
+    elif pair is lonlat or (fit_degrees and not extent.holds(own, xs, ys).any()):
+        crs, why = LONLAT, "longitude and latitude"
+    elif others:
+        raise LandgaugeError(f"{table.source} states no CRS, and {extent.name} has several. Give the table's as --crs.")
+    else:
+        crs, why = own, f"{extent.name}'s CRS"
+    x_name, y_name = (table.headings[column] for column in columns)
+    taken = f"{x_name} and {y_name} were read as {crs.to_string()[:60]} ({why})"
+    inside = extent.holds(crs, xs, ys).sum()
+    if extent.holds(crs, ys, xs).sum() > 2 * inside:
+        raise LandgaugeError(
+            f"{table.source}: {x_name} and {y_name} look swapped, since the {extent.rows} lie on {extent.name} only "
+            "the other way round. Exchange the two headings."
+        )
+    if crs.is_geographic and beyond.any():
+        at = int(beyond.argmax())
+        problem = "which is not in degrees. Correct it, or give the coordinates' CRS with --crs"
+        raise table.error(table.rows[at], columns[int(abs(ys[at]) > 90)], problem)
+    if placed.any() and not inside:
+        raise LandgaugeError(
+            f"{table.source} has no {extent.rows} on {extent.name}. {taken}: if that is wrong, give --crs."
+        )
+    if pair is xy or stated:
+        notes.append(f"{taken}.")
+    points = shapely.points(np.where(xs > 180, xs - 360, xs) if crs.is_geographic else xs, ys)
+    points[~placed] = None
+    return Placed(table, points, crs, "no coordinates", notes)
+
+
+def _without_remarks(table: Table, needed: list[int]) -> tuple[Table, list[str]]:
+    """Subheadings, footers and totals are not plots. A row that is only missing its values is."""
+
+    def is_remark(row: Row) -> bool:
+        if _SUMMARY.fullmatch(row.text(0)) or (name is not None and _SUMMARY.fullmatch(row.text(name))):
+            return True
+        cells = [row.cell(column) for column in needed]
+        if count := sum(bool(tables.readings(cell)) for cell in cells):
+            return count == 1 and ": " in row.text(0)  # as in "Source: survey, 2024"
+        if all(map(tables.is_missing, cells)):
+            return not any(cells) and (name is None or not re.fullmatch(r"(\w+ )?\S*\d\S*", row.text(name)))
+        return not all(cells) or not re.search(r"\d", row.text(needed[0]))
+
+    name = headings.name_column(table)
+    remarks = dict.fromkeys(row.place for row in table.rows if is_remark(row))
+    listed = ", ".join(list(remarks)[:5]) + (f" and {len(remarks) - 5} more" if len(remarks) > 5 else "")
+    rows = [row for row in table.rows if row.place not in remarks]
+    return replace(table, rows=rows), [f"Skipped as text or totals: {listed}."] if remarks else []

@@ -1,0 +1,100 @@
+import datetime as dt
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import landgauge
+from landgauge.errors import LandgaugeError
+from landgauge.mapping.frames import with_frames
+from landgauge.models.description import Encoding, read_description
+from landgauge.models.encoder_backbone import EncoderBackbone
+from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.records import Fusion, Sensing
+from landgauge.sensors.composite import combine
+from tests.rasters import flat, placed, read, write, write_scene
+
+EIGHT = ["ndvi", "gndvi", "savi", "evi", "ndwi", "height", "agb", "carbon"]
+NANOMETRES = [490, 560, 665, 840, 1650, 2200]
+
+
+def encoding(frames, fusion="attention"):
+    stated = {"sensor": "any", "unit": "reflectance", "size": 16, "resolution": 10, "clipped": False}
+    sensing = Sensing(**stated, bands=[{"name": "nir"}], mean=[0], deviation=[1])
+    spec = EncoderSpec(name="conv", bands=1, wavelengths_nm=None, image_size=16, pixel_size_m=10)
+    return Encoding(sensing=sensing, encoder=spec, temporal=Fusion(name=fusion), frames=frames)
+
+
+def test_each_frame_is_the_first_clear_date_of_its_run(tmp_path):
+    scenes = []
+    for day in (3, 1, 2):
+        values = flat(500, 800, 1000, 1000 * day)
+        values[:, 0] *= day != 1
+        scenes.append(landgauge.open_scene(write_scene(tmp_path / f"2020-01-0{day}.tif", values)))
+    stack, first = combine(scenes), (dt.date(2020, 1, 1) - dt.date(1970, 1, 1)).days
+    two, four = (with_frames(np.zeros((0, 8, 8), "f4"), stack, encoding(count), stack.grid) for count in (2, 4))
+    assert two[:, 0, 0].tolist() == pytest.approx([0.2, 0.3, first + 1, first + 2], abs=1e-6)
+    assert two[:, 1, 0].tolist() == pytest.approx([0.1, 0.3, first, first + 2], abs=1e-6)
+    assert np.isnan(four[:, 0, 0]).tolist() == [True, False, False, True] * 2
+
+
+@pytest.mark.parametrize("fusion", ["max", "attention", "random"])
+def test_a_missing_date_has_no_say(fusion):
+    torch.manual_seed(0)
+    two, three = EncoderBackbone(encoding(2, fusion)), EncoderBackbone(encoding(3, fusion))
+    three.load_state_dict(two.state_dict())
+    layers = torch.cat(
+        [torch.rand(1, 2, 4, 4), torch.tensor([18_000.0, 18_100.0]).view(1, 2, 1, 1).expand(1, 2, 4, 4)], 1
+    )
+    padded = torch.full((1, 6, 4, 4), torch.nan)
+    padded[:, [0, 2, 3, 5]] = layers
+    torch.testing.assert_close(three(padded), two(layers))
+
+
+@pytest.fixture(scope="module")
+def land(tmp_path_factory):
+    """Simulated: height shows only in the change of a short-wave band from date to date."""
+    folder, random = tmp_path_factory.mktemp("land"), np.random.default_rng(0)
+    heights, level = (random.uniform(0, top, (12, 12)).repeat(8, 0).repeat(8, 1) for top in (20, 1000))
+    (folder / "scenes").mkdir()
+    for day, sign in (("2020-04-01", -1), ("2020-06-01", 0), ("2020-08-01", 1)):
+        values = flat(500, 800, 1000, 4000, 0, 1000, shape=(96, 96))
+        values[4] = 2000 + level + sign * 30 * heights
+        write_scene(folder / f"scenes/{day}.tif", values.astype("uint16"), names=None)
+    write(folder / "west.tif", heights[:, :64].astype("f4"), unit="m")
+    write(folder / "east.tif", heights[:, 64:].astype("f4"), unit="m", transform=placed(x=500_640))
+    (folder / "nanometres.txt").write_text("\n".join(map(str, NANOMETRES)))
+    landgauge.ingest(
+        folder / "scenes", folder / "archive", size=16, resolution=10, wavelengths=folder / "nanometres.txt"
+    )
+    return folder
+
+
+def test_a_temporal_encoder_finds_what_a_composite_of_four_bands_cannot(land, tmp_path):
+    told = {"wavelengths": land / "nanometres.txt"}
+    encoder, model = tmp_path / "e.safetensors", tmp_path / "m.safetensors"
+    landgauge.pretrain(land / "archive", encoder, steps=2)
+    given = {"image": land / "scenes", "height": land / "west.tif", "encoder": encoder, **told}
+    landgauge.train(**given, output=model, steps=120, batch_size=1)
+    scores = landgauge.evaluate(model, image=land / "scenes", height=land / "east.tif", **told)
+    assert scores["metrics"]["height"]["mae"] < 0.6 * scores["baseline"]["height"]["mae"]
+    assert 0.4 * scores["pixels"] < scores["pretraining_pixels"] <= scores["pixels"]
+    landgauge.map(land / "scenes/2020-04-01.tif", tmp_path / "map.tif", model=model, **told)
+    assert all(np.isfinite(read(tmp_path / "map.tif")[name]).all() for name in EIGHT)
+    with pytest.raises(LandgaugeError, match="has no such band"):
+        landgauge.map(write_scene(tmp_path / "2020-04-01.tif"), tmp_path / "other.tif", model=model)
+
+
+def test_a_frozen_transformer_keeps_its_pretrained_weights(land, tmp_path):
+    told = {"wavelengths": land / "nanometres.txt"}
+    first, second, model = (tmp_path / f"{name}.safetensors" for name in "abm")
+    landgauge.pretrain(land / "archive", first, backbone="spectralvit-nano", steps=1)
+    landgauge.pretrain(land / "archive", second, stage="temporal", encoder=first, steps=1)
+    landgauge.train(
+        image=land / "scenes", height=land / "west.tif", encoder=second, freeze=True, output=model, steps=2, **told
+    )
+    description, trained, pretrained = read_description(model), load_file(model), load_file(second)
+    assert description.architecture.encoding.temporal.name == "pretrained" and description.tiling.fixed
+    kept = [name for name in pretrained if name.startswith(("encoder.", "temporal."))]
+    assert len(kept) > 20 and all(torch.equal(trained[f"backbone.{name}"], pretrained[name]) for name in kept)
