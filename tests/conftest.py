@@ -41,7 +41,7 @@ def train_tiny(site):
 
 @pytest.fixture(scope="session")
 def model(site, train_tiny):
-    train_tiny(site / "model.safetensors", steps=150, learning_rate=5e-3)
+    train_tiny(site / "model.safetensors", steps=150, backbone="compact")
     return site / "model.safetensors"
 
 

@@ -36,7 +36,7 @@ def test_work_with_no_model_never_loads_torch(tmp_path, model):
     no_torch = "import sys; sys.modules['torch'] = None"
     mapped = run("map", scene, "--height", heights, "-o", tmp_path / "map.tif", "--json", before=no_torch)
     assert json.loads(mapped.stdout)["statistics"]["ndvi"]["mean"] == pytest.approx(0.6)
-    for path, text in [(scene, "reflectance"), (tmp_path / "map.tif", "t C/ha"), (model, "test_resnet")]:
+    for path, text in [(scene, "reflectance"), (tmp_path / "map.tif", "t C/ha"), (model, "compact")]:
         assert text in run("info", path, before=no_torch).stdout
     assert "evaluate" in run("--help", before="import sys; sys.modules['numpy'] = None").stdout
 

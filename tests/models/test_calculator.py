@@ -42,6 +42,7 @@ def test_the_adapter_is_cross_attention_with_residuals(radius, seen):
 @pytest.mark.parametrize(
     ("backbone", "stride", "fixed"),
     [
+        ("compact", 16, False),
         ("resnet10t", 16, False),
         ("test_convnext", 16, False),
         ("swin_tiny_patch4_window7_224", 112, False),

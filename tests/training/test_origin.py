@@ -53,7 +53,7 @@ def test_adapting_remembers_both_sites_and_measures_intervals_again(site, model,
     old, new = read_description(model), read_description(adapted)
     assert new.uncertainty.interval != old.uncertainty.interval and new.inputs.mean == old.inputs.mean
     moved = [
-        (value - load_file(model)[name]).abs().max() for name, value in load_file(adapted).items() if "conv1.0" in name
+        (value - load_file(model)[name]).abs().max() for name, value in load_file(adapted).items() if "stem.0" in name
     ]
     assert 0 < max(moved) < 1e-3
     west = [landgauge.evaluate(file, image=scene, height=site / "west.tif") for file in (model, adapted)]

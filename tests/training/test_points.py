@@ -147,7 +147,7 @@ def test_a_model_learns_from_points_and_says_so(site, train_tiny, tmp_path):
     rows, cols = np.nonzero((np.random.default_rng(0).random(heights.shape) < 0.02) & (heights >= 0))
     table = np.column_stack([*grid.coordinates(cols + 0.5, rows + 0.5), heights[rows, cols]])
     np.savetxt(points := tmp_path / "points.csv", table, "%.2f", ",", header="x,y,height_m", comments="")
-    train_tiny(model := tmp_path / "m.safetensors", height=points, steps=100, learning_rate=5e-3)
+    train_tiny(model := tmp_path / "m.safetensors", height=points, steps=60, backbone="compact")
     assert read_description(model).heights == HeightKind(source="points")
     scores = landgauge.evaluate(model, image=site / "scene.tif", height=site / "east.tif")
     assert scores["metrics"]["height"]["mae"] < 0.7 * scores["baseline"]["height"]["mae"]

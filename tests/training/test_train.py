@@ -21,9 +21,9 @@ def small_paper(monkeypatch):
     monkeypatch.setitem(calculator._LEAST_EPOCH_STEPS, False, 1)
 
 
-@pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_killed_run_resumes_to_the_same_model(train_tiny, tmp_path, monkeypatch, small_paper, preset):
-    options = {"steps": 12, "seed": 3, "preset": preset}
+@pytest.mark.parametrize("chosen", [{"backbone": "compact"}, {"preset": "paper"}])
+def test_a_killed_run_resumes_to_the_same_model(train_tiny, tmp_path, monkeypatch, small_paper, chosen):
+    options = {"steps": 12, "seed": 3, **chosen}
     train_tiny(tmp_path / "whole", **options)
     seen, draw = [], crops.Crops.__getitem__
 

@@ -19,7 +19,6 @@ from landgauge.simulation.landscape import simulate
 _FOLDER = "landgauge-demo"
 _SIZE, _SURVEYED_COLUMNS = 640, 416
 _PARCELS = 14
-_BACKBONE = "test_resnet"  # timm's smallest ResNet
 _STEPS, _MINUTES = 600, 1.0  # the clock ends it first only on a slow machine
 _FILES = {
     "scene": "scene.tif",
@@ -67,11 +66,8 @@ def _demo_heights(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any
         image=files["scene"],
         height=files["training_heights"],
         output=files["model"],
-        backbone=_BACKBONE,
-        pretrained=False,
         steps=steps,
         minutes=_MINUTES,
-        learning_rate=5e-3,
         overwrite=True,
     )
     scores = evaluate(files["model"], image=files["scene"], height=files["test_heights"])

@@ -32,7 +32,7 @@ def map(result: Result) -> str:
 def train(result: Result) -> str:
     return (
         f"Wrote {result['output']}: {result['steps']} steps in {result['seconds']:.0f} s on "
-        f"{result['training_pixels']:,} pixels; step {result['best_step']} validated best.\n"
+        f"{result['training_pixels']:,} pixels; step {result['best_step']} was kept.\n"
         f"On the validation blocks:\n{_scores(result['validation'])}"
     )
 

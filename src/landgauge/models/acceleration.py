@@ -10,6 +10,7 @@ from torch.fx.proxy import TraceError
 
 from landgauge.models.backbone import Backbone
 from landgauge.models.calculator import Calculator
+from landgauge.models.compact import CompactBackbone
 
 
 def accelerate(network: Calculator, device: torch.device, precision: torch.dtype) -> Calculator:
@@ -20,15 +21,18 @@ def accelerate(network: Calculator, device: torch.device, precision: torch.dtype
     ):
         with suppress(TraceError, TypeError):  # a backbone that branches on its input keeps its normalisation layers
             network.backbone.body = fuse(network.backbone.body, inplace=True)
+    if is_compact := isinstance(network.backbone, CompactBackbone):
+        _fold_sequences(network.backbone)
     _fold_sequences(network.tokeniser)
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if device.type == "cpu" and precision == torch.float32 and _winograd_pays():
+    # The compact backbone is too narrow to repay the changes of layout.
+    if device.type == "cpu" and precision == torch.float32 and not is_compact and _winograd_pays():
         _use_winograd(network)
     return network
 
 
 def _fold_sequences(module: nn.Module) -> None:
-    """Fold the batch normalisation of a baseline's decoder, which `fuse` cannot trace."""
+    """Fold batch normalisation without tracing, which fails on a baseline's decoder."""
     for part in list(module.modules()):
         if isinstance(part, nn.Sequential) and [type(layer) for layer in part][:2] == [nn.Conv2d, nn.BatchNorm2d]:
             part[0], part[1] = nn.utils.fuse_conv_bn_eval(*list[Any](part)[:2]), nn.Identity()

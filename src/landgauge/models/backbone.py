@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 
 from landgauge.errors import LandgaugeError
+from landgauge.models import compact
 from landgauge.models.description import BANDS
 
 _PROBE_LENGTH = 2048
@@ -24,6 +24,8 @@ class Backbone(nn.Module):
     def __init__(
         self, name: str, stages: Sequence[int] | None, options: Mapping[str, Any], weights: bool | Path = False
     ) -> None:
+        import timm  # takes seconds, and the default backbone does not need it
+
         super().__init__()
         _require_known(name)
         settings = {**options, **({} if stages is None else {"out_indices": tuple(stages)})}
@@ -66,6 +68,8 @@ class BackboneTraits:
 
 def inspect_backbone(name: str, coarsest: int) -> BackboneTraits:
     """Pick the stages with pixels from 4 up to `coarsest` image pixels wide, and try the network out."""
+    if name == compact.NAME:
+        return BackboneTraits({}, (), compact.WIDTHS[-1], compact.REDUCTIONS[-1], None, is_local=True)
     try:
         options, whole = _flexible(name)
         offered = list(zip(whole.body.feature_info.out_indices, whole.reductions, strict=True))
@@ -103,6 +107,8 @@ def _side(size: int | Sequence[int]) -> int:
 
 
 def _require_known(name: str) -> None:
+    import timm
+
     if not timm.is_model(name):
         close = difflib.get_close_matches(name.split(".")[0], timm.list_models())
         raise LandgaugeError(f"timm has no backbone called {name!r}. Try {', '.join(close) or 'resnet18'}.")

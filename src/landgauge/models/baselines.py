@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.models import adapt_input_conv, create_model
 from torch import nn
 from torch.nn import functional
 
@@ -52,7 +51,7 @@ class Converted(nn.Module):
         sizes: dict[str, Any] = {"in_chans": len(BANDS), "img_size": WINDOW, "num_classes": 0}
         self.body: Any
         if not library:
-            self.body = create_model(function, **sizes)
+            self.body = _optional("timm").create_model(function, **sizes)
         elif function.startswith("scalemae"):
             self.body = getattr(_optional("torchgeo.models"), function)(res=pixel_size_m, **sizes)
         else:
@@ -63,7 +62,9 @@ class Converted(nn.Module):
 
     def load_published(self, name: str, weights: dict[str, torch.Tensor]) -> None:
         if self._first in weights and weights[self._first].shape[1:2] == (3,):
-            weights = weights | {self._first: adapt_input_conv(len(BANDS), weights[self._first])}
+            weights = weights | {
+                self._first: _optional("timm.models").adapt_input_conv(len(BANDS), weights[self._first])
+            }
         # Swin's position tables and Scale-MAE's are computed, not learned.
         computed = ("relative_coords_table", "relative_position_index", *["pos_embed"] * hasattr(self.body, "res"))
         load_matching(name, self.body, weights, computed)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from landgauge.models import compact
 from landgauge.models.backbone import Backbone
 from landgauge.models.baselines import BaselineHead, Converted, baseline_backbone, baseline_decoder
 from landgauge.models.decoders import build_decoder
@@ -26,7 +27,7 @@ class Calculator(nn.Module):
 
     mean: torch.Tensor
     deviation: torch.Tensor
-    backbone: Backbone | Converted | EncoderBackbone
+    backbone: compact.CompactBackbone | Backbone | Converted | EncoderBackbone
 
     def __init__(
         self, architecture: Architecture, inputs: Inputs, outputs: Sequence[Output], weights: bool | Path = False
@@ -37,6 +38,10 @@ class Calculator(nn.Module):
         if architecture.baseline:
             self.backbone = baseline_backbone(architecture, inputs.pixel_size_m, weights)
             self.tokeniser = baseline_decoder(architecture.baseline, self.backbone)[0]
+        elif architecture.backbone == compact.NAME:
+            self.backbone = compact.CompactBackbone(len(inputs.bands))
+            channels = [len(inputs.bands), *self.backbone.channels]
+            self.tokeniser = compact.TopDown(channels, architecture.token_stride, architecture.width)
         else:
             self.backbone = (
                 EncoderBackbone(architecture.encoding)

@@ -4,12 +4,12 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from torch import nn
 
@@ -29,7 +29,7 @@ from landgauge.raster.grid import Grid
 from landgauge.sensors.composite import scenes_of
 from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint, Tensors
-from landgauge.training.crops import Batch, Crops
+from landgauge.training.crops import Batch, Crops, tumbled
 from landgauge.training.design import describe, design_network
 from landgauge.training.encoding import plan_encoder
 from landgauge.training.ground import Survey, footprint, kept_apart, survey
@@ -39,7 +39,7 @@ from landgauge.training.objective import balanced_weights, quantile_loss
 from landgauge.training.options import Options
 from landgauge.training.origin import Origin
 from landgauge.training.pairs import Pair
-from landgauge.training.recipes import Recipe
+from landgauge.training.recipes import DEFAULT, Recipe
 from landgauge.training.split import split_as_published, split_blocks
 from landgauge.training.targets import nominal_scale
 from landgauge.training.uncertainty import measure_uncertainty
@@ -91,7 +91,7 @@ def train_calculator(
         description = origin.continued(description)
     settings: dict[str, Any] = {
         "recipe": asdict(recipe),
-        "pretrained": weights.name if isinstance(weights, Path) else weights,
+        "pretrained": weights.name if isinstance(weights, Path) else weights and recipe.backbone != DEFAULT.backbone,
         "seed": run.seed,
         **(origin.record() if origin else {}),
         **({"encoder": run.encoder.name, "encoder_sha256": checksum(run.encoder)} if run.encoder else {}),
@@ -119,6 +119,7 @@ def train_calculator(
         return candidate(batch.image[team.part()].to(device)), targets
 
     def loss(candidate: nn.Module, batch: Batch) -> torch.Tensor:
+        batch = tumbled(batch) if trainer.share < recipe.tumbling else batch
         return quantile_loss(*beside_truth(candidate, batch), description.outputs, loss_weights)
 
     def validation_metrics(candidate: nn.Module) -> Metrics:
@@ -150,7 +151,7 @@ def train_calculator(
 
     trainer = Trainer(network, crops, loss, validate, recipe.optimisation, device, run.seed)
     progress = trainer.run(_budget(run, recipe, crops.ground_pixels), checkpoint, resume=resume)
-    record = {"landgauge": __version__, "timm": timm.__version__, "pixels": round(labels.sum()), **settings}
+    record = {"landgauge": __version__, "timm": version("timm"), "pixels": round(labels.sum()), **settings}
     record |= {"steps": progress.step, "best_step": progress.best_step}
     if any(len(output.quantiles) > 1 for output in description.outputs):
         uncertainty = measure_uncertainty(predictor(network), pieces, crops)

@@ -28,6 +28,18 @@ class Batch(NamedTuple):
     """(batch, row, column) for each task, NaN where there is no label."""
 
 
+def tumbled(batch: Batch) -> Batch:
+    """Each crop turned and flipped at random, by torch's generator."""
+    moves = torch.randint(8, (len(batch.image),)).tolist()
+
+    def move(crops: torch.Tensor) -> torch.Tensor:
+        return torch.stack(
+            [(crop.mT if by > 3 else crop).rot90(by, (-2, -1)) for crop, by in zip(crops, moves, strict=True)]
+        )
+
+    return Batch(move(batch.image), {name: move(values) for name, values in batch.targets.items()})
+
+
 class _Loaded(NamedTuple):
     layers: np.ndarray
     held: Window

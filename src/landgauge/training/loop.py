@@ -19,6 +19,7 @@ from landgauge.models.hardware import autocast, choose_precision
 from landgauge.progress import progress_bar
 from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint, Progress, Tensors
+from landgauge.training.muon import Muon, hidden_weights
 from landgauge.training.recipes import Optimisation
 
 CHECKPOINT_SECONDS = 10.0
@@ -62,15 +63,25 @@ class Trainer:
         # Views of tensors that are only ever updated in place, so they are gathered once and not at every step.
         self._averaged = list(zip(_changing(self.scored).values(), _changing(network).values(), strict=True))
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        hidden = hidden_weights(network) if settings.orthogonalises else []
+        others = [p for p in self.parameters if all(p is not weight for weight in hidden)]
         groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in others if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self.optimiser = torch.optim.AdamW(groups, settings.learning_rate, settings.betas, fused=True)
+        self.optimisers = [
+            self.optimiser,
+            *([Muon(hidden, settings.learning_rate, settings.weight_decay)] if hidden else []),
+        ]
+        self._states = {
+            id(p): each.state for each in self.optimisers for group in each.param_groups for p in group["params"]
+        }
         self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
             self.optimiser, factor=0.5, patience=_PLATEAU_PATIENCE
         )
         self.progress = Progress(learning_rate=settings.learning_rate)
+        self.share = 0.0  # of the budget, as the current step began
         self.best: Tensors = {}
         self.shared: nn.Module = network
         if team.size() > 1:
@@ -78,7 +89,7 @@ class Trainer:
             self.shared = nn.parallel.DistributedDataParallel(network, static_graph=True)
 
     def run(self, budget: Budget, checkpoint: Checkpoint, *, resume: bool, loads_in_workers: bool = True) -> Progress:
-        """Train, and leave the weights that validated best in the network. SIGTERM saves the state and exits."""
+        """Train, and leave the weights that validation chose in the network. SIGTERM saves the state and exits."""
         if resume:
             self._restore(checkpoint)
         progress = self.progress
@@ -136,20 +147,21 @@ class Trainer:
         return DataLoader(self.batches, None, sampler=range(self.progress.step, steps), num_workers=workers)
 
     def _step(self, batch: Any, share: float, precision: torch.dtype) -> None:
-        progress = self.progress
+        progress, self.share = self.progress, share
         if self.settings.anneals:
             warm = min(share / self.settings.warm_up + 0.02, 1)
             progress.learning_rate = self.settings.learning_rate * warm * (1 + math.cos(math.pi * share)) / 2
-        for group in self.optimiser.param_groups:
+        for group in (group for each in self.optimisers for group in each.param_groups):
             group["lr"] = progress.learning_rate
         torch.default_generator.manual_seed((self.seed * 1_000_003 + progress.step) * team.size() + team.rank())
         with autocast(self.device, precision):
             loss = self.loss(self.shared.train(), batch)
-        self.optimiser.zero_grad()
+        self.network.zero_grad()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.clip) if self.settings.clip else 0
         self._require_finite((loss + norm).item())
-        self.optimiser.step()
+        for optimiser in self.optimisers:
+            optimiser.step()
         progress.step += 1
         if self.scored is not self.network:
             pull = min(1 / (_AVERAGED_SHARE * progress.step), 1.0)
@@ -168,8 +180,9 @@ class Trainer:
         score = self.validate(self.scored.eval())
         self._require_finite(score)
         progress.stale_validations += 1
-        if score < progress.best_score or not self.best:
-            progress.best_score, progress.best_step, progress.stale_validations = score, progress.step, 0
+        if score < progress.best_score + self.settings.tolerance * abs(score) or not self.best:
+            progress.best_score, progress.best_step = min(score, progress.best_score), progress.step
+            progress.stale_validations = 0
             self.best = {name: value.clone() for name, value in _changing(self.scored).items()}
         if not self.settings.anneals:
             self.plateau.step(score)
@@ -180,7 +193,7 @@ class Trainer:
         moments = {
             f"{position}/{name}": value
             for position, parameter in enumerate(self.parameters)
-            for name, value in self.optimiser.state[parameter].items()
+            for name, value in self._states[id(parameter)][parameter].items()
         }
         groups = {"network": _changing(self.network), "moments": moments, "best": self.best}
         checkpoint.save(
@@ -198,7 +211,7 @@ class Trainer:
             parameter = self.parameters[int(position)]
             # The fused optimiser needs its moments laid out in memory as the parameter is.
             moment = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(self.device)
-            self.optimiser.state[parameter][name] = moment
+            self._states[id(parameter)][parameter][name] = moment
 
 
 def _agreed(*values: float) -> list[float]:

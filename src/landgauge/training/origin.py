@@ -13,7 +13,7 @@ from landgauge.models.calculator import Calculator
 from landgauge.models.description import Description, checksum
 from landgauge.models.storage import load_model
 from landgauge.raster.blocks import block_ids
-from landgauge.training.recipes import RECIPES, Recipe
+from landgauge.training.recipes import DEFAULT, LARGER, RECIPES, Recipe
 from landgauge.training.target_raster import TargetRaster
 
 
@@ -37,9 +37,14 @@ class Origin:
 
     def recipe(self) -> Recipe:
         used = self.description.training["recipe"]
+        preset = RECIPES[self.description.preset]
+        preset = LARGER if preset is DEFAULT and used["backbone"] != DEFAULT.backbone else preset
+        rate = min(preset.optimisation.learning_rate, used["optimisation"]["learning_rate"])
         recipe = replace(
-            RECIPES[self.description.preset],
+            preset,
             **{key: used[key] for key in ("backbone", "freeze", "crop")},
+            optimisation=replace(preset.optimisation, learning_rate=rate),
+            tumbling=0.0,
             loss_weights=self.description.training.get("loss_weights", used["loss_weights"]),
         )
         return replace(recipe, loss_weights={self.target.name: 1.0}) if self.target else recipe

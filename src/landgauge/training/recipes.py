@@ -1,7 +1,7 @@
 """The settings of each preset."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from landgauge.models.description import Decoder
 from landgauge.physics.allometry import QUANTILES
@@ -20,6 +20,10 @@ class Optimisation:
     betas: tuple[float, float] = (0.9, 0.999)
     clip: float | None = None
     """The largest norm of a gradient."""
+    orthogonalises: bool = False
+    """Muon steps the hidden layers, and AdamW the rest."""
+    tolerance: float = 0.0
+    """Later weights are kept unless they validate worse than the best by this share. A few blocks judge noisily."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class Recipe:
     zoom: float = 1.0
     """Half of the crops are scaled by a factor between this and its inverse."""
     turns: bool = False
-    """Quarter turns. They hide which way shadows fall, and shadows are the best clue to height."""
+    """Quarter turns throughout."""
+    tumbling: float = 0.0
+    """The share of the run in which crops are turned and flipped. The rest learns which way shadows fall."""
     jitter: float = 0.0
     """Standard deviation of the logarithm of a crop's random gain."""
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"height": 1.0})
@@ -57,19 +63,38 @@ class Recipe:
 
 DEFAULT = Recipe(
     name="default",
-    backbone="resnet18.a1_in1k",
+    backbone="compact",
     freeze=False,
     coarsest_stage=16,
     token_stride=4,
-    width=64,
-    decoder_width=64,
+    width=32,
+    decoder_width=32,
     attention_radius=2,
     quantiles=QUANTILES,
-    optimisation=Optimisation(2e-3, 0.05, anneals=True, averages_weights=True, most_epochs=400, default_minutes=10),
+    optimisation=Optimisation(
+        4e-3,
+        0.1,
+        anneals=True,
+        averages_weights=True,
+        most_epochs=400,
+        default_minutes=10,
+        orthogonalises=True,
+        tolerance=0.05,
+    ),
     crop=96,
     batch_size=8,
+    tumbling=0.7,
     jitter=0.05,
 )
+
+LARGER = replace(
+    DEFAULT,
+    width=64,
+    decoder_width=64,
+    tumbling=0.0,
+    optimisation=replace(DEFAULT.optimisation, learning_rate=2e-3, weight_decay=0.05, orthogonalises=False),
+)
+"""The default preset for any other backbone, which gets too few steps to gain by turns or to repay Muon's cost."""
 
 PAPER = Recipe(
     name="paper",

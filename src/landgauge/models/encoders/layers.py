@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -66,6 +65,8 @@ def resize_table(table: Tensor, shape: tuple[int, int]) -> Tensor:
 
 def transformer_blocks(width: int, depth: int, heads: int, dropout: float = 0.0) -> nn.ModuleList:
     """Pre-norm blocks, each called as `block(tokens, attn_mask=None)`."""
+    from timm.models.vision_transformer import Block  # takes seconds, and only transformers need it
+
     blocks = nn.ModuleList(
         Block(width, heads, qkv_bias=True, norm_layer=layer_norm, proj_drop=dropout, drop_path=dropout)  # type: ignore[arg-type]
         for _ in range(depth)

@@ -22,7 +22,7 @@ from landgauge.training.choices import chosen_recipe
 from landgauge.training.datasets import frames_of
 from landgauge.training.options import Options
 from landgauge.training.plans.plan import HEIGHT_DATA, SWEPT, Plan, Settings, located, require_known, within
-from landgauge.training.recipes import PAPER, RECIPES
+from landgauge.training.recipes import DEFAULT, PAPER, RECIPES
 from landgauge.training.seen import require_unseen_future
 from landgauge.training.starting import encoder_for, load_any_published
 
@@ -175,5 +175,9 @@ def _check_height_model(options: Options, scored: Sequence[str]) -> None:
     chosen_recipe(RECIPES[options.preset], options)
     for name in scored:
         require_known(name, PAPER.loss_weights, "variable")
-    if options.backbone and not timm.is_model(options.backbone):
+    if (
+        options.backbone not in (None, DEFAULT.backbone)
+        and not options.names_an_encoder
+        and not timm.is_model(str(options.backbone))
+    ):
         require_known(options.backbone, timm.list_models(), "backbone")
