@@ -46,10 +46,11 @@ def pretrain(
     picture = options.output.with_suffix(".png")
     if picture == options.output:
         raise LandgaugeError(f"{output} would be a model, with its picture beside it. End its name in .safetensors.")
-    for path in (options.output, picture):
-        check_output(path, overwrite=overwrite, inputs=filter(None, [options.encoder]))
     whole = Archive(archive)
     excluded = [Task(path) for path in parsing.expanded(exclude)]
+    read = [whole.root, *(task.folder for task in excluded)]
+    check_output(options.output, overwrite=overwrite, inputs=filter(None, [options.encoder]), data_sets=read)
+    check_output(picture, overwrite=overwrite, inputs=filter(None, [options.encoder]))
     selected = without_held_out(whole.select(dates=dates), excluded)
     if options.encoder:
         read_series_description(options.encoder)

@@ -1,14 +1,13 @@
 """`landgauge report`."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.classes import parse_classes
-from landgauge.outputs import atomic, check_output
+from landgauge.outputs import check_output, write_together
 from landgauge.physics.carbon import Roots
 from landgauge.raster.file import reading
 from landgauge.reporting.change import Comparison
@@ -75,7 +74,7 @@ def report(
             "geopackage": as_geopackage(table, parcels),
             "output": render_page(rows, total, parcels, layers, root_ratios, masking, notes),
         }
-    _write_together({files[role]: content for role, content in contents.items()})
+    write_together({files[role]: content for role, content in contents.items()})
     return {**{role: str(path) for role, path in files.items()}, "total": total, "zones": rows, "notes": notes}
 
 
@@ -126,10 +125,3 @@ def _spare_other_files(files: dict[str, Path]) -> None:
                 f"The report {files['output']} would also replace {path}, which is not part of an earlier report. "
                 "Give -o another name."
             )
-
-
-def _write_together(contents: dict[Path, bytes]) -> None:
-    """No file appears until all of them have been written."""
-    with ExitStack() as stack:
-        for path, content in contents.items():
-            stack.enter_context(atomic(path)).write_bytes(content)

@@ -81,7 +81,7 @@ def task(
     files = find_labels(labels, declared)
     check_folder(target, overwrite=overwrite, inputs=[opened.root, *files])
     table = read_class_table(parsing.path(classes)) if classes else None
-    area = None if test_area is None else _area(test_area)
+    area = None if test_area is None else Area.parse(test_area, "--test-area")
     usable, days = _in_period(opened, parsing.period(dates))
     ground, owners = Ground.of(opened.catalog, opened.cells)
     with reading(_LABEL_CACHE_BYTES):
@@ -142,13 +142,6 @@ def _check_numbers(least: float, most: float, **options: float | None) -> None:
         if value is not None and not (least <= value <= most and math.isfinite(value)):
             allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
             raise LandgaugeError(f"--{name.replace('_', '-')} is {value}. Give a number {allowed}.")
-
-
-def _area(value: parsing.SomePath | Sequence[float]) -> Area:
-    try:
-        return Area.parse(value)
-    except LandgaugeError as error:
-        raise LandgaugeError(str(error).replace("--aoi", "--test-area")) from error
 
 
 def _in_period(archive: Archive, period: parsing.Period | None) -> tuple[np.ndarray, set[Any]]:

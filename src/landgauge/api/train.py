@@ -123,8 +123,7 @@ def train(
         pairs, notes = open_pairs(given, ("train", "val"))
         inputs = files_of(pairs)
         inputs += [parsing.path(path) for path in (weights, wavelengths, from_, encoder) if path]
-        inputs += parsing.path(open_canopy).rglob("*") if open_canopy else ()
-        check_output(options.output, overwrite=overwrite, inputs=inputs)
+        check_output(options.output, overwrite=overwrite, inputs=inputs, data_sets=parsing.paths(open_canopy or ()))
 
         from landgauge.training import team
         from landgauge.training.calculator import train_calculator
@@ -161,7 +160,7 @@ def _train_on_task(given: dict[str, Any], options: Options) -> dict[str, Any]:
 
     task = Task(given["task"], given["archive"])
     inputs = [Path(path) for path in (options.encoder, options.weights) if path]
-    check_output(options.output, overwrite=options.overwrite, inputs=[*inputs, *task.folder.glob("*.parquet")])
+    check_output(options.output, overwrite=options.overwrite, inputs=inputs, data_sets=[task.folder, task.archive.root])
 
     from landgauge.training import team
     from landgauge.training.finetuning import fine_tune

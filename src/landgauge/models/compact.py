@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 NAME = "compact"
+# Saved models rely on these sizes. Another size is another backbone, with its own name.
 STEM, WIDTHS, REDUCTIONS = 16, (32, 64, 96), (4, 8, 16)
 _RESIDUAL_GAIN = 0.2  # at the start, so that each block begins near the identity
 

@@ -23,7 +23,7 @@ from landgauge.training.pairs import Pair, Tile
 from landgauge.vector.features import in_pixels, read_features, reproject
 
 TILES, _FORESTS = "geometries.geojson", "forest_mask.parquet"
-_BANDS = ("red", "green", "blue", "nir")
+_BANDS = ("red", "green", "blue", "nir")  # as the mosaics store them
 _HIGH_VEGETATION = 5
 
 

@@ -11,8 +11,8 @@ from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import Decoder
 from landgauge.models.encoders.registry import encoder_names
+from landgauge.training.recipes import RECIPES
 
-PRESETS = ("default", "paper")
 _AMOUNTS = ("minutes", "steps", "epochs", "learning_rate", "batch_size")
 
 
@@ -56,8 +56,8 @@ class Options:
         values |= {name: parsing.path(values[name]) for name in ("output", "encoder") if name in values}
         values |= {"weights": parsing.path(values["weights"]).as_posix()} if "weights" in values else {}
         options = cls(**values | {"preset": given["preset"].lower()})
-        if options.preset not in PRESETS:
-            raise LandgaugeError(f"--preset is {given['preset']!r}. Choose from {', '.join(PRESETS)}.")
+        if options.preset not in RECIPES:
+            raise LandgaugeError(f"--preset is {given['preset']!r}. Choose from {', '.join(RECIPES)}.")
         for name in _AMOUNTS:
             if not 0 < values.get(name, 1) < math.inf:
                 raise LandgaugeError(f"--{name.replace('_', '-')} is {values[name]}. Give a number above 0.")

@@ -24,17 +24,17 @@ class Area:
     """None for a box given in the scene's own coordinates."""
 
     @classmethod
-    def parse(cls, value: parsing.SomePath | Sequence[float]) -> "Area":
+    def parse(cls, value: parsing.SomePath | Sequence[float], option: str = "--aoi") -> "Area":
         """A file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789+-.,; ")):
             found = read_polygons(str(value))
             return cls(str(value), found.shapes, found.crs)
-        box = parsing.numbers(value.replace(" ", ",") if isinstance(value, str) else value, "--aoi")
+        box = parsing.numbers(value.replace(" ", ",") if isinstance(value, str) else value, option)
         in_degrees = len(box) == 4 and max(map(abs, box[::2])) <= 180 and max(map(abs, box[1::2])) <= 90
         if in_degrees and box[0] > box[2]:
             box[2] += 360  # across the antimeridian
         if len(box) != 4 or box[0] >= box[2] or box[1] >= box[3]:
-            raise LandgaugeError(f"--aoi is {value!r}. Give a vector file, or a box as west,south,east,north.")
+            raise LandgaugeError(f"{option} is {value!r}. Give a vector file, or a box as west,south,east,north.")
         return cls(f"the box {value}", np.array([shapely.box(*box)]), LONLAT if in_degrees else None)
 
     def on(self, grid: Grid) -> "Outline | None":
