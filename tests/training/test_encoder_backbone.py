@@ -80,10 +80,32 @@ def test_a_temporal_encoder_finds_what_a_composite_of_four_bands_cannot(land, tm
     scores = landgauge.evaluate(model, image=land / "scenes", height=land / "east.tif", **told)
     assert scores["metrics"]["height"]["mae"] < 0.6 * scores["baseline"]["height"]["mae"]
     assert 0.4 * scores["pixels"] < scores["pretraining_pixels"] <= scores["pixels"]
-    landgauge.map(land / "scenes/2020-04-01.tif", tmp_path / "map.tif", model=model, **told)
+    notes = landgauge.map(land / "scenes/2020-04-01.tif", tmp_path / "map.tif", model=model, **told)["notes"]
+    assert any("learned from 3 dates" in note for note in notes)
     assert all(np.isfinite(read(tmp_path / "map.tif")[name]).all() for name in EIGHT)
     with pytest.raises(LandgaugeError, match="has no such band"):
         landgauge.map(write_scene(tmp_path / "2020-04-01.tif"), tmp_path / "other.tif", model=model)
+
+
+@pytest.mark.parametrize("image", ["scenes", "scenes/2020-04-01.tif"])
+def test_a_band_that_only_the_encoder_reads_cannot_be_missing_or_rescaled_in_silence(land, tmp_path, image):
+    told, model = {"wavelengths": land / "nanometres.txt"}, tmp_path / "m.safetensors"
+    given = {"image": land / image, "height": land / "west.tif", "backbone": "conv", "output": model, **told}
+    with pytest.raises(LandgaugeError, match="--frames is 0"):
+        landgauge.train(**given, frames=0)
+    landgauge.train(**given, steps=1, batch_size=2)
+    values = flat(500, 800, 1000, 4000, 2500, 1000, shape=(32, 32))
+    values[4, :10] = 0
+    landgauge.map(
+        write_scene(tmp_path / "2020-04-01.tif", values, names=None), tmp_path / "map.tif", model=model, **told
+    )
+    bands = read(tmp_path / "map.tif")
+    assert np.array_equal(np.isnan(bands["carbon"]), values[4] == 0) and np.isfinite(bands["ndvi"]).all()
+    values[4] = 1
+    with pytest.raises(LandgaugeError, match=r"typical values of 0\.0001"):
+        landgauge.map(
+            write_scene(tmp_path / "2020-04-02.tif", values, names=None), tmp_path / "b.tif", model=model, **told
+        )
 
 
 def test_a_frozen_transformer_keeps_its_pretrained_weights(land, tmp_path):

@@ -94,6 +94,13 @@ def test_points_in_one_pixel_are_averaged_after_the_allometry(scene, tmp_path, t
     assert kind.is_of_pixels(10)
 
 
+def test_a_table_of_shots_is_filtered_by_its_flags_and_dates(scene, tmp_path):
+    faults = ["1,0,0.99,2020-01-31", "0,0,0.99,2020", "1,9,0.99,2020", "1,0,0.5,2020", "1,0,0.99,31/01/2011"]
+    rows = [f"{500_005 + 30 * at},4999975,7,{fault}" for at, fault in enumerate(faults)]
+    (tmp_path / "a.csv").write_text("\n".join(["x,y,rh98,quality_flag,degrade_flag,sensitivity,Date", *rows]))
+    assert labels(laid(scene, tmp_path / "a.csv", radius_m=1)[0]["height"]) == {(2, 0): 7}
+
+
 def test_polygons_in_another_crs_are_their_own_footprints(scene, tmp_path):
     shapes = [shapely.transform(square(3, 4, 2, 1), TO_LONLAT.transform, interleaved=False)]
     layers, kind, _ = laid(scene, write_shapes(tmp_path / "a.gpkg", shapes, "EPSG:4326", {"height_ft": [100.0]}))
@@ -130,6 +137,7 @@ def test_no_footprint_labels_both_sides_of_the_split(scene):
     [
         ("a.csv", "x,y,elevation\n500015,4999975,10\n", "--height-field"),
         ("a.csv", "x,y,height\n500015,4999975,812\n", "cannot be canopy heights"),
+        ("a.csv", "x,y,height\n" + "500015,4999975,8\n" * 30 + "500015,4999975,999", "line 32"),
         ("a.csv", "x,y,height,h\n500015,4999975,8,9\n", "could each be the height"),
         ("a.csv", "lon,lat,height\n10,10,8\n", "no points on the imagery"),
         ("a.csv", "x,y,height\n500015,4999975,\n", "0 usable heights"),
@@ -147,12 +155,15 @@ def test_a_model_learns_from_points_and_says_so(site, train_tiny, tmp_path):
     rows, cols = np.nonzero((np.random.default_rng(0).random(heights.shape) < 0.02) & (heights >= 0))
     table = np.column_stack([*grid.coordinates(cols + 0.5, rows + 0.5), heights[rows, cols]])
     np.savetxt(points := tmp_path / "points.csv", table, "%.2f", ",", header="x,y,height_m", comments="")
-    train_tiny(model := tmp_path / "m.safetensors", height=points, steps=60, backbone="compact")
+    train_tiny(model := tmp_path / "m.safetensors", height=points, steps=100, learning_rate=5e-3)
     assert read_description(model).heights == HeightKind(source="points")
     scores = landgauge.evaluate(model, image=site / "scene.tif", height=site / "east.tif")
     assert scores["metrics"]["height"]["mae"] < 0.7 * scores["baseline"]["height"]["mae"]
     wide = landgauge.evaluate(model, image=site / "scene.tif", height=points, radius=50)
     assert any("their difference" in note for note in wide["notes"])
+    (few := tmp_path / "few.csv").write_text("\n".join(points.read_text().split()[:50]))
+    with pytest.raises(LandgaugeError, match="49 usable heights"):
+        train_tiny(tmp_path / "n.safetensors", height=few)
     with pytest.raises(LandgaugeError, match="different kinds"):
         train_tiny(tmp_path / "n.safetensors", height=[points, site / "west.tif"])
     with pytest.raises(LandgaugeError, match="one of the inputs"):

@@ -14,7 +14,7 @@ from landgauge.raster.file import RasterFile, reading, require_georeferencing
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.training.metrics import HEIGHT_CLASSES_M
 from landgauge.training.pairs import raster_paths
-from landgauge.training.target_raster import SomeTargets
+from landgauge.training.target_raster import SomeTargets, TargetRaster
 
 _CACHE_BYTES = 128 << 20
 _OF_A_CLASS = ("mae", "nmae", "rmse", "bias")
@@ -66,6 +66,9 @@ def evaluate(
         require_pairs_fit(pairs, description, path)
         if target and (name := pairs[0].measured[0]) not in description.learned:
             raise LandgaugeError(f"{path} has not learned {name}. Add it with `train --from --target`.")
+        for raster in (pair.heights for pair in pairs if isinstance(pair.heights, TargetRaster)):
+            if raster.unit and (learned_in := description.unit_of(raster.name)) not in ("", raster.unit):
+                raise LandgaugeError(f"{raster} is in {raster.unit}, and {path} learned {learned_in}. Convert it.")
         masks = [RasterFile(file) for file in raster_paths(mask or ())]
         for file in masks:
             require_georeferencing(file.grid, file)

@@ -199,6 +199,7 @@ def _model_source(
     notes: list[str],
 ) -> Source:
     from landgauge.mapping.fit import require_fit
+    from landgauge.mapping.frames import has_other_dates
     from landgauge.models.description import read_description
 
     description = read_description(path)
@@ -207,6 +208,11 @@ def _model_source(
         raise LandgaugeError(
             f"{path} learned biomass and carbon with fixed coefficients, so they cannot be changed now. "
             "Pass them to `train`, or use a model trained without --preset paper."
+        )
+    if has_other_dates(imagery, description):
+        notes.append(
+            f"The model learned from {len(description.inputs.dates)} dates and was given another number, so its "
+            "intervals are wider. Dates like its own are safest."
         )
     if not description.heights.is_of_pixels(description.inputs.pixel_size_m):
         notes.append(f"Height here is the model's own kind, {description.heights}, and biomass follows from that.")

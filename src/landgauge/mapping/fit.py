@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from landgauge.errors import LandgaugeError
-from landgauge.mapping.frames import require_frames
+from landgauge.mapping.frames import require_frames, require_magnitudes
 from landgauge.models.description import Description
 from landgauge.raster.grid import Grid
 from landgauge.sensors.composite import Imagery, scenes_of
@@ -38,6 +38,8 @@ def require_fit(imagery: Imagery, description: Description, model: object) -> No
                 f"{scene} has typical values of {typical:.4g}, but the model {model} was trained on values near "
                 f"{expected:.4g}. Use imagery with the same bit depth and --scale, or train a model on this kind."
             )
+    if description.architecture.encoding:
+        require_magnitudes(imagery, description.architecture.encoding.sensing, model)
     size = imagery.grid.pixel_side_m
     if not 1 / _MOST_FINER <= size / inputs.pixel_size_m <= _MOST_COARSER:
         raise LandgaugeError(

@@ -7,13 +7,17 @@ import numpy as np
 
 from landgauge.archive.catalog import EPOCH
 from landgauge.archive.description import ArchiveBand, ArchiveDescription
+from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
-from landgauge.models.description import Encoding
+from landgauge.models.description import Description, Encoding
 from landgauge.models.records import Sensing
 from landgauge.raster.grid import Grid
 from landgauge.raster.resample import resample
 from landgauge.sensors.composite import Composite, Imagery, median, read_clear, scenes_of, solar_day
+from landgauge.sensors.sampling import typical_value
 from landgauge.sensors.scene import Scene
+
+_TRIED_BANDS, _MOST_RATIO = 12, 200  # water is that much darker than land in the short-wave infrared
 
 
 def require_frames(imagery: Imagery, encoding: Encoding, model: object) -> None:
@@ -23,6 +27,26 @@ def require_frames(imagery: Imagery, encoding: Encoding, model: object) -> None:
             raise LandgaugeError(
                 f"{scene} has no date, which a temporal model needs. Put it in the name, as YYYY-MM-DD."
             )
+
+
+def require_magnitudes(imagery: Imagery, sensing: Sensing, model: object) -> None:
+    """Bands are calibrated in groups, such as a detector's, so a spread of them is tried."""
+    for scene in scenes_of(imagery):
+        for at in evenly_spaced(len(sensing.bands), _TRIED_BANDS):
+            name, mean = sensing.bands[at].name, sensing.mean[at]
+            typical = typical_value(scene, [name]) if mean > sensing.deviation[at] else None
+            if typical is not None and not 1 / _MOST_RATIO <= abs(typical) / mean <= _MOST_RATIO:
+                raise LandgaugeError(
+                    f"{scene} has typical values of {typical:.4g} in {name}, but the model {model} was trained on "
+                    f"values near {mean:.4g}. Give every band the --scale that it had in training."
+                )
+
+
+def has_other_dates(imagery: Imagery, description: Description) -> bool:
+    """Whether a temporal model is given another number of dates than it learned from."""
+    encoding = description.architecture.encoding
+    usual = (encoding.frames, len(description.inputs.dates)) if encoding and encoding.temporal else None
+    return usual is not None and len(scenes_by_day(imagery)) not in usual
 
 
 def require_bands(scene: Scene, sensing: Sensing, holder: str) -> None:
@@ -42,7 +66,7 @@ def scenes_by_day(imagery: Imagery) -> dict[int, list[Scene]]:
 
 
 def with_frames(broad: np.ndarray, imagery: Imagery, encoding: Encoding | None, grid: Grid) -> np.ndarray:
-    """The network's whole input on a grid, given the broad bands there.
+    """The network's whole input on a grid, given the broad bands there. A pixel with no whole frame has nothing.
 
     Dates are dealt, in order, into as many runs as there are frames. A pixel takes the first clear date of each.
     """
@@ -50,7 +74,8 @@ def with_frames(broad: np.ndarray, imagery: Imagery, encoding: Encoding | None, 
         return broad
     names = [band.name for band in encoding.sensing.bands]
     if not encoding.temporal:
-        return np.concatenate([broad, resample(partial(imagery.read_window, names), len(names), imagery.grid, grid)])
+        bands = resample(partial(imagery.read_window, names), len(names), imagery.grid, grid)
+        return np.where(np.isnan(bands).any(axis=0), np.nan, np.concatenate([broad, bands]))
     layers = np.full((len(broad) + encoding.layers, *grid.shape), np.nan, np.float32)
     layers[: len(broad)] = broad
     frames = layers[len(broad) : -encoding.frames].reshape(encoding.frames, len(names), *grid.shape)
@@ -64,4 +89,5 @@ def with_frames(broad: np.ndarray, imagery: Imagery, encoding: Encoding | None, 
                 wanted &= ~np.isnan(values[0])
                 np.copyto(frame, values, where=wanted)
                 days[wanted] = day
+    np.copyto(layers, np.nan, where=np.isnan(layers[-encoding.frames :]).all(axis=0))
     return layers

@@ -21,6 +21,10 @@ class HeightRaster:
     """One band of heights above the ground. It counts what it reads, so that `verify` can judge the unit."""
 
     def __init__(self, path: Path, unit: str | None = None, date: dt.date | None = None) -> None:
+        if path.suffix.lower() in (".csv", ".xlsx", ".h5", ".zip", ".shp", ".geojson"):
+            raise LandgaugeError(
+                f"{path} is not a raster. To map from points, first `landgauge train` a model on them."
+            )
         self.file = RasterFile(path)
         header = self.file.header
         require_georeferencing(header.grid, path)

@@ -11,8 +11,8 @@ import torch
 
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.fit import grid_at
-from landgauge.mapping.frames import with_frames
-from landgauge.mapping.novelty import remoteness, remoteness_of_dates, unfamiliar
+from landgauge.mapping.frames import has_other_dates, with_frames
+from landgauge.mapping.novelty import OTHER_DATE_REMOTENESS, remoteness, remoteness_of_dates, unfamiliar
 from landgauge.models.acceleration import accelerate
 from landgauge.models.description import BANDS, Description, checksum
 from landgauge.models.hardware import choose_device, choose_precision
@@ -55,7 +55,10 @@ class Predictor:
 
     def for_imagery(self, imagery: Imagery) -> "Predictor":
         dates = [scene.date for scene in scenes_of(imagery)]
-        return replace(self, least_remoteness=remoteness_of_dates(dates, self.description.inputs.dates))
+        least = remoteness_of_dates(dates, self.description.inputs.dates)
+        return replace(
+            self, least_remoteness=OTHER_DATE_REMOTENESS if has_other_dates(imagery, self.description) else least
+        )
 
     @property
     def variables(self) -> list[str]:
@@ -73,7 +76,8 @@ class Predictor:
     def predict(self, read: Reader, grid: Grid, window: Window) -> dict[str, np.ndarray]:
         """What the network says, and how familiar the imagery is to it.
 
-        `grid` has the model's pixel size. Missing pixels get values too, which the caller discards.
+        `grid` has the model's pixel size. Missing pixels get values too, which the caller discards,
+        unless only an encoder's bands may show that they are missing.
         """
         context = self.context(window)
         image = read_mirrored(read, grid, context)
@@ -87,6 +91,9 @@ class Predictor:
         if self.description.uncertainty:
             layers["unfamiliar"] = unfamiliar(image[: len(BANDS)], context, window, self.description)
             layers["remoteness"] = remoteness(grid, window, self.description, self.least_remoteness)
+        if self.description.architecture.encoding:
+            missing = np.isnan(window.view(image[0], context))
+            layers = {name: np.where(missing, np.nan, layer) for name, layer in layers.items()}
         return layers
 
     def finish(self, layers: dict[str, np.ndarray], grid: Grid) -> dict[str, np.ndarray]:

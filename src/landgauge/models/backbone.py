@@ -14,6 +14,7 @@ from torch import nn
 from landgauge.errors import LandgaugeError
 from landgauge.models import compact
 from landgauge.models.description import BANDS
+from landgauge.models.encoders.registry import encoder_names
 
 _PROBE_LENGTH = 2048
 
@@ -110,5 +111,5 @@ def _require_known(name: str) -> None:
     import timm
 
     if not timm.is_model(name):
-        close = difflib.get_close_matches(name.split(".")[0], timm.list_models())
+        close = difflib.get_close_matches(name.split(".")[0], [*timm.list_models(), *encoder_names(), compact.NAME])
         raise LandgaugeError(f"timm has no backbone called {name!r}. Try {', '.join(close) or 'resnet18'}.")

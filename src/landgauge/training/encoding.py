@@ -78,7 +78,8 @@ def plan_encoder(recipe: Recipe, options: Options, cells: Sequence[Cell], split:
     dates = max(len(scenes_by_day(stack)) for stack in stacks)
     is_temporal = bool(options.temporal or options.frames or dates > 1)
     frames = min(dates, _USUAL_FRAMES) if options.frames is None else options.frames
-    if not 1 <= frames <= (most := max(min(_MOST_FRAMES, _MOST_LAYERS // len(sensing.bands)), 1)):
+    most = max(min(_MOST_FRAMES, _MOST_LAYERS // len(sensing.bands)), 1)
+    if not 1 <= frames <= most:
         raise LandgaugeError(f"--frames is {frames}. With {len(sensing.bands)} bands, give 1 to {most}.")
     spec = encoder_for(sensing, source, options)
     temporal = fusion_from(source, options) if is_temporal else None

@@ -21,6 +21,7 @@ from landgauge.training.pairs import Pair
 CELL = 256
 _MOST_SURVEYED_PIXELS = 1 << 21
 _LEAST_SURVEYED_PER_CELL = 4
+_FEWEST_POINTS = 100
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,12 @@ def footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, Window]:
 
 def survey(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) -> Survey:
     """Read every pair once, which also finds damaged files and wrong units before any training."""
+    scattered = [len(pair.heights.shapes) for pair in pairs if isinstance(pair.heights, Footprints)]
+    if scattered and sum(scattered) < _FEWEST_POINTS:
+        raise LandgaugeError(
+            f"{pairs[0].heights} has {sum(scattered)} usable heights on the imagery, too few to both train a model and "
+            f"measure its errors. Give {_FEWEST_POINTS} or more."
+        )
     cells = []
     for pair in pairs:
         grid, shared = footprint(pair, pixel_size_m)

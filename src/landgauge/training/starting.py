@@ -29,9 +29,10 @@ def fusion_from(source: EncoderDescription | TaskModelDescription | None, option
     stage_two = source.temporal if isinstance(source, EncoderDescription) else None
     name = options.temporal or ("pretrained" if stage_two else "max" if options.paper else DEFAULT_FUSION)
     if name == "pretrained" and not stage_two:
+        given = f", and {options.encoder} is not one" if options.encoder else ""
         raise LandgaugeError(
-            f"--temporal pretrained needs an --encoder from `pretrain --stage temporal`, and "
-            f"{options.encoder or 'none'} is not one. Run that stage, or choose max, attention or random."
+            f"--temporal pretrained needs an --encoder from `pretrain --stage temporal`{given}. "
+            "Run that stage, or choose max, attention or random."
         )
     # A randomly started module is only a fair comparison if it is the same module.
     alike = stage_two if stage_two and name in ("pretrained", "random") else fusion_for(options)

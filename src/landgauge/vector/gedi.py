@@ -21,6 +21,7 @@ RADIUS_M = 12.5
 SUFFIXES = (".h5", ".hdf5")
 _BLOCK = 1 << 18  # shots read at once
 _LEAST_SENSITIVITY = 0.95
+INSENSITIVE = f"sensitivity outside {_LEAST_SENSITIVITY} to 1"
 _EPOCH = np.datetime64("2018-01-01")
 _SHOT = np.dtype([("number", "u8"), ("lon", "f8"), ("lat", "f8"), ("value", "f8"), ("day", "M8[D]"), ("fault", "O")])
 
@@ -84,6 +85,10 @@ def read_shots(source: object, granules: list[Granule], product: Product, extent
     return shots
 
 
+def is_sensitive(sensitivity: np.ndarray) -> np.ndarray:
+    return (sensitivity >= _LEAST_SENSITIVITY) & (sensitivity <= 1)
+
+
 def _holding(product: Product, granule: Granule, beams: list[Any]) -> list[Any]:
     if found := [beam for beam in beams if product.dataset in beam]:
         return found
@@ -115,7 +120,7 @@ def _block(granule: Granule, beam: Any, block: slice, product: Product, extent: 
         "degraded pointing or position": read("degrade_include_flag") != 1
         if has_only_summary
         else read("degrade_flag") != 0,
-        f"sensitivity outside {_LEAST_SENSITIVITY} to 1": ~((sensitivity >= _LEAST_SENSITIVITY) & (sensitivity <= 1)),
+        INSENSITIVE: ~is_sensitive(sensitivity),
         f"no {product.holds}": ~(np.isfinite(values) & (values >= 0)),
     }
     for name in ("l2_quality_flag", "l2a_quality_flag_rel3"):

@@ -32,7 +32,7 @@ _NAMES = ("plot(id|name|no|nr|number|code)?|idplot", "shotnumber", "id", "name",
 
 def coordinate_columns(headings: list[str], *axes: str) -> list[list[int]]:
     """The candidates for each axis, or nothing unless every axis has one."""
-    columns = [_matching(headings, rf"{_BEFORE}({_AXES[axis]}){_AFTER}{{0,3}}") for axis in axes]
+    columns = [matching(headings, rf"{_BEFORE}({_AXES[axis]}){_AFTER}{{0,3}}") for axis in axes]
     return columns if all(columns) else []
 
 
@@ -48,7 +48,7 @@ def only(table: Table, columns: list[int], meaning: str, remedy: str = "Rename o
 
 
 def name_column(table: Table) -> int | None:
-    return next((column for pattern in _NAMES for column in _matching(table.headings, pattern)), None)
+    return next((column for pattern in _NAMES for column in matching(table.headings, pattern)), None)
 
 
 def biomass_column(table: Table, field: str | None) -> tuple[int, float | None]:
@@ -71,9 +71,9 @@ def biomass_column(table: Table, field: str | None) -> tuple[int, float | None]:
 def height_column(table: Table, field: str | None) -> tuple[int, str | None]:
     """The column, and the unit that its heading ends in."""
     units = "|".join(LENGTHS_M)
-    columns = _named(table, field) if field else _matching(table.headings, rf"({_HEIGHT})(in)?({units})?")
+    columns = _named(table, field) if field else matching(table.headings, rf"({_HEIGHT})(in)?({units})?")
     if not field and len(columns) > 1:  # a table of GEDI shots has many
-        columns = _matching(table.headings, "rh0?98m?") or columns
+        columns = matching(table.headings, "rh0?98m?") or columns
     if not columns:
         raise _no_column(table, field, "heights, such as height_m", "canopy heights with --height-field")
     column = only(table, columns, "the height", "Choose one with --height-field")
@@ -88,7 +88,7 @@ def size_column(table: Table) -> tuple[int, float, bool] | None:
     sizes = (("radius|rayon", _METRES, 1.0), ("(?<=plot)diameter", _METRES, 0.5), ("area|size", _HECTARES, 1e4))
     for name, units, scale in sizes:
         start = rf"(plot)?({name})(in)?"
-        columns = _matching(table.headings, start + r"\w{0,8}")
+        columns = matching(table.headings, start + r"\w{0,8}")
         columns = [column for column in columns if any(re.match(r"\W*\d", row.text(column)) for row in table.rows)]
         factors = {
             column: factor
@@ -128,7 +128,7 @@ def _biomass_factor(table: Table, column: int, heading: str) -> float | None:
 
 def _named(table: Table, field: str) -> list[int]:
     columns = [column for column, heading in enumerate(table.headings) if heading == field]
-    return columns or _matching(table.headings, re.escape(words(field).replace(" ", "")))
+    return columns or matching(table.headings, re.escape(words(field).replace(" ", "")))
 
 
 def _no_column(table: Table, field: str | None, example: str, remedy: str) -> LandgaugeError:
@@ -143,5 +143,5 @@ def _factor(units: dict[str, float], unit: str) -> float:
     return next((factor for pattern, factor in units.items() if re.fullmatch(pattern, unit)), 0.0)
 
 
-def _matching(headings: list[str], pattern: str) -> list[int]:
+def matching(headings: list[str], pattern: str) -> list[int]:
     return [column for column, each in enumerate(headings) if re.fullmatch(pattern, words(each).replace(" ", ""))]

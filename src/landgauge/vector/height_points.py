@@ -4,6 +4,7 @@ import datetime as dt
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ SUFFIXES = (
     *(".csv", ".tsv", ".tab", ".txt", ".psv", *tables.WORKBOOK_SUFFIXES, *gedi.SUFFIXES),
     *(".zip", ".shp", ".gpkg", ".geojson", ".json", ".kml", ".kmz", ".fgb", ".gml"),
 )
+_MOST_SLIPS = 0.05  # with more impossible heights than this, the unit is the likelier fault
 _RELATIVE_HEIGHT = re.compile(r"rh[ _]?(\d{1,3})(?!\d)", re.I)
 
 
@@ -97,7 +99,10 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
     placed = read_placed(source, extent, options.crs, lambda table: headings.height_column(table, options.field)[0])
     column, own_unit = headings.height_column(placed.table, options.field)
     heading, unit = placed.table.headings[column], own_unit or options.unit or "m"
-    heights, counts = screened(numbers(placed.table, column) * (metres_in(unit) or 1))
+    heights, counts = screened(stated := numbers(placed.table, column) * (metres_in(unit) or 1))
+    if 0 < counts[1] <= _MOST_SLIPS * counts[0]:
+        row = placed.table.rows[(np.isnan(heights) & ~np.isnan(stated)).argmax()]
+        raise placed.table.error(row, column, f"which is no canopy's height in {unit}. Correct it, or leave it empty")
     require_canopy(counts, f"{heading} in {source}", unit, "correct its heading" if own_unit else "pass --height-unit")
     if own_unit and options.unit and metres_in(own_unit) != metres_in(options.unit):
         placed.notes.extend(ignored({"--height-unit": options.unit}))
@@ -112,6 +117,7 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
         placed.notes.append(f"{source} gives no radius, so each point stands for {footprint}; see --radius.")
     radii = np.where(is_point, radii, 0.0)
     checks = placed.faults(extent) | {"no height": np.isnan(heights), "no radius": np.isnan(radii)}
+    checks |= _gedi_faults(placed.table) if relative else {}
     faults = np.select(list(checks.values()), list(checks), "")
     kept = faults == ""
     return HeightPoints(
@@ -121,11 +127,37 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
         placed.crs,
         radii[kept],
         heights[kept],
-        np.full(kept.sum(), "NaT", "M8[D]"),
+        _days(placed.table)[kept],
         "points",
         f"rh{int(relative[1])}" if relative else "height",
         [_tally(source, faults), *placed.notes],
     )
+
+
+def _gedi_faults(table: tables.Table) -> dict[str, np.ndarray]:
+    """A table of shots is filtered as a granule is, by those of the columns that it has."""
+    tests = {
+        "quality flag is not 1": ("(l2a?)?qualityflag(rel3)?", lambda flags: flags == 1),
+        "degraded pointing or position": ("degradeflag", lambda flags: flags == 0),
+        gedi.INSENSITIVE: ("sensitivity", gedi.is_sensitive),
+    }
+    return {
+        fault: ~passes(numbers(table, column))
+        for fault, (pattern, passes) in tests.items()
+        for column in headings.matching(table.headings, pattern)[:1]
+    }
+
+
+def _days(table: tables.Table) -> np.ndarray:
+    """Only the year of a date that does not start with it, as days and months come in either order."""
+    days = np.full(len(table.rows), "NaT", "M8[D]")
+    for column in headings.matching(table.headings, "(survey|acquisition|measurement)?(date|year|datetime)")[:1]:
+        for at, row in enumerate(table.rows):
+            if year := re.search(r"(?<!\d)(19|20)\d\d", row.text(column)):
+                days[at] = f"{year[0]}-07-02"
+                with suppress(ValueError):
+                    days[at] = dt.date.fromisoformat(row.text(column)[:10].replace("/", "-"))
+    return days
 
 
 def _tally(source: str, faults: np.ndarray) -> str:

@@ -63,7 +63,7 @@ class EncoderSpec(Record):
         if self.wavelengths_nm is None:
             raise LandgaugeError(
                 f"{self.name} tells bands apart by wavelength, and these {self.bands} bands have none. "
-                "Ingest the scenes with --wavelengths, or choose spectralvit, which needs only their order."
+                "Pass --wavelengths to `ingest` or `train`, or choose spectralvit, which needs only their order."
             )
         if not all(100 <= wavelength < float("inf") for wavelength in self.wavelengths_nm):
             raise LandgaugeError(
