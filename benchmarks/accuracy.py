@@ -21,6 +21,8 @@ for model in models:
         scores = ", ".join(f"{name} {value:.3f}" for name, value in result["metrics"]["height"].items())
         print(f"{Path(model).name}, {label} ({result['pixels']} pixels): {scores};", end=" ")
         print(f"training median's MAE {result['baseline']['height']['mae']:.3f}")
+        for row in result["height_classes"] if not mask else ():
+            print(f"  {row['from_m']}-{row['to_m']} m ({row['pixels']}): MAE {row['mae']:.2f}, bias {row['bias']:+.2f}")
 
 images = sorted(pairs["image"].glob("*.tif"))
 figure = Figure(figsize=(15, 4.6 * len(images)), layout="constrained")

@@ -1,6 +1,8 @@
-"""`map --model`: speed beside the Open-Canopy way, and memory at two sizes.
+"""`map --model`: memory at two sizes, and speed beside a U-Net run our way and the Open-Canopy way.
 
-python -m benchmarks.model_map MODEL TEXTURE_SCENE
+python -m benchmarks.model_map MODEL UNET TEXTURE_SCENE
+
+UNET is from `train --baseline unet`. How long it trained does not change its speed.
 """
 
 import sys
@@ -9,7 +11,7 @@ from pathlib import Path
 from benchmarks.measure import LANDGAUGE, WORK, in_python, median_cost, show
 from benchmarks.scenes import repeated
 
-model, texture = sys.argv[1], Path(sys.argv[2])
+model, unet, texture = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 output = WORK / "model-map.tif"
 for side in (2000, 6500):
     scene = repeated(texture, side)
@@ -17,6 +19,9 @@ for side in (2000, 6500):
     show(f"landgauge map --model, {side} pixels square", ours)
     call = in_python(f"map({str(scene)!r}, {str(output)!r}, model={model!r})")
     show("  landgauge.map()", median_cost(call, output=output, repeats=1), ours)
-    theirs = [sys.executable, "-m", "benchmarks.open_canopy_way", model, scene, output]
-    show("  the Open-Canopy way", median_cost(theirs, output=output, repeats=1), ours)
+for label, command in {
+    "  the U-Net in our windows": [*LANDGAUGE, "map", scene, "--model", unet, "-o", output],
+    "  the U-Net the Open-Canopy way": [sys.executable, "-m", "benchmarks.open_canopy_way", unet, scene, output],
+}.items():
+    show(label, median_cost(command, output=output, repeats=1), ours)
 output.unlink()

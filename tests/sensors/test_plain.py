@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import rasterio
 from affine import Affine
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -67,6 +68,12 @@ def test_options_describe_a_bare_raster(tmp_path):
         scene = open_scene(path, **naming, scale=0.0001, offset="-0.1", date="2022-04-13")
         assert_allclose(scene.read("red,nir")[:, 0, 0], [0.05, 0.4], rtol=1e-6)
         assert (scene.unit, scene.date) == (Unit.REFLECTANCE, dt.date(2022, 4, 13))
+
+
+def test_a_wavelength_after_a_control_character(tmp_path):
+    with rasterio.open(path := write_raster(tmp_path / "a.tif", 1500), "r+") as file:
+        file.update_tags(1, wavelength="\x1d0.66")
+    assert open_scene(path).bands[0].wavelength_nm == 660
 
 
 def test_bands_corrects_a_vendors_order(tmp_path):

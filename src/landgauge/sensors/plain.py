@@ -87,7 +87,7 @@ def _width_nm(layer: BandHeader) -> float | None:
 
 def _tagged(layer: BandHeader, key: str) -> float | None:
     text = next((value for name, value in layer.tags.items() if name.lower() == key), "")
-    found = re.match(r"\s*\d*\.?\d+(e[-+]?\d+)?", text, re.I)
+    found = re.match(r"\d*\.?\d+(e[-+]?\d+)?", text.strip(), re.I)
     return float(found[0]) if found else None
 
 
