@@ -44,7 +44,8 @@ def test_even_growth_needs_ground_known_to_be_stable(measured, report, tmp_path)
     assert total["change_t_low"] < 36 * CARBON_AT_20_M * (1.05**2.58 - 1) < total["change_t_high"]
 
 
-def test_two_images_of_one_forest_show_only_the_felling(site, model, tmp_path, report):
+def test_two_images_of_one_forest_show_only_the_felling(site, train_tiny, tmp_path, report):
+    train_tiny(model := tmp_path / "model.safetensors", steps=150, learning_rate=5e-3)
     numbers = RasterFile(site / "scene.tif").read([1, 2, 3, 4], Window(0, 0, 320, 320))
     heights = RasterFile(site / "west.tif").read([1], Window(0, 0, 320, 192))[0]
     tallest = int(heights.reshape(5, 64, 3, 64).mean(axis=(1, 3)).argmax())
