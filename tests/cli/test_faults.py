@@ -16,7 +16,10 @@ from tests.stored.samples import STORED, add_plots_and_parcels
 
 COMMANDS = {
     "map": ("out.tif", lambda at: {"scenes": at / "scene.tif", "model": at / "height.safetensors"}),
-    "train": ("out.safetensors", lambda at: {"image": at / "scene.tif", "height": at / "heights.tif", "steps": 1}),
+    "train": (
+        "out.safetensors",
+        lambda at: {"image": at / "scene.tif", "height": at / "heights.tif", "steps": 1, "backbone": "compact"},
+    ),
     "pairs": ("out", lambda at: {"image": at / "scene.tif", "height": at / "heights.tif"}),
     "calibrate": ("out.json", lambda at: {"map": at / "map.tif", "plots": at / "plots.csv"}),
     "report": ("out.html", lambda at: {"map": at / "map.tif", "zones": at / "parcels.gpkg"}),

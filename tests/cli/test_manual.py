@@ -56,7 +56,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("page", "given", "budget", "result"),
     [
-        ("carbon", ["scene.tif", "heights.tif"], "--steps 80 --batch-size 2", "report.csv"),
+        ("carbon", ["scene.tif", "heights.tif"], "--steps 80 --batch-size 2 --backbone compact", "report.csv"),
         ("research", ["scenes", "cover_2004.tif"], "--steps 2", "cover.png"),
     ],
 )

@@ -25,6 +25,7 @@ landgauge.train(
     image=folder / "scene.tif",
     height=folder / "heights.tif",
     output=folder / "height.safetensors",
+    backbone="compact",
     steps=120,
     batch_size=2,
 )

@@ -66,6 +66,7 @@ def _demo_heights(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any
         image=files["scene"],
         height=files["training_heights"],
         output=files["model"],
+        backbone="compact",  # it downloads nothing
         steps=steps,
         minutes=_MINUTES,
         overwrite=True,

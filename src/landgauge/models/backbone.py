@@ -25,7 +25,7 @@ class Backbone(nn.Module):
     def __init__(
         self, name: str, stages: Sequence[int] | None, options: Mapping[str, Any], weights: bool | Path = False
     ) -> None:
-        import timm  # takes seconds, and the default backbone does not need it
+        import timm  # takes seconds, and the compact backbone does not need it
 
         super().__init__()
         _require_known(name)

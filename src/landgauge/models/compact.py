@@ -1,4 +1,4 @@
-"""The default backbone and its tokeniser: a small residual network, and a path back down to the finest stage."""
+"""The fastest backbone and its tokeniser: a small residual network, and a path back down to the finest stage."""
 
 from collections.abc import Sequence
 from itertools import pairwise

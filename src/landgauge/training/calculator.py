@@ -39,7 +39,7 @@ from landgauge.training.objective import balanced_weights, quantile_loss
 from landgauge.training.options import Options
 from landgauge.training.origin import Origin
 from landgauge.training.pairs import Pair
-from landgauge.training.recipes import DEFAULT, Recipe
+from landgauge.training.recipes import COMPACT, Recipe
 from landgauge.training.split import split_as_published, split_blocks
 from landgauge.training.targets import nominal_scale
 from landgauge.training.uncertainty import measure_uncertainty
@@ -91,7 +91,7 @@ def train_calculator(
         description = origin.continued(description)
     settings: dict[str, Any] = {
         "recipe": asdict(recipe),
-        "pretrained": weights.name if isinstance(weights, Path) else weights and recipe.backbone != DEFAULT.backbone,
+        "pretrained": weights.name if isinstance(weights, Path) else weights and recipe.backbone != COMPACT.backbone,
         "seed": run.seed,
         **(origin.record() if origin else {}),
         **({"encoder": run.encoder.name, "encoder_sha256": checksum(run.encoder)} if run.encoder else {}),

@@ -8,20 +8,20 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.baseline_table import BASELINES
 from landgauge.models.description import Decoder
 from landgauge.training.options import Options
-from landgauge.training.recipes import DEFAULT, LARGER, PAPER, Recipe
+from landgauge.training.recipes import COMPACT, PAPER, Recipe
 
 _DEEPEST_MLP = 10
 
 
 def chosen_recipe(recipe: Recipe, options: Options) -> Recipe:
     _require_meaningful(options)
-    if options.baseline or options.encoder or (options.backbone or recipe.backbone) != DEFAULT.backbone:
-        recipe = LARGER if recipe is DEFAULT else recipe
-    elif recipe.name != DEFAULT.name or (recipe is DEFAULT and (options.weights or options.freeze)):
-        raise LandgaugeError(
-            f"The {DEFAULT.backbone} backbone starts from random weights, under the default preset. For --weights, "
-            "--freeze or --preset paper, name a --backbone such as resnet18."
-        )
+    if options.backbone == COMPACT.backbone:
+        if options.paper or options.baseline or options.weights or options.freeze:
+            raise LandgaugeError(
+                f"The {COMPACT.backbone} backbone starts from random weights, under the default preset. Leave out "
+                "--weights, --freeze, --baseline and --preset, or choose another --backbone."
+            )
+        recipe = COMPACT
     if options.baseline:
         backbone = BASELINES[options.baseline].backbone
         recipe = replace(

@@ -13,7 +13,7 @@ from landgauge.models.calculator import Calculator
 from landgauge.models.description import Description, checksum
 from landgauge.models.storage import load_model
 from landgauge.raster.blocks import block_ids
-from landgauge.training.recipes import DEFAULT, LARGER, RECIPES, Recipe
+from landgauge.training.recipes import COMPACT, RECIPES, Recipe
 from landgauge.training.target_raster import TargetRaster
 
 
@@ -37,8 +37,7 @@ class Origin:
 
     def recipe(self) -> Recipe:
         used = self.description.training["recipe"]
-        preset = RECIPES[self.description.preset]
-        preset = LARGER if preset is DEFAULT and used["backbone"] != DEFAULT.backbone else preset
+        preset = COMPACT if used["backbone"] == COMPACT.backbone else RECIPES[self.description.preset]
         rate = min(preset.optimisation.learning_rate, used["optimisation"]["learning_rate"])
         recipe = replace(
             preset,

@@ -63,38 +63,31 @@ class Recipe:
 
 DEFAULT = Recipe(
     name="default",
-    backbone="compact",
+    backbone="resnet18.a1_in1k",
     freeze=False,
     coarsest_stage=16,
     token_stride=4,
-    width=32,
-    decoder_width=32,
+    width=64,
+    decoder_width=64,
     attention_radius=2,
     quantiles=QUANTILES,
     optimisation=Optimisation(
-        4e-3,
-        0.1,
-        anneals=True,
-        averages_weights=True,
-        most_epochs=400,
-        default_minutes=10,
-        orthogonalises=True,
-        tolerance=0.05,
+        2e-3, 0.05, anneals=True, averages_weights=True, most_epochs=400, default_minutes=10, tolerance=0.05
     ),
     crop=96,
     batch_size=8,
-    tumbling=0.7,
     jitter=0.05,
 )
 
-LARGER = replace(
+COMPACT = replace(
     DEFAULT,
-    width=64,
-    decoder_width=64,
-    tumbling=0.0,
-    optimisation=replace(DEFAULT.optimisation, learning_rate=2e-3, weight_decay=0.05, orthogonalises=False),
+    backbone="compact",
+    width=32,
+    decoder_width=32,
+    tumbling=0.7,
+    optimisation=replace(DEFAULT.optimisation, learning_rate=4e-3, weight_decay=0.1, orthogonalises=True),
 )
-"""The default preset for any other backbone, which gets too few steps to gain by turns or to repay Muon's cost."""
+"""The default preset for that backbone, which gets enough steps to gain by turns and to repay Muon's cost."""
 
 PAPER = Recipe(
     name="paper",

@@ -22,7 +22,7 @@ from landgauge.training.choices import chosen_recipe
 from landgauge.training.datasets import frames_of
 from landgauge.training.options import Options
 from landgauge.training.plans.plan import HEIGHT_DATA, SWEPT, Plan, Settings, located, require_known, within
-from landgauge.training.recipes import DEFAULT, PAPER, RECIPES
+from landgauge.training.recipes import COMPACT, PAPER, RECIPES
 from landgauge.training.seen import require_unseen_future
 from landgauge.training.starting import encoder_for, load_any_published
 
@@ -176,7 +176,7 @@ def _check_height_model(options: Options, scored: Sequence[str]) -> None:
     for name in scored:
         require_known(name, PAPER.loss_weights, "variable")
     if (
-        options.backbone not in (None, DEFAULT.backbone)
+        options.backbone not in (None, COMPACT.backbone)
         and not options.names_an_encoder
         and not timm.is_model(str(options.backbone))
     ):
