@@ -1,4 +1,7 @@
+import errno
+import shutil
 import zipfile
+from unittest.mock import Mock
 
 import h5py
 import numpy as np
@@ -55,6 +58,25 @@ def test_a_subset_with_only_the_summary_of_degradation(tmp_path):
         for beam in (file["BEAM0101"], file["BEAM1011"]):
             beam["degrade_include_flag"] = np.uint8(beam.pop("degrade_flag")[:] == 0)
     assert read_plots(path, **MAP).names == KEPT
+
+
+def test_version_3_leaves_out_tops_that_are_outliers(tmp_path):
+    path = write_l4a(tmp_path / "a.h5", V3)
+    with h5py.File(path, "a") as file:
+        file["BEAM0101/elev_highestreturn_outlier_flag"] = np.uint8([1, 0, 0, 0, 0])
+        file["BEAM1011/elev_highestreturn_outlier_flag"] = np.zeros(4, "uint8")
+    assert read_plots(path, **MAP).names == KEPT[1:]
+
+
+def test_a_zipped_granule_that_cannot_be_unpacked(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(write_l4a(tmp_path / "a.h5"), "a.h5")
+    monkeypatch.setattr(shutil, "copyfileobj", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(LandgaugeError, match=r"no room to unpack .*a\.h5"):
+        read_plots(str(tmp_path / "a.zip"), **MAP)
+    monkeypatch.setattr(gedi, "MAX_UNPACKED_GIGABYTES", 0)
+    with pytest.raises(LandgaugeError, match=r"a\.h5 is larger than 0 GB"):
+        read_plots(str(tmp_path / "a.zip"), **MAP)
 
 
 def test_zips_and_folders_count_a_shot_once(tmp_path):

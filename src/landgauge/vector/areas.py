@@ -8,17 +8,16 @@ from pyproj import Geod
 from rasterio.crs import CRS
 
 from landgauge.raster.grid import LONLAT, Grid, transform_points
-from landgauge.vector.features import reproject
+from landgauge.vector.features import reproject, subdivided
 
 _ELLIPSOID = Geod(ellps="WGS84")
 _LATTICE_M = 3000  # a pixel's area is linear over this distance, to a part in ten million
 
 
 def shape_areas_ha(shapes: np.ndarray, crs: CRS) -> np.ndarray:
-    outlines = shapely.orient_polygons(shapely.segmentize(reproject(shapes, crs, LONLAT), 0.01))
-    return (
-        np.array([0.0 if shape.is_empty else _ELLIPSOID.geometry_area_perimeter(shape)[0] for shape in outlines]) / 1e4
-    )
+    """Rings are turned and subdivided in their own CRS, since in degrees one may jump at the antimeridian."""
+    outlines = reproject(subdivided(shapely.orient_polygons(shapes), crs), crs, LONLAT)
+    return np.abs([0.0 if shape.is_empty else _ELLIPSOID.geometry_area_perimeter(shape)[0] for shape in outlines]) / 1e4
 
 
 def pixel_areas_ha(grid: Grid) -> np.ndarray:

@@ -3,19 +3,26 @@
 import warnings
 import zipfile
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 import numpy as np
 import pyogrio
 import shapely
 from pyogrio.errors import DataLayerError, DataSourceError
+from pyproj import Transformer
+from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.grid import Grid, transform_points
+from landgauge.raster.grid import Grid
 
+SUFFIXES = (".shp", ".gpkg", ".geojson", ".kml", ".kmz", ".fgb", ".gml")
 _LAYER_MARK = "|layername="  # as QGIS writes it
 _LONGEST_EDGE_DEGREES, _LONGEST_EDGE_UNITS = 0.01, 1000.0
+_MOST_ADDED_POINTS = 5_000_000
+_FARTHEST_UNITS = 1e9  # several times round the Earth, even in feet
 
 
 def split_layer(source: str) -> tuple[Path, str | None]:
@@ -30,8 +37,10 @@ class Features:
     fields: dict[str, np.ndarray]
 
 
-def read_features(source: str, *, with_fields: bool = True, areas_only: bool = False) -> Features:
-    """Flat shapes of any type, None where a feature has none."""
+def read_features(
+    source: str, *, with_fields: bool = True, areas_only: bool = False, most: int | None = None
+) -> Features:
+    """Flat shapes of any type, None where a feature has none. Reading stops after `most` of a layer."""
     path, layer = split_layer(source)
     if not path.exists():
         raise LandgaugeError(f"{path} does not exist. Check the path.")
@@ -39,7 +48,9 @@ def read_features(source: str, *, with_fields: bool = True, areas_only: bool = F
         with warnings.catch_warnings(action="ignore"):
             name = _gdal_name(path)
             parts = [
-                pyogrio.raw.read(name, layer=each, columns=None if with_fields else [], force_2d=True)
+                pyogrio.raw.read(
+                    name, layer=each, columns=None if with_fields else [], force_2d=True, max_features=most
+                )
                 for each in ([layer] if layer else _layers(name, path, areas_only))
             ]
     except (DataSourceError, DataLayerError, ValueError, zipfile.BadZipFile) as error:
@@ -89,27 +100,53 @@ def in_pixels(shapes: np.ndarray, crs: CRS | None, grid: Grid) -> np.ndarray:
 
 def reproject(shapes: np.ndarray, source: CRS, target: CRS | None) -> np.ndarray:
     """Long edges are subdivided first, since they bend. Shapes that `target` cannot express come back empty."""
-    if source == target:
+    if target is None or source == target:
         return shapes
-    dense = shapely.segmentize(shapes, _LONGEST_EDGE_DEGREES if source.is_geographic else _LONGEST_EDGE_UNITS)
+    dense = subdivided(shapes, source)
     points, owners = shapely.get_coordinates(dense, return_index=True)
-    moved = np.column_stack(transform_points(source, target, *points.T))
+    try:
+        moved = move_points(source, target, *points.T).T
+    except ProjError:
+        moved = np.full_like(points, np.nan)
     lost = ~np.isfinite(moved).all(axis=1)
     result = shapely.set_coordinates(dense.copy(), np.where(lost[:, None], 0, moved))
     result[owners[lost]] = shapely.Polygon()
     return result
 
 
+def subdivided(shapes: np.ndarray, crs: CRS) -> np.ndarray:
+    """With edges of about a kilometre at most, or longer ones where that would take too many points."""
+    step = _LONGEST_EDGE_DEGREES if crs.is_geographic else _LONGEST_EDGE_UNITS
+    return shapely.segmentize(shapes, max(step, np.nansum(shapely.length(shapes)) / _MOST_ADDED_POINTS))
+
+
+def move_points(source: CRS, target: CRS, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """x and y, stacked. pyproj fails point by point, where rasterio would fail for all because of one."""
+    return np.array(_transformer(source.to_wkt(), target.to_wkt()).transform(xs.tolist(), ys.tolist()))
+
+
+@lru_cache(maxsize=64)
+def _transformer(source: str, target: str) -> Transformer:
+    return Transformer.from_crs(source, target, always_xy=True)
+
+
 def _gdal_name(path: Path) -> str:
-    """GDAL looks for a shapefile only at the top of a zip, and people zip whole folders."""
-    if path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            members = [Path(name) for name in archive.namelist() if not Path(name).name.startswith(".")]
-        if folders := sorted({member.parent for member in members if member.suffix.lower() == ".shp"}):
-            if len(folders) > 1:
-                raise LandgaugeError(f"{path} has shapefiles in several folders. Unpack it, and name one.")
-            return f"/vsizip/{{{path}}}/{folders[0].as_posix()}".removesuffix("/.")
-    return str(path)
+    """pyogrio takes `!` and `;` for parts of a URL, unless the name is one of GDAL's virtual paths."""
+    name = path.absolute().as_posix()
+    if path.suffix.lower() == ".zip" and path.is_file():
+        return f"/vsizip/{{{name}}}/{_inside_zip(path)}".removesuffix("/.")
+    return f"/vsicached?file={quote(name)}" if "!" in name or ";" in path.name else name
+
+
+def _inside_zip(path: Path) -> str:
+    """GDAL looks only at the top of a zip, and people zip whole folders."""
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in map(PurePosixPath, archive.namelist()) if not member.name.startswith(".")]
+    files = [member for member in members if member.suffix.lower() in SUFFIXES]
+    places = {member.parent for member in files if member.suffix.lower() == ".shp"} or set(files)
+    if len(places) > 1:
+        raise LandgaugeError(f"{path} holds several vector files, or folders of them. Unpack it, and name one.")
+    return str(places.pop()) if places else "."
 
 
 def _layers(name: str, path: Path, areas_only: bool) -> list[str]:
@@ -128,8 +165,11 @@ def _crs(source: str, declared: str | None, shapes: np.ndarray) -> CRS:
     crs = CRS.from_user_input(declared) if declared else None
     if crs is None or not (crs.is_geographic or crs.is_projected) or "undefined" in crs.to_wkt()[:40].lower():
         raise LandgaugeError(f"{source} has no CRS. Restore its .prj file, or assign one (ogr2ogr -a_srs).")
-    if crs.is_geographic and (np.abs(shapely.get_coordinates(shapes)[:, 1]) > 90).any():
+    reach = np.abs(shapely.get_coordinates(shapes))
+    if crs.is_geographic and (reach > (540, 90)).any():
         raise LandgaugeError(
             f"{source} is declared in degrees, but its coordinates are not. Assign its real CRS (ogr2ogr -a_srs)."
         )
+    if (reach > _FARTHEST_UNITS).any():
+        raise LandgaugeError(f"{source} has a coordinate of {np.nanmax(reach):g}, which is off the Earth. Correct it.")
     return crs

@@ -1,5 +1,6 @@
 """Footprints from GEDI granules: heights from L2A, and biomass from L4A."""
 
+import errno
 import re
 import shutil
 import tempfile
@@ -126,6 +127,8 @@ def _block(granule: Granule, beam: Any, block: slice, product: Product, extent: 
     for name in ("l2_quality_flag", "l2a_quality_flag_rel3"):
         if name in beam:
             faults["L2 quality flag is not 1"] = read(name) != 1
+    if "elev_highestreturn_outlier_flag" in beam:  # version 3 marks returns from cloud and fog
+        faults["canopy top is an outlier"] = read("elev_highestreturn_outlier_flag") != 0
     shots["number"], shots["lon"], shots["lat"], shots["value"] = read("shot_number"), lon[chosen], lat[chosen], values
     shots["day"] = _EPOCH + read("delta_time").astype("m8[s]") if "delta_time" in beam else "NaT"
     shots["fault"] = np.select(list(faults.values()), list(faults), "")
@@ -160,4 +163,8 @@ def _reading(source: object) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, LookupError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise LandgaugeError(
+                f"{tempfile.gettempdir()} has no room to unpack {source}. Unpack it elsewhere, and name the file."
+            ) from error
         raise LandgaugeError(f"Cannot read {source} ({error}). It may be incomplete: fetch it again.") from error

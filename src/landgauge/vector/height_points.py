@@ -15,13 +15,12 @@ from rasterio.crs import CRS
 from landgauge.errors import LandgaugeError
 from landgauge.physics.heights import metres_in, require_canopy, require_length, screened
 from landgauge.raster.grid import LONLAT
-from landgauge.vector import gedi, headings, tables
-from landgauge.vector.features import split_layer
+from landgauge.vector import features, gedi, headings, tables
 from landgauge.vector.placement import Extent, ignored, numbers, placing, read_placed
 
 SUFFIXES = (
     *(".csv", ".tsv", ".tab", ".txt", ".psv", *tables.WORKBOOK_SUFFIXES, *gedi.SUFFIXES),
-    *(".zip", ".shp", ".gpkg", ".geojson", ".json", ".kml", ".kmz", ".fgb", ".gml"),
+    *(".zip", ".json", *features.SUFFIXES),
 )
 _MOST_SLIPS = 0.05  # with more impossible heights than this, the unit is the likelier fault
 _RELATIVE_HEIGHT = re.compile(r"rh[ _]?(\d{1,3})(?!\d)", re.I)
@@ -122,7 +121,7 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
     kept = faults == ""
     return HeightPoints(
         source,
-        [split_layer(source)[0]],
+        [features.split_layer(source)[0]],
         placed.shapes[kept],
         placed.crs,
         radii[kept],

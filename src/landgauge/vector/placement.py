@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 import rasterio
 import shapely
-from pyproj import Transformer
 from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import LONLAT
 from landgauge.vector import headings, tables
-from landgauge.vector.features import read_features, repaired, split_layer
+from landgauge.vector.features import move_points, read_features, repaired, split_layer
 from landgauge.vector.tables import Row, Table
 
 MAX_RADIUS_M = 1000
@@ -40,9 +39,8 @@ class Extent:
 
 
 def _within(own: CRS, bounds: Bounds, crs: CRS, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
-    if crs != own:  # pyproj fails point by point, where rasterio would fail for all
-        move = Transformer.from_crs(crs.to_wkt(), own.to_wkt(), always_xy=True)
-        xs, ys = np.array(move.transform(xs.tolist(), ys.tolist()))
+    if crs != own:
+        xs, ys = move_points(crs, own, xs, ys)
     west, south, east, north = bounds
     if own.is_geographic:
         xs = west + (np.where(np.abs(xs) <= 360, xs, np.nan) - west) % 360
@@ -98,7 +96,7 @@ def read_placed(source: str, extent: Extent, crs: str | None, value_column: Valu
     path, sheet = split_layer(source)
     if path.is_file() and path.suffix.lower() in tables.TEXT_SUFFIXES + tables.WORKBOOK_SUFFIXES:
         return _from_table(_table(path, sheet), extent, _stated_crs(crs), value_column)
-    features = read_features(source)
+    features = read_features(source, most=tables.MAX_ROWS + 1)
     tables.check_length(source, len(features.shapes))
     shapes = features.shapes.copy()
     is_area = shapely.get_dimensions(shapes) == 2
