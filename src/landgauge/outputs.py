@@ -2,12 +2,18 @@
 
 import errno
 import os
+import platform
+import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from landgauge.errors import LandgaugeError
+
+_MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
 
 
 def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = (), data_sets: Iterable[Path] = ()) -> None:
@@ -34,18 +40,36 @@ def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = (), da
 
 @contextmanager
 def scratch_beside(path: Path, *, locked: bool = False) -> Iterator[Path]:
-    """A hidden temporary name on the same disk as `path`, removed afterwards.
+    """A hidden temporary name, for a file or a folder, on the same disk as `path`; removed afterwards.
 
-    Under a lock the name is always the same, so what a killed run leaves is taken over by the next.
+    Under a lock the name is always the same, so what a killed run leaves is taken over by the next. Otherwise it
+    names its process, so that a later run can tell that it is abandoned.
     """
-    scratch = path.with_name(f".{path.name[:80]}.{'next' if locked else os.urandom(4).hex()}.partial")
+    owner = "next" if locked else f"{_MACHINE}-{os.getpid()}-{os.urandom(4).hex()}"
+    scratch = path.with_name(f".{path.name[:50]}.{owner}.partial")
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not locked:
+            _remove_abandoned(path.parent.absolute())
         try:
             yield scratch
         finally:
-            with suppress(OSError):
-                scratch.unlink()
+            _remove(scratch)
+
+
+@lru_cache  # once for a folder, however many files go into it
+def _remove_abandoned(folder: Path) -> None:
+    for left in folder.glob(".*.partial"):
+        if owner := re.search(rf"\.{_MACHINE}-(\d{{1,9}})-\w{{8}}\.partial$", left.name):
+            from psutil import pid_exists
+
+            if not pid_exists(int(owner[1])):
+                _remove(left)
+
+
+def _remove(scratch: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
 
 
 @contextmanager
@@ -65,40 +89,41 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
     """All of the files or none, even if one cannot be replaced, as a table that is open in Excel cannot."""
     with ExitStack() as scratches, ExitStack() as undoing:
         written = {path: scratches.enter_context(scratch_beside(path)) for path in contents}
+        copies = {path: scratches.enter_context(scratch_beside(path)) for path in contents}
         for path, new in written.items():
             with explained(path):
                 new.write_bytes(contents[path])
-        for path, new in written.items():
-            old = scratches.enter_context(scratch_beside(path))
-            with explained(path):
                 if path.exists():
-                    path.replace(old)
-                undoing.callback(_put_back, old, path)
+                    shutil.copy2(path, copies[path])  # not moved, so that a kill at any moment leaves it in place
+        for path, new in written.items():
+            undoing.callback(_put_back, copies[path], new, path)
+            with explained(path):
                 new.replace(path)
         undoing.pop_all()
 
 
-def _put_back(old: Path, path: Path) -> None:
-    with explained(path):
-        old.replace(path) if old.exists() else path.unlink(missing_ok=True)
+def _put_back(old: Path, new: Path, path: Path) -> None:
+    if not new.exists():
+        with explained(path):
+            old.replace(path) if old.exists() else path.unlink()
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill; it replaces `path`, and all that is in it, only if the block succeeds."""
     path = path.resolve()
-    with scratch_beside(path) as new, scratch_beside(path) as old:
+    # No system swaps two folders portably. A kill between the renames leaves the earlier one in plain sight.
+    earlier = path.with_name(f"{path.name[:50]}.earlier-{os.urandom(4).hex()}")
+    with scratch_beside(path) as new, scratch_beside(path) as discarded:
+        new.mkdir()
+        yield new
         try:
-            new.mkdir()
-            yield new
             if path.exists():
-                path.rename(old)
+                path.rename(earlier)
             new.rename(path)
         finally:
-            if old.exists() and not path.exists():
-                old.rename(path)
-            for scratch in (new, old):
-                shutil.rmtree(scratch, ignore_errors=True)
+            if earlier.exists():
+                earlier.rename(discarded if path.exists() else path)
 
 
 @contextmanager

@@ -4,11 +4,12 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from rasterio.shutil import copy
 
 import landgauge
 from landgauge.cli import benchmarks, commands, downloads, exports  # noqa: F401  (registers its command)
-from tests.rasters import flat, read, write, write_scene
+from tests.rasters import flat, placed, read, write, write_scene
 
 
 def run(*arguments, before="pass", cwd=None):
@@ -56,14 +57,26 @@ def test_a_truncated_file(site, tmp_path, kept):
     assert [path.name for path in tmp_path.iterdir()] == ["cut.tif"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="limits file sizes through POSIX")
-@pytest.mark.parametrize("command", ["map", "train"])
-def test_a_disk_that_fills_up(site, tmp_path, command):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
-    training = ["--image", site / "scene.tif", "--height", site / "west.tif", "--backbone", "test_resnet"]
-    arguments = [site / "scene.tif"] if command == "map" else [*training, "--no-pretrained", "--steps", 1]
-    assert_one_message(run(command, *arguments, "-o", tmp_path / "out.tif", before=limit), "out.tif", "disk space")
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("train --image a b --height c d -o m", {"image": "ab", "height": "cd"}),
+        ("evaluate m --image a b --json --height c", {"model": "m", "image": "ab", "height": "c"}),
+        ("evaluate --json --image a m", {"model": "m", "image": "a"}),
+        ("task -o t r --labels a b", {"archive": "r", "labels": "ab"}),
+    ],
+)
+def test_an_option_takes_all_the_names_from_a_wildcard(line, expected):
+    name, *words = line.split()
+    given = typer.main.get_command(commands.app).commands[name].make_context(name, words).params
+    assert {key: "".join(given[key]) for key in expected} == expected
+
+
+def test_a_wildcard_that_the_shell_left_is_expanded(tmp_path):
+    for name, west in (("a [1].tif", 500_000), ("a 2.tif", 500_080)):
+        write_scene(tmp_path / name, transform=placed(x=west))
+    assert landgauge.map(tmp_path / "a *.tif", tmp_path / "both.tif")["width"] == 16
+    assert landgauge.map(tmp_path / "a [1].t*", tmp_path / "one.tif")["width"] == 8
 
 
 def test_the_demo_runs_offline_and_says_that_it_is_simulated(tmp_path):

@@ -79,6 +79,31 @@ def test_a_run_that_fails_at_its_last_step_leaves_the_earlier_output_as_it_was(i
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+def test_a_full_disk_gives_a_message_and_leaves_nothing(inputs, tmp_path, command):
+    resource = pytest.importorskip("resource")
+    (name, options), limits = COMMANDS[command], resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(LandgaugeError, match=r"Cannot write .*out.* Free some disk space"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            getattr(landgauge, command)(**options(inputs), output=tmp_path / name)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_commands_spare_their_inputs_too(inputs):
+    before, model, archive = contents(inputs), inputs / "height.safetensors", inputs / "archive"
+    for attempt in (
+        lambda: landgauge.export(model, model, overwrite=True),
+        lambda: landgauge.info(archive, picture=archive / "metadata.parquet", overwrite=True),
+        lambda: landgauge.ingest(inputs / "scenes", inputs / "scene.tif"),
+    ):
+        with pytest.raises(LandgaugeError):
+            attempt()
+    assert contents(inputs) == before
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_no_input_can_be_the_output(inputs, command):
     before, options = contents(inputs), COMMANDS[command][1](inputs)
     paths = [path for path in options.values() if isinstance(path, Path)]

@@ -30,8 +30,10 @@ def main() -> None:
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
     try:
-        app(prog_name="landgauge")
+        app(prog_name="landgauge", windows_expand_args=False)  # it would take a[1].tif for a1.tif; see parsing
     except LandgaugeError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
         sys.exit(f"Error: cannot use {error.filename or 'a file'}: {error.strerror or error}. Check the path.")
+    except MemoryError:
+        sys.exit("Error: out of memory. Close other programs, or work on a smaller area or fewer scenes at a time.")

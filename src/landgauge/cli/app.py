@@ -6,21 +6,45 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 import landgauge
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+_JOURNEYS = "demo info map train evaluate calibrate report download ingest task audit pretrain benchmark export pairs"
+
+
+class _InJourneyOrder(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return sorted(self.commands, key=_JOURNEYS.split().index)
+
+
+app = typer.Typer(
+    cls=_InJourneyOrder,
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
 
 
 class ManyValues(TyperCommand):
-    """Lets `--labels` and `--exclude` take all the names that a shell's wildcard gives."""
+    """Lets an option that may be repeated take all the names that a shell's wildcard gives, as in `--image *.tif`.
+
+    A bare word is the command's argument first, if that is still missing.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options: dict[str, Any] = {name: each for each in self.params for name in each.opts if name.startswith("-")}
+        missing = sum(each.param_type_name == "argument" for each in self.params)
         spelled: list[str] = []
         for word in args:
-            continues = spelled[-2:-1] in (["--labels"], ["--exclude"]) and not word.startswith("-")
-            spelled += [spelled[-2], word] if continues else [word]
+            earlier, last = (options.get(each) for each in ["", "", *spelled][-2:])
+            if not word.startswith("-") and (last is None or last.is_flag):
+                if missing:
+                    missing -= 1
+                elif last is None and earlier and earlier.multiple:
+                    spelled.append(spelled[-2])
+            spelled.append(word)
         return super().parse_args(ctx, spelled)
 
 

@@ -7,7 +7,7 @@ import typer
 
 from landgauge.cli import archives, encoders, printing, tasks
 from landgauge.cli import options as shared
-from landgauge.cli.app import app, run
+from landgauge.cli.app import ManyValues, app, run
 from landgauge.cli.options import option
 
 
@@ -77,7 +77,7 @@ def map(
     run("map", printing.map, locals())
 
 
-@app.command()
+@app.command(cls=ManyValues)
 def train(
     output: shared.Output,
     image: shared.Images = None,
@@ -143,7 +143,7 @@ def train(
     run("train", encoders.show_training if task else printing.train, locals())
 
 
-@app.command()
+@app.command(cls=ManyValues)
 def evaluate(
     model: Annotated[Path, typer.Argument(metavar="MODEL")],
     image: shared.Images = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from landgauge.cli import options as shared
-from landgauge.cli.app import app, run
+from landgauge.cli.app import ManyValues, app, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result
 
@@ -22,7 +22,7 @@ def export(
     run("export", _show_export, locals())
 
 
-@app.command()
+@app.command(cls=ManyValues)
 def pairs(
     output: Annotated[Path, option("The folder to write.", "DIR", "--output", "-o")],
     image: shared.Images = None,

@@ -14,7 +14,7 @@ _EXAMPLES = 256
 _FAMILIAR_SHARE = 0.99
 _REMOTE_CELL = 32
 _REMOTE_BLOCKS = 0.25  # validation speaks for ground one block from training; errors 100 m on were a new site's
-_SAME_SEASON = dt.timedelta(days=45)
+SAME_SEASON = dt.timedelta(days=45)
 OTHER_DATE_REMOTENESS = 0.5
 
 
@@ -72,7 +72,7 @@ def remoteness(grid: Grid, window: Window, description: Description, least: floa
 def remoteness_of_dates(dates: Iterable[dt.date | None], trained: Sequence[dt.date]) -> float:
     """Another season or year is partly new ground, even in the same place. Undated imagery cannot be judged."""
     gaps = [abs(date - other) for date in dates if date for other in trained]
-    return OTHER_DATE_REMOTENESS if gaps and min(gaps) > _SAME_SEASON else 0.0
+    return OTHER_DATE_REMOTENESS if gaps and min(gaps) > SAME_SEASON else 0.0
 
 
 def _patch_means(layers: np.ndarray) -> np.ndarray:

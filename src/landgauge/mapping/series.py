@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from landgauge.models.hardware import autocast
 from landgauge.models.series import Frames, TaskNetwork
 from landgauge.models.series_description import TaskModelDescription
 from landgauge.models.temporal import Dates
-from landgauge.outputs import explained
+from landgauge.outputs import scratch_beside
 from landgauge.physics.units import Unit
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
@@ -45,8 +44,9 @@ def scratch_archive(
     scenes: Sequence[Scene], model: TaskModelDescription, ground: Grid, beside: Path
 ) -> Iterator[Archive]:
     required = ArchiveDescription.model_validate(model.sensing.model_dump() | {"max_nodata": 1})
-    with explained(beside), TemporaryDirectory(prefix=".", suffix=".partial", dir=beside.parent) as folder:
-        store = Store(Path(folder))
+    with scratch_beside(beside) as folder:
+        folder.mkdir()
+        store = Store(folder)
         job = Ingestion(store, required.cells, 1, Overrides(), required=required, ground=ground)
         for scene in scenes:
             if failures := job(_fitted(scene, model)).failures:

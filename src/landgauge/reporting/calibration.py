@@ -49,7 +49,12 @@ def fit_allometry(footprints: Sequence[Footprint], agb: np.ndarray, name: object
 
     a, b = solve(np.ones(len(agb), bool))
     slopes = log_powers(b, 1)
-    if not a or np.ptp(slopes) < 0.05 or not EXPONENTS[0] + 0.01 < b < EXPONENTS[-1] - 0.01:
+    if a and b >= EXPONENTS[-1] - 0.01:
+        raise LandgaugeError(
+            f"Biomass in {name} varies far more than the mapped heights do (an exponent above {EXPONENTS[-1]:g}). "
+            "If the heights are a model's, train it for longer; and check the plots for a typing error."
+        )
+    if not a or np.ptp(slopes) < 0.05 or b <= EXPONENTS[0] + 0.01:
         raise LandgaugeError(
             f"Biomass in {name} does not follow the mapped heights, so no curve fits. Give plots from low to tall "
             "stands, and check their coordinates and CRS."

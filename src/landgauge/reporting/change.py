@@ -7,6 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from landgauge.errors import LandgaugeError
+from landgauge.mapping.novelty import SAME_SEASON
 from landgauge.physics.correlation import ErrorModel, Patch, fit_errors
 from landgauge.raster.grid import Window
 from landgauge.raster.loop import run_blocks
@@ -15,7 +16,6 @@ from landgauge.reporting.mask import Mask
 
 PIXEL_SIGMAS = 2.5
 FALSE_DISCOVERY_RATE = 0.05
-_SAME_SEASON_DAYS = 45
 _PATCH, _MOST_PATCHES, _MOST_TRIES = 128, 96, 4096
 _SMOOTHING = 7
 _MOST_STABLE_CONTRAST, _LEAST_UNSTABLE_CONTRAST, _OUTLIER_SIGMAS = 0.5, 0.02, 5
@@ -54,7 +54,7 @@ class Comparison:
         if start > end:
             raise LandgaugeError(f"{self.earlier} ({start}) is later than {self.later} ({end}). Swap the two maps.")
         apart = (end - start).days % 365.25
-        if min(apart, 365.25 - apart) > _SAME_SEASON_DAYS:
+        if min(apart, 365.25 - apart) > SAME_SEASON.days:
             return [
                 f"The maps are from different seasons ({start} and {end}). Leaves and sun angle can pass for change."
             ]

@@ -1,0 +1,30 @@
+from .api.audit import audit as audit
+from .api.benchmark import benchmark as benchmark
+from .api.calibrate import calibrate as calibrate
+from .api.demo import demo as demo
+from .api.download import download as download
+from .api.evaluate import evaluate as evaluate
+from .api.export import export as export
+from .api.info import info as info
+from .api.ingest import ingest as ingest
+from .api.map import map as map
+from .api.pairs import pairs as pairs
+from .api.pretrain import pretrain as pretrain
+from .api.report import report as report
+from .api.task import task as task
+from .api.train import train as train
+from .archive.archive import Archive as Archive
+from .errors import LandgaugeError as LandgaugeError
+from .physics.allometry import Allometry as Allometry
+from .physics.indices import evi as evi
+from .physics.indices import gndvi as gndvi
+from .physics.indices import ndvi as ndvi
+from .physics.indices import ndwi as ndwi
+from .physics.indices import savi as savi
+from .sensors.opening import open_scene as open_scene
+from .sensors.scene import Scene as Scene
+from .tasks.task import Task as Task
+from .training.datasets import ArchiveDataset as ArchiveDataset
+from .training.datasets import TaskDataset as TaskDataset
+
+__version__: str
