@@ -15,7 +15,7 @@ _JOURNEYS = "demo info map train evaluate calibrate report download ingest task 
 
 class _InJourneyOrder(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
-        return sorted(self.commands, key=_JOURNEYS.split().index)
+        return sorted(self.commands, key=lambda name: f"{_JOURNEYS} {name}".split().index(name))
 
 
 app = typer.Typer(
