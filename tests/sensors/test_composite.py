@@ -13,6 +13,7 @@ from landgauge.raster.file import RasterFile
 from landgauge.sensors.composite import combine, median
 from landgauge.sensors.quality import Flagged, QualityBand
 from tests.rasters import flat, placed, read, write, write_scene
+from tests.sensors import products
 
 
 @pytest.fixture
@@ -50,6 +51,25 @@ def test_fill_never_covers_another_scenes_data(tmp_path):
     scenes = [write_scene(tmp_path / "a.tif", first), write_scene(tmp_path / "b.tif", second)]
     landgauge.map(scenes, tmp_path / "map.tif")
     np.testing.assert_allclose(read(tmp_path / "map.tif")["ndvi"][0], [0.5] * 4 + [0.6] * 4, rtol=1e-6)
+
+
+def test_each_scene_brings_its_own_mask_to_a_mosaic(tmp_path):
+    """Landsat's mask has fill 1, not 0. The last pixel is fill in one scene and cloud in the other."""
+    products.landsat(tmp_path / "a", flags=products.row(21824, 1, 1, rest=21824))
+    products.landsat(tmp_path / "b", flags=products.row(1, 21824, 22280, rest=21824), satellite="LE07")
+    composite = combine([landgauge.open_scene(tmp_path / name) for name in "ab"], cloud_buffer_m=0)
+    red, count = composite.read_counted(["red"], composite.grid.window)[:, 0, :3]
+    np.testing.assert_allclose([red, count], [[0.35, 0.2125, np.nan], [1, 1, 0]], rtol=1e-6)
+
+
+def test_scenes_too_far_apart_for_one_map(scene):
+    here, near, far = (
+        landgauge.open_scene(scene(f"at{metres}", 4000, transform=placed(1, 500_000 + metres, 5_000_000 + metres)))
+        for metres in (0, 63_000, 63_300)
+    )
+    assert combine([here, near]).grid.shape == (63_008, 63_008)
+    with pytest.raises(LandgaugeError, match=r"63,308 x 63,308 pixels would be over 99% empty"):
+        combine([here, far])
 
 
 def test_scenes_in_two_utm_zones_share_a_map(scene, tmp_path):

@@ -1,5 +1,7 @@
+import cProfile
 import multiprocessing
 import pickle
+import pstats
 import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from numpy.testing import assert_array_equal
 from landgauge.errors import LandgaugeError
 from landgauge.sensors.opening import open_scene, open_scenes
 from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.product import Product
 from tests.sensors import products
 from tests.sensors.products import pack, write_raster, write_text
 
@@ -103,6 +106,45 @@ def test_wildcards_are_expanded_unless_the_file_exists(tmp_path):
 def test_a_file_derived_from_a_product_is_a_plain_raster(tmp_path):
     mtl = products.landsat(tmp_path)
     assert sensors(chip(mtl.with_name(mtl.name.replace("MTL.txt", "stack.tif")))) == ["raster"]
+
+
+def loose_item(folder, number):
+    """With absolute links, as pystac saves them."""
+    assets = {key: {"href": str(write_raster(folder / f"{number}_{key}.tif", 1))} for key in ("red", "nir")}
+    products.write_item(folder / f"{number}.json", assets)
+
+
+def loose_dimap(folder, number):
+    source = products.dimap(folder / ".source").parent if not number else next((folder / ".source").glob("*/*"))
+    (folder / "MASKS").mkdir(exist_ok=True)
+    for file in source.rglob("*.*"):
+        content = file.read_bytes().replace(b"123-2", b"%d-2" % number)
+        (folder / str(file.relative_to(source)).replace("123-2", f"{number}-2")).write_bytes(content)
+
+
+@pytest.mark.parametrize("write", [lambda folder, number: chip(folder / f"{number}.tif"), loose_item, loose_dimap])
+def test_the_work_for_each_scene_does_not_grow_with_their_number(tmp_path, write):
+    calls = {}
+    for first, count in ((0, 2), (2, 20)):
+        for number in range(first, count):
+            write(tmp_path, number)
+        for path in (tmp_path, tmp_path / "*.*"):
+            assert len(sensors(path)) == count
+            (profile := cProfile.Profile()).runcall(sensors, path)
+            each = pstats.Stats(profile).total_calls / count
+            assert each < 1.03 * calls.setdefault(path, each)
+
+
+def test_naming_every_band_file_opens_the_product_once(tmp_path, monkeypatch):
+    products.landsat(tmp_path)
+    opened, original = [], Product.open
+    monkeypatch.setattr(Product, "open", lambda product: opened.append(product) or original(product))
+    assert (sensors(tmp_path / "*"), len(opened)) == (["Landsat OLI L2"], 1)
+
+
+def test_an_item_saved_on_windows_finds_its_rasters(tmp_path):
+    chip(tmp_path / "data" / "a.tif")
+    assert sensors(products.write_item(tmp_path / "item.json", {"image": {"href": ".\\data\\a.tif"}})) == ["STAC item"]
 
 
 def read_row(scene, row):

@@ -8,6 +8,7 @@ import rasterio
 from affine import Affine
 from numpy.testing import assert_allclose, assert_array_equal
 
+import landgauge
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
 from landgauge.sensors.dates import find_date
@@ -59,6 +60,11 @@ def test_a_south_up_raster_is_turned_north_up(tmp_path):
     scene = open_scene(path)
     assert scene.read("band1").tolist() == [[3, 4], [1, 2]]
     assert scene.grid.transform == Affine(10, 0, 0, 0, -10, 20)
+
+
+def test_integers_do_not_wrap_on_their_way_to_a_map(tmp_path):
+    scene = write_raster(tmp_path / "a.tif", 3000, 1000, descriptions=("red", "nir"))
+    assert landgauge.map(scene, tmp_path / "map.tif", variables="ndvi")["statistics"]["ndvi"]["mean"] == -0.5
 
 
 def test_options_describe_a_bare_raster(tmp_path):

@@ -2,11 +2,15 @@ import re
 import tarfile
 
 import pytest
+import shapely
 from numpy.testing import assert_allclose
+from rasterio.control import GroundControlPoint
 
+import landgauge
 from landgauge.errors import LandgaugeError
 from landgauge.sensors import archives, metadata
 from landgauge.sensors.opening import open_scene
+from tests.rasters import BGRN, write_shapes
 from tests.sensors import products
 from tests.sensors.products import pack, write_raster, write_text
 
@@ -107,6 +111,7 @@ def test_metadata_that_is_not_what_it_claims(tmp_path, write):
         (products.hyperion, '"30"', '"-5"', "daylight"),
         (products.hyperion, "HYPERION", "ALI", "its sensor is ALI"),
         (products.envi, "0.80, ", "", "4 values for 5 bands"),
+        (products.envi, "= bil", "= lines", "its interleave is lines"),
     ],
 )
 def test_metadata_with_an_impossible_value(tmp_path, write, old, new, cause):
@@ -202,3 +207,58 @@ def test_paths_that_hold_no_scene(tmp_path):
         file.unlink()
     with refused("inner.zip", "Unpack the outer one"):
         open_scene(pack(tmp_path / "hls", tmp_path / "outer.tar"))
+
+
+def test_an_envi_header_in_a_windows_code_page(tmp_path, capfd):
+    header = products.envi(tmp_path, description="{Forêt,\n été}")
+    text = header.read_text("utf-8")
+    header.write_text(text, "cp1252")
+    assert landgauge.info(header)["sensor"] == "ENVI"
+    header.write_text(text.replace("WGS-84", "Réseau géodésique"), "cp1252")
+    with refused("cube.hdr is not UTF-8", "save it as UTF-8"):
+        landgauge.info(header)
+    assert not capfd.readouterr().err
+
+
+def test_an_envi_scale_factor_that_cannot_give_reflectance(tmp_path):
+    with refused("cube.hdr", "typical values", "--scale"):
+        landgauge.map(products.envi(tmp_path, reflectance_scale_factor=1), tmp_path / "map.tif")
+
+
+def test_a_scene_with_only_control_points_is_not_mapped(tmp_path):
+    points = [GroundControlPoint(row, col, 600_000 + 10 * col, 5e6 - 10 * row) for row, col in ((0, 0), (0, 9), (9, 0))]
+    scene = write_raster(tmp_path / "a.tif", 1, 2, 3, 4, descriptions=BGRN, transform=None, gcps=points)
+    with refused("a.tif is not on a map grid", "control points"):
+        landgauge.map(scene, tmp_path / "map.tif")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("plots.csv", ["is a table", "--height", "--plots"]),
+        ("plots.gpkg", ["is a vector file", "--zones", "--plots"]),
+        ("plots.shp", ["is a vector file", "--aoi"]),
+        ("GEDI02_A_2019.h5", ["GEDI L2A", "train --height"]),
+        ("GEDI04_A_2019.h5", ["GEDI L4A", "calibrate --plots"]),
+    ],
+)
+def test_what_is_not_imagery_is_sent_to_its_option(tmp_path, name, words):
+    file = write_text(tmp_path / "in" / name, "x,y,height\n0,0,1\n1,0,2\n0,1,3\n1,1,4\n")  # to GDAL, a raster
+    if name.startswith("plots") and file.suffix != ".csv":
+        file.unlink()
+        write_shapes(file, [shapely.Point(0, 0)])
+    write_text(tmp_path / "in" / "README.txt", "About the data")
+    for path in (file, file.parent, pack(file.parent, tmp_path / "order.zip")):
+        with refused(file.stem, *words):
+            landgauge.info(path)
+
+
+def test_a_geopackage_may_be_a_scene(tmp_path):
+    assert open_scene(write_raster(tmp_path / "a.gpkg", 7, dtype="float32", driver="GPKG")).read()[0, 0, 0] == 7
+
+
+def test_folders_are_searched_six_deep(tmp_path):
+    write_raster(tmp_path.joinpath(*"1234567", "a.tif"), 1, 2)
+    assert len(open_scene(tmp_path / "1").bands) == 2
+    with refused("holds no known product"):
+        open_scene(tmp_path)

@@ -50,10 +50,19 @@ def test_every_catalogue_gives_the_same_reflectance(tmp_path, catalogue):
     assert len(scene.notes) == 1
 
 
-def test_an_offset_removed_in_silence_is_pointed_out_and_can_be_overridden(tmp_path):
-    item = sentinel2_item(tmp_path, fields=DECLARED, **REMOVED)
-    assert "--offset 0" in open_scene(item).notes[1]
-    assert_allclose(open_scene(item, offset=0).read("red")[0, 1], 0.05, rtol=1e-6)
+@pytest.mark.parametrize(
+    ("flag", "red", "expected"),
+    [
+        (None, 500, 0.05),
+        (False, 500, 0.05),
+        (False, row(1500, 300, rest=1500), 0.15),  # bright ground beside a little forest
+        (None, row(1500, 300, rest=1500), 0.05),
+        (False, row(0, 0, 0, 0, 850, 850, rest=1500), 0.05),  # fill, and water that is slightly negative
+    ],
+)
+def test_an_offset_removed_in_silence_is_not_taken_off_again(tmp_path, flag, red, expected):
+    item = sentinel2_item(tmp_path, fields=DECLARED, red=red, **{"earthsearch:boa_offset_applied": flag})
+    assert_allclose(open_scene(item).read("red")[0, -1], expected, rtol=1e-6)
 
 
 def test_an_item_with_no_offset_and_no_baseline_is_refused(tmp_path):

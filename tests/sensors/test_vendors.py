@@ -191,3 +191,43 @@ def test_an_item_of_another_sensor_is_taken_at_its_word(tmp_path):
     }
     products.write_item(tmp_path / "item.json", {"image": asset})
     assert_allclose(open_scene(tmp_path).read("red,nir")[:, 0, :2], [[0.2, 0.2], [np.nan, 0.4]], rtol=1e-6)
+
+
+def test_an_item_in_radiance_is_not_reflectance(tmp_path):
+    fields = {"red": {"scale": 0.01, "unit": "W/m2/sr/um"}, "extra": {"scale": 0.5}}
+    for key in fields:
+        products.write_raster(tmp_path / f"{key}.tif", 4000)
+    assets = {key: {"href": f"{key}.tif", "bands": [{"name": key, **stated}]} for key, stated in fields.items()}
+    assert open_scene(products.write_item(tmp_path / "item.json", assets)).unit is Unit.RADIANCE
+
+
+def test_a_landsat_7_gap_mask_is_not_its_band(tmp_path):
+    mtl = products.landsat(tmp_path, satellite="LE07", level="L1TP")
+    gaps = products.write_raster(mtl.with_name(mtl.name.replace("MTL.txt", "GM_B3.TIF")), 1, dtype="uint8", pixel=30)
+    assert_pixel(open_scene(gaps), [(2e-3 * 60 - 0.005) / 0.5], ["red"])
+
+
+def test_dimap_reflectance_of_eight_bits_has_no_known_scale(tmp_path):
+    document = products.dimap(tmp_path, processing="REFLECTANCE")
+    for column, tile in enumerate(sorted(document.parent.glob("*.TIF"))):
+        products.write_raster(
+            tile, 30, 2, 1, 4, dtype="uint8", pixel=2, shape=(12, 6), west=products.WEST + 12 * column
+        )
+    scene = open_scene(document)
+    assert (scene.unit, scene.read("red")[5, 5]) == (Unit.UNCALIBRATED, 30)
+
+
+def test_dimap_takes_its_own_numbered_mask(tmp_path):
+    document = products.dimap(tmp_path, mission="SPOT6")
+    mask = next(tmp_path.rglob("CLD_*"))
+    products.write_gml(mask.with_name(mask.name.replace("123-2", "123-20")), (0, 0, 24, 24))
+    mask.rename(mask.with_name(mask.name.replace("_MSK", "_1_MSK")))
+    assert top_states(open_scene(document), 3) == [CLOUD, CLOUD, CLEAR]
+
+
+@pytest.mark.parametrize(
+    ("unit", "centres"), [("\u00b5m", "{0.48,0.56,0.66,0.8,0.86}"), ("Meters", "{4.8e-7,5.6e-7,6.6e-7,8e-7,8.6e-7}")]
+)
+def test_envi_wavelength_units(tmp_path, unit, centres):
+    scene = open_scene(products.envi(tmp_path, wavelength_units=unit, wavelength=centres))
+    assert_allclose([band.wavelength_nm for band in scene.bands], [480, 560, 660, 800, 860])

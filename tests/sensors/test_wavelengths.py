@@ -50,3 +50,8 @@ def test_a_doubtful_file_is_refused(tmp_path, text, message):
 def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(LandgaugeError, match=r"absent\.csv"):
         read_wavelengths(tmp_path / "absent.csv")
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    with pytest.raises(LandgaugeError, match="over 1,000,000 characters"):
+        read_wavelengths(write_text(tmp_path / "bands.csv", "450\n" * 250_000 + "5"))

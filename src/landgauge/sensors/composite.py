@@ -21,6 +21,7 @@ CLOUD_BUFFER_M = 60.0
 _MOST_BUFFER_PIXELS = 256
 _MOST_DAYS_UNASKED = 366
 _MOST_STACKED_VALUES = 1 << 23
+_MOST_PIXELS_IF_SPARSE, _LEAST_COVER = 4_000_000_000, 0.01
 
 
 @dataclass(frozen=True)
@@ -164,4 +165,10 @@ def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_
         if (window := finest.window_of(scene.grid)) is None:
             raise LandgaugeError(f"{scene} is too far from the other scenes to share a map. Map it on its own.")
         windows.append(window)
-    return Composite(tuple(scenes), finest[reduce(Window.union, windows)], cloud_buffer_m)
+    whole = reduce(Window.union, windows)
+    if whole.area > max(_MOST_PIXELS_IF_SPARSE, sum(window.area for window in windows) / _LEAST_COVER):
+        raise LandgaugeError(
+            f"{scenes[0]} and the other scenes lie so far apart that their map of {whole.width:,} x {whole.height:,} "
+            f"pixels would be over {1 - _LEAST_COVER:.0%} empty. Map each place on its own, or choose one with --aoi."
+        )
+    return Composite(tuple(scenes), finest[whole], cloud_buffer_m)

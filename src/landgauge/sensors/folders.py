@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -118,6 +119,7 @@ class Folder:
         self.archive = archive
         self.gdal_prefix = gdal_prefix
         self._parent: Folder | None = None
+        self._on_disk: dict[Path, Folder] = {}
 
     def __str__(self) -> str:
         return str(self.path)
@@ -133,16 +135,25 @@ class Folder:
     @property
     def parent(self) -> "Folder":
         if self._parent is None:
-            self._parent = self if self.archive else Folder(self.path.resolve().parent)
+            self._parent = self if self.archive else self.at(self.path.resolve().parent)
         return self._parent
 
+    def at(self, path: Path) -> "Folder":
+        """Any folder on disk. Folders reached from one another share their listings, so each is made once."""
+        if (key := path.absolute()) not in self._on_disk:
+            self._on_disk[key] = Folder(path)
+            self._on_disk[key]._on_disk = self._on_disk
+        return self._on_disk[key]
+
     def find(self, relative: str) -> File | None:
-        entry: File | Folder | None = self
-        for part in PurePosixPath(relative).parts:
-            if not isinstance(entry, Folder):
-                return None
-            entry = entry.parent if part == ".." else entry._entries.get(part) or entry._folded.get(part.lower())
-        return entry if isinstance(entry, File) else None
+        return entry if isinstance(entry := self._entry(relative), File) else None
+
+    def subfolder(self, relative: str) -> "Folder | None":
+        return entry if isinstance(entry := self._entry(relative), Folder) else None
+
+    def starting_with(self, start: str) -> list[File]:
+        first, last = (bisect_left(self._ordered, start.lower() + end) for end in ("", "\U0010ffff"))
+        return [entry for name in self._ordered[first:last] if isinstance(entry := self._folded[name], File)]
 
     def walk(self, depth: int) -> Iterator[File]:
         """The files here and in folders down to `depth` levels below."""
@@ -162,8 +173,17 @@ class Folder:
             folder = child
         folder._entries[parts[-1]] = Member(folder, parts[-1], packed)
 
+    def _entry(self, relative: str) -> "File | Folder | None":
+        entry: File | Folder | None = self
+        for part in PurePosixPath(relative).parts:
+            if not isinstance(entry, Folder):
+                return None
+            entry = entry.parent if part == ".." else entry._entries.get(part) or entry._folded.get(part.lower())
+        return entry
+
     def _child(self, name: str) -> "Folder":
-        child = Folder(self.path / name, self.archive, self.gdal_prefix)
+        child = Folder(self.path / name, self.archive, self.gdal_prefix) if self.archive else self.at(self.path / name)
+        child._on_disk = self._on_disk
         child._parent = self
         return child
 
@@ -184,6 +204,10 @@ class Folder:
     @cached_property
     def _folded(self) -> dict[str, "File | Folder"]:
         return {name.lower(): entry for name, entry in self._entries.items()}
+
+    @cached_property
+    def _ordered(self) -> list[str]:
+        return sorted(self._folded)
 
 
 def file_name(raster: RasterFile) -> str:

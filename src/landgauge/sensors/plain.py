@@ -45,7 +45,7 @@ def open_plain(file: RasterFile, path: Path) -> Scene:
         PLAIN,
         header.grid.north_up(),
         bands,
-        _unit(layers),
+        stated_unit(layers),
         find_date(file_name(file), header.tags),
         quality=(QualityBand(file, last.index, missing=Flagged(values=(0,))),) if has_alpha else (),
     )
@@ -91,7 +91,7 @@ def _tagged(layer: BandHeader, key: str) -> float | None:
     return float(found[0]) if found else None
 
 
-def _unit(layers: tuple[BandHeader, ...]) -> Unit:
+def stated_unit(layers: Sequence[BandHeader]) -> Unit:
     stated = " ".join(layer.unit.lower() for layer in layers)
     if re.search(r"radiance|\bm?w\b", stated):
         return Unit.RADIANCE

@@ -91,7 +91,7 @@ def assemble(
     present = [band for band in bands if not isinstance(band.file, AbsentFile)]
     if not present:
         raise lacking(source, str((bands_for("red", bands) or bands)[0].file), "and every other band")
-    missing = {band.name: str(band.file) for band in bands if band not in present}
+    missing = {band.name: str(band.file) for band in bands if isinstance(band.file, AbsentFile)}
     notes = list(notes)
     for name in BROAD_BANDS_NM:
         if name in missing and (others := bands_for(name, present)):

@@ -9,6 +9,8 @@ from landgauge.raster.grid import Window
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.scene import Scene
+from landgauge.sensors.vendors.catalogued import CATALOGUED
+from landgauge.sensors.vendors.envi import ENVI
 
 _SIDE = 32
 _SPOTS = sorted(np.ndindex(5, 5), key=lambda spot: (spot[0] % 2 == 0 or spot[1] % 2 == 0, spot))
@@ -33,10 +35,10 @@ def typical_value(scene: Scene, names: Sequence[str]) -> float | None:
 
 
 def require_stated_scaling(scene: Scene, names: Sequence[str], overrides: Overrides) -> None:
-    """A vendor's own constants need no check; those from a user or a plain file do."""
+    """A vendor's own constants need no check; those from a user, a header or a catalogue do."""
     if any(overrides.offset) and not scene.unit.is_reflectance:
         raise LandgaugeError(f"--offset is added after scaling, and {scene} has no scale. Pass --scale too.")
-    if names and (overrides.scale or overrides.offset or scene.sensor == PLAIN):
+    if names and (overrides.scale or overrides.offset or scene.sensor in (PLAIN, ENVI, CATALOGUED)):
         _require_plausible_reflectance(scene, names)
 
 

@@ -4,11 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RASTER_SUFFIXES
+from landgauge.sensors import misplaced
 from landgauge.sensors.archives import is_archive, open_archive
 from landgauge.sensors.folders import File, Folder, file_name
 from landgauge.sensors.plain import PLAIN, open_plain
@@ -25,6 +27,7 @@ DEEPEST = 6
 _BAND_FILE = re.compile(r"(.*[_.-])?(b\d\d?|b8a|scl|blue|green|red|nir)(_\d\dm)?\.(tiff?|jp2)", re.I)
 _INSIDE_SAFE = re.compile(r".*_(b\d\d|b8a|scl)(_\d\dm)?\.jp2|mtd_tl\.xml|manifest\.safe", re.I)
 _SAFE_LEVELS = 5
+_MOST_EXPLAINED = 100
 _PATTERNS = [(reader, re.compile(reader.pattern, re.I)) for reader in READERS]
 
 
@@ -36,24 +39,27 @@ class Finds:
     items: list["Item"] = field(default_factory=list)
     rasters: dict[int, list[File]] = field(default_factory=lambda: defaultdict(list))
     """By how many folders down they lie."""
+    others: list[File] = field(default_factory=list)
     doubts: list[LandgaugeError] = field(default_factory=list)
     """Faults in files that may belong to no scene. They explain a search that finds nothing."""
 
 
 class Search:
-    """Lists each folder once, however many of its files are named."""
+    """Lists each folder and opens each product once, however many of its files are named."""
 
     def __init__(self) -> None:
-        self._folders: dict[Path, Folder] = {}
+        self._disk = Folder(Path())
         self._products: dict[Folder, dict[File, Product]] = {}
         self._items: dict[Folder, Finds] = {}
+        self._listers: dict[File, Item] = {}
+        self._open_product, self._open_item = cache(Product.open), cache(open_item)
 
     def locate(self, path: Path) -> Folder | File:
         """What a path names. Locate every path before opening any, so that a product knows which files were named."""
         if not path.is_dir() and is_archive(path.name):
             return open_archive(path)
         directory = path if path.is_dir() else path.parent
-        folder = self._folders.setdefault(directory, Folder(directory))
+        folder = self._disk.at(directory)
         if directory is path:
             return folder
         file = folder.find(path.name) or File(folder, path.name)
@@ -66,16 +72,20 @@ class Search:
 
     def _of_file(self, file: File) -> Scene:
         if product := self._product_of(file) or self._product_above(file):
-            return product.open()
+            return self._open_product(product)
         if file.suffix == ".json":
             if not (item := _read_item(file)):
-                raise LandgaugeError(f"{file} is neither one STAC item nor a product's metadata. Name the product.")
+                raise LandgaugeError(
+                    f"{file} is neither one STAC item nor a product's metadata. Name the product. "
+                    f"If it is GeoJSON: {misplaced.USES_OF_VECTORS}."
+                )
             item.require_local()
             product = self._product_listed_by(item)
             return product.open() if product else open_item(item)
-        for item in self._items_in(file.folder).items if _is_band_file(file) else ():
-            if file in item.local.values():
-                return open_item(item)
+        if _is_band_file(file) and self._items_in(file.folder).items and file in self._listers:
+            return self._open_item(self._listers[file])
+        if error := misplaced.explain(file):
+            raise error
         return _open_raster(file)
 
     def _in_folder(self, folder: Folder) -> list[Scene]:
@@ -97,7 +107,9 @@ class Search:
         if finds.doubts:
             raise finds.doubts[0]
         if not scenes:
-            raise LandgaugeError(f"{folder} holds no known product, STAC item or raster image. Check the path.")
+            telling = [file for file in finds.others if file.suffix != ".txt"][:_MOST_EXPLAINED]  # not a README
+            nothing = LandgaugeError(f"{folder} holds no known product, STAC item or raster image. Check the path.")
+            raise next(filter(None, map(misplaced.explain, telling)), nothing)
         if loose := [name for scene in scenes if _BAND_FILE.fullmatch(name := file_name(scene.bands[0].file))]:
             raise LandgaugeError(
                 f"{folder} holds single bands, such as {loose[0]}, without the metadata file or STAC item that "
@@ -136,6 +148,8 @@ class Search:
                 self._enter_archive(file, depth + 1, finds)
             elif file.suffix == ".hdr" or (file.suffix in RASTER_SUFFIXES and not envi.header_of(file)):
                 finds.rasters[depth].append(file)
+            else:
+                finds.others.append(file)
         for child in folder.folders if depth < DEEPEST else ():
             self._collect(child, depth + 1, finds)
 
@@ -179,6 +193,8 @@ class Search:
                     if file.suffix == ".json" and not self._product_of(file) and (item := _read_item(file)):
                         item.require_local()
                         finds.items.append(item)
+                        for listed in item.local.values():
+                            self._listers.setdefault(listed, item)
                 except LandgaugeError as error:
                     finds.doubts.append(error)
         return self._items[folder]

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -13,7 +14,7 @@ from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, ValidationErro
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RASTER_SUFFIXES
 from landgauge.sensors.dates import utc
-from landgauge.sensors.folders import File, Folder
+from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import claiming, not_what_it_claims, read_bounded
 
 _KIND = "a STAC item"
@@ -31,6 +32,7 @@ class BandFields(BaseModel):
     scale: FiniteFloat | None = _either("raster:scale", "scale", gt=0)
     offset: FiniteFloat | None = _either("raster:offset", "offset")
     nodata: float | None = None
+    unit: str | None = None
 
 
 class Asset(BandFields):
@@ -90,10 +92,11 @@ class Item:
 
     def _locate(self, key: str, asset: Asset) -> File | None:
         folder, name = self.file.folder, asset.file_name
-        scheme, path = urlsplit(asset.href).scheme, unquote(asset.href.removeprefix("file://"))
+        scheme, path = urlsplit(asset.href).scheme, unquote(asset.href).replace("\\", "/")
         if len(scheme) < 2 or scheme == "file":  # one letter is a Windows drive
+            path = re.sub(r"^file://(/(?=[a-zA-Z]:))?", "", path)
             stated = folder.path / path
-            if found := folder.find(path) or (stated.is_file() and Folder(stated.parent).find(stated.name)):
+            if found := folder.find(path) or (stated.is_file() and folder.at(stated.parent).find(stated.name)):
                 return found
         by_key = key + PurePosixPath(name).suffix
         names = (f"{self.id}/{name}", f"{self.id}_{name}", name, f"{self.id}/{by_key}", f"{self.id}_{by_key}", by_key)

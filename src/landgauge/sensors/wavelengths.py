@@ -3,6 +3,7 @@
 import csv
 import re
 import unicodedata
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from landgauge.sensors.plain import nanometres
 from landgauge.vector.tables import readings
 
 _RANGE_NM = (200, 20_000)
+_MOST_CHARACTERS = 1_000_000
+_MOST_HEADINGS_TRIED = 10
 _WORD = r"wave ?lengths?|wvl|wl|lambda|cent(?:re|er|ral)|nm|[uμ]m|nanomet(?:re|er)s?|micro(?:met(?:re|er)|n)s?"
 _OTHER_QUANTITY = r"fwhm|\w*width|min|max|start|end|uncertainty|error|esun|irradiance|resolution"
 
@@ -34,7 +37,10 @@ class _Row(NamedTuple):
 def read_wavelengths(path: Path) -> list[float]:
     """Nanometres, in band order."""
     try:
-        text = unicodedata.normalize("NFKC", path.read_text("utf-8-sig", errors="replace"))
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = unicodedata.normalize("NFKC", file.read(_MOST_CHARACTERS + 1))
+        if len(text) > _MOST_CHARACTERS:
+            raise ValueError(f"it has over {_MOST_CHARACTERS:,} characters")
         wavelengths = [nanometres(value) for value in _values(_rows(text))]
         low, high = _RANGE_NM
         if odd := [value for value in wavelengths if not low <= value <= high]:
@@ -48,10 +54,10 @@ def read_wavelengths(path: Path) -> list[float]:
 
 
 def _rows(text: str) -> list[_Row]:
-    if listed := re.search(r"(?:\A\s*|^\s*wavelength\s*=\s*)[{[]([^]}]*)", text, re.I | re.M):  # JSON, or ENVI
+    if listed := re.search(r"(?:\A\s*|^[ \t]*wavelength\s*=\s*)[{[]([^]}]*)", text, re.I | re.M):  # JSON, or ENVI
         return [_Row(1, listed[1].replace(",", " ").split())]
     lines = [
-        re.sub(r" +(?=[(\[]|(?<=\d )(nm|[uμ]m)\b)", "", line) for line in text.splitlines()
+        re.sub(r"(?<! ) +(?=[(\[]|(?<=\d )(nm|[uμ]m)\b)", "", line) for line in text.splitlines()
     ]  # units join their value
     numeric = [line for line in lines if re.search(r"\d", line)]
     common = (mark for mark in "\t;|, " if 2 * sum(mark in line.strip(" ") for line in numeric) > len(numeric))
@@ -91,9 +97,9 @@ def _values(rows: list[_Row]) -> list[float]:
 
 def _header(rows: list[_Row]) -> _Row | None:
     """The row that heads a column of wavelengths, as opposed to a title that mentions them."""
-    for position, row in enumerate(rows[:-1]):
-        if row.has_number or not (columns := _headed_columns(row)):
-            continue
+    headed = ((position, row) for position, row in enumerate(rows[:-1]) if not row.has_number and _headed_columns(row))
+    for position, row in islice(headed, _MOST_HEADINGS_TRIED):
+        columns = _headed_columns(row)
         below = [later for later in rows[position + 1 :] if not later.is_units]
         is_title = not below or (not below[0].has_number and _headed_columns(below[0]))
         if not is_title and any(_is_likely(later.number(columns[0])) for later in below):

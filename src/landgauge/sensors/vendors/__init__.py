@@ -1,25 +1,20 @@
-"""One module for each vendor, and the table that registers them."""
+"""One module for each vendor. Any that defines a `READER` is registered."""
 
+import importlib
+import pkgutil
 from typing import TYPE_CHECKING
 
+from landgauge.sensors.product import Reader
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.vendors import catalogued, dimap, enmap, hls, hyperion, landsat, naip, planetscope, sentinel2
+from landgauge.sensors.vendors import catalogued, sentinel2_item
 
 if TYPE_CHECKING:
     from landgauge.sensors.stac import Item
 
-READERS = (
-    sentinel2.READER,
-    landsat.READER,
-    hls.READER,
-    planetscope.READER,
-    naip.READER,
-    dimap.READER,
-    hyperion.READER,
-    enmap.READER,
-)
+_MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+READERS: tuple[Reader, ...] = tuple(module.READER for module in _MODULES if hasattr(module, "READER"))
 
 
 def open_item(item: "Item") -> Scene:
     """A STAC item whose files no reader knows by name."""
-    return sentinel2.open_item(item) if sentinel2.describes(item) else catalogued.open_item(item)
+    return (sentinel2_item if sentinel2_item.describes(item) else catalogued).open_item(item)

@@ -5,22 +5,25 @@ from typing import TYPE_CHECKING
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
-from landgauge.sensors.bands import BROAD_BANDS_NM, Band, common_name
-from landgauge.sensors.plain import band_names, open_plain
+from landgauge.raster.file import RasterFile
+from landgauge.sensors.bands import BROAD_BANDS_NM, Band, bands_for, common_name
+from landgauge.sensors.plain import band_names, open_plain, stated_unit
 from landgauge.sensors.product import Channel, assemble
 from landgauge.sensors.scene import Scene
 
 if TYPE_CHECKING:
     from landgauge.sensors.stac import BandFields, Item
 
-_PICTURES = {"thumbnail", "overview", "visual"}
+CATALOGUED = "STAC item"
+"""The `sensor` of such a scene."""
+PICTURES = {"thumbnail", "overview", "visual"}
 
 
 def open_item(item: "Item") -> Scene:
     bands: list[Band] = []
-    unit = Unit.UNCALIBRATED
+    units: dict[RasterFile, Unit] = {}
     for key, asset in item.rasters.items():
-        if _PICTURES & {key, *asset.roles} and len(item.rasters) > 1:
+        if PICTURES & {key, *asset.roles} and len(item.rasters) > 1:
             continue
         if file := item.local.get(key):
             own = open_plain(file.raster, file.origin)
@@ -30,14 +33,18 @@ def open_item(item: "Item") -> Scene:
                     _described(band, asset.band(band.index - 1), label)
                     for band, label in zip(own.bands, labels, strict=True)
                 ]
-                unit = Unit.REFLECTANCE if asset.band().scale not in (None, 1) else own.unit
+                stated, layer = asset.band(), file.raster.header.bands[0]
+                layer = replace(layer, scale=stated.scale or layer.scale, unit=stated.unit or layer.unit)
+                units[file.raster] = stated_unit([layer])
         elif name := asset.band().name:
             bands.append(Channel(name).band(asset.file_name))
     if not bands:
         raise LandgaugeError(f"{item.file} names no spectral band among its assets. Name the image file itself.")
     bands = [replace(band, name=name) for band, name in zip(bands, band_names([b.name for b in bands]), strict=True)]
+    deciding = [units[band.file] for band in (*bands_for("red", bands), *bands) if band.file in units]
+    unit = next(iter(deciding), Unit.UNCALIBRATED)
     note = "Clouds are not masked, because landgauge does not know this sensor's masks."
-    return assemble(item.file, "STAC item", unit, bands, item.acquired, notes=[note])
+    return assemble(item.file, CATALOGUED, unit, bands, item.acquired, notes=[note])
 
 
 def _described(band: Band, stated: "BandFields", label: str) -> Band:

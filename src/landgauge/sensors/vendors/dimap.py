@@ -1,7 +1,6 @@
 """SPOT 6 and 7 and Pleiades 1A and 1B, in DIMAP version 2."""
 
 import datetime as dt
-import re
 from dataclasses import replace
 
 from landgauge.errors import LandgaugeError
@@ -66,7 +65,9 @@ def _open(product: Product) -> Scene:
     image = TiledFile([tile.raster for tile in tiles])
     acquired = metadata.time("IMAGING_DATE", "IMAGING_TIME")
     processing = metadata.text("RADIOMETRIC_PROCESSING")
-    calibrated = processing in (*_RADIANCES, "REFLECTANCE")
+    # Eight bits cannot hold ten-thousandths, so such reflectance needs a stated gain.
+    has_scale = image.header.bands[0].dtype != "uint8" or bool(metadata.all("Band_Reflectance"))
+    calibrated = processing in _RADIANCES or (processing == "REFLECTANCE" and has_scale)
     bands = []
     for index, code in enumerate(codes, 1):
         scale, offset = _calibration(metadata, processing, code, acquired) if calibrated else (1, 0)
@@ -74,7 +75,7 @@ def _open(product: Product) -> Scene:
         bands.append(replace(band, file=image))
     clouds = _mask(product, "CLD")
     notes = [] if clouds else ["Clouds are not masked, because the product has no CLD file in MASKS."]
-    if processing == "REFLECTANCE":
+    if processing == "REFLECTANCE" and calibrated:
         notes.append("Airbus has corrected this reflectance for Rayleigh scattering only.")
     return assemble(
         document,
@@ -118,8 +119,10 @@ def _calibration(metadata: Metadata, processing: str, code: str, day: dt.date) -
 
 
 def _mask(product: Product, kind: str) -> File | None:
-    pattern = rf"{kind}_{re.escape(product.id)}.*\.gml"
-    return next((file for file in product.folder.walk(depth=1) if re.fullmatch(pattern, file.name, re.I)), None)
+    """SPOT numbers its masks, and Pleiades does not."""
+    folders = filter(None, (product.folder.subfolder("MASKS"), product.folder))
+    files = (file for folder in folders for file in folder.starting_with(f"{kind}_{product.id}_"))
+    return next((file for file in files if file.suffix == ".gml"), None)
 
 
 def _outlines(file: File | None, grid: Grid, inside: int = CLOUD, outside: int = CLEAR) -> list[Outlines]:

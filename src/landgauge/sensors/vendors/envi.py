@@ -21,7 +21,11 @@ ENVI = "ENVI"
 
 _KIND = "an ENVI header"
 _DATA_SUFFIXES = ("", ".img", ".dat", ".bsq", ".bil", ".bip", ".raw", ".bin", ".envi", ".tif", ".tiff")
-_NANOMETRES_PER = {"nano": 1, "nm": 1, "micr": 1e3, "um": 1e3, "mill": 1e6, "mm": 1e6, "angs": 0.1}
+_NANOMETRES_PER = {
+    **{"nano": 1, "nm": 1, "micr": 1e3, "um": 1e3, "\u03bcm": 1e3, "mill": 1e6, "mm": 1e6},
+    **{"cent": 1e7, "cm": 1e7, "mete": 1e9, "m": 1e9, "angs": 0.1},
+}
+_FREE_TEXT = re.compile(rb"^(;.*|description *= *\{[^}]*)", re.I | re.M)
 
 
 def header_of(data: File) -> File | None:
@@ -31,8 +35,7 @@ def header_of(data: File) -> File | None:
 
 
 def open_envi(header: File, data: File | None = None) -> Scene:
-    if not read_bounded(header).lstrip().startswith(b"ENVI"):
-        raise not_what_it_claims(header, _KIND, "it does not start with ENVI")
+    _require_header(header)
     stem = header.name[: -len(".hdr")]
     data = data or next(filter(None, (header.folder.find(stem + suffix) for suffix in _DATA_SUFFIXES)), None)
     if data is None:
@@ -47,6 +50,8 @@ def open_envi(header: File, data: File | None = None) -> Scene:
         divisor = float(fields.get("reflectance_scale_factor", 1))
         if not 0 < divisor < np.inf:
             raise ValueError(f"its reflectance scale factor is {divisor:g}")
+        if (layout := fields.get("interleave", "bsq")).lower()[:3] not in ("bsq", "bil", "bip"):  # GDAL assumes bsq
+            raise ValueError(f"its interleave is {layout}")
         if good and not any(good):
             raise ValueError("its bbl marks every band as bad")
     labels = _listed(fields, "band_names")
@@ -73,6 +78,16 @@ def open_envi(header: File, data: File | None = None) -> Scene:
         unit=Unit.REFLECTANCE if "reflectance_scale_factor" in fields else unit,
         acquired=find_date(data.name, fields) or _landsat_date(fields.get("band_names", "")),
     )
+
+
+def _require_header(header: File) -> None:
+    content = read_bounded(header)
+    if not content.lstrip().startswith(b"ENVI"):
+        raise not_what_it_claims(header, _KIND, "it does not start with ENVI")
+    try:
+        _FREE_TEXT.sub(b"", content).decode("utf-8")  # rasterio fails on anything else that GDAL passes on
+    except UnicodeDecodeError as error:
+        raise LandgaugeError(f"{header} is not UTF-8 text. Open it in an editor, and save it as UTF-8.") from error
 
 
 def _landsat_date(band_names: str) -> dt.date | None:
@@ -115,4 +130,4 @@ def _nanometres_per_unit(unit: str, centres: list[float]) -> float | None:
         return None
     if unit.lower() in ("unknown", "<unspecified>", ""):
         return nanometres(centres[0]) / centres[0]
-    return _NANOMETRES_PER.get(unit.lower()[:4])
+    return _NANOMETRES_PER.get(unit.casefold()[:4])

@@ -56,7 +56,7 @@ def _open(product: Product) -> Scene:
     for number, channel in channels[level - 1].items():
         ending = f"_B{number}" if level == 1 else f"_SR_B{number}"
         scale, offset = _calibration(metadata, level, number) if metadata else (_LEVEL2_SCALE, _LEVEL2_OFFSET)
-        file = product.find(rf"{ending}\.tiff?") or f"{product.id}{ending}.TIF"
+        file = product.find(rf"{product.id}{ending}\.tiff?") or f"{product.id}{ending}.TIF"  # not the gap mask, _GM_B4
         bands.append(channel.band(file, scale=scale, offset=offset, fill=(0,)))
     flags = product.find(r"_QA_PIXEL\.tiff?")
     return assemble(

@@ -1,24 +1,17 @@
-"""Sentinel-2 L1C and L2A, as a SAFE product or as a STAC item."""
+"""Sentinel-2 L1C and L2A as a SAFE product, and what its STAC items share with one."""
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
-from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
-from landgauge.raster.grid import Window
 from landgauge.sensors.bands import Band
 from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import Metadata, read_metadata
 from landgauge.sensors.outlines import read_outlines
-from landgauge.sensors.product import AbsentFile, Channel, Product, Reader, assemble, require_band_count
+from landgauge.sensors.product import Channel, Product, Reader, assemble, require_band_count
 from landgauge.sensors.quality import CLEAR, CLOUD, Flagged, QualityBand, QualityLayer
 from landgauge.sensors.scene import Scene
-
-if TYPE_CHECKING:
-    from landgauge.sensors.stac import Item
 
 CHANNELS = {
     "B01": Channel("coastal", 443, 20),
@@ -37,10 +30,10 @@ CHANNELS = {
 }
 """In the order of the metadata's `band_id`."""
 
-_UNITS = {"L1C": Unit.TOP_OF_ATMOSPHERE, "L2A": Unit.SURFACE}
-_FILL = (0, 65535)  # no data, and saturated
-_FIRST_BASELINE_WITH_OFFSET = 4
-_OFFSET = -0.1
+UNITS = {"L1C": Unit.TOP_OF_ATMOSPHERE, "L2A": Unit.SURFACE}
+FILL = (0, 65535)  # no data, and saturated
+FIRST_BASELINE_WITH_OFFSET = 4
+OFFSET = -0.1
 _LAYER = re.compile(r"(?:^|_)(B\d\d|B8A|SCL)(?:_(\d\d)m)?(?:\.jp2|\.tiff?|-jp2)?$", re.I)
 _Source = TypeVar("_Source")
 
@@ -50,15 +43,15 @@ def _open_safe(product: Product) -> Scene:
     metadata = read_metadata(product.files[0], f"Sentinel-2 {level} metadata", f"Level-{level[1:]}_User_Product")
     files = list(product.folder.walk(depth=4))
     stems = [(entry.element.text or "").strip().rpartition("/")[2] for entry in metadata.all("IMAGE_FILE")]
-    listed = _finest((stem, f"{stem}.jp2") for stem in stems)
-    images = _finest((file.name, file) for file in files if _is_image(file, stems))
+    listed = finest((stem, f"{stem}.jp2") for stem in stems)
+    images = finest((file.name, file) for file in files if _is_image(file, stems))
     quantification = metadata.number(_quantification_tag(metadata), above=0)
     bands = [
         channel.band(
             images.get(code) or listed.get(code, f"{code}.jp2"),
             scale=1 / quantification,
             offset=_stated_offset(metadata, level, band_id, quantification),
-            fill=_FILL,
+            fill=FILL,
         )
         for band_id, (code, channel) in enumerate(CHANNELS.items())
         if (level, code) != ("L2A", "B10")
@@ -67,14 +60,14 @@ def _open_safe(product: Product) -> Scene:
     tile = by_name.get("MTD_TL.XML")
     quality: list[QualityLayer] | None
     if level == "L2A":
-        quality, mask = _scene_classes(images.get("SCL")), listed.get("SCL", "SCL_20m.jp2")
+        quality, mask = scene_classes(images.get("SCL")), listed.get("SCL", "SCL_20m.jp2")
     else:
         quality = _l1c_clouds(by_name, images.values())
         mask = "MSK_CLASSI_B00.jp2" if bands[0].offset else "MSK_CLOUDS_B00.gml"
     return assemble(
         product.folder,
         f"Sentinel-2 {level}",
-        _UNITS[level],
+        UNITS[level],
         bands,
         # The product's own time is the start of a datatake that may be half an hour long.
         read_metadata(tile, "Sentinel-2 tile metadata", "_Tile_ID").time("SENSING_TIME")
@@ -82,42 +75,14 @@ def _open_safe(product: Product) -> Scene:
         else metadata.time("PRODUCT_START_TIME"),
         quality=quality or (),
         absent_mask=mask if quality is None else None,
-        notes=[_offset_note(bands, f"baseline {metadata.text('PROCESSING_BASELINE')}")],
+        notes=[offset_note(bands, f"baseline {metadata.text('PROCESSING_BASELINE')}")],
     )
 
 
 READER = Reader(r"MTD_MSI(?P<id>L1C|L2A)\.xml", _open_safe, owns_subfolders=True)
 
 
-def describes(item: "Item") -> bool:
-    return bool(re.match(r"sentinel-?2", item.properties.platform or "", re.I) or re.match(r"S2[A-D]_", item.id))
-
-
-def open_item(item: "Item") -> Scene:
-    level = "L1C" if "1C" in (item.properties.product_type or "") or "L1C" in item.id.upper() else "L2A"
-    codes = {channel.name: code for code, channel in CHANNELS.items()}
-    labels = [(codes.get(key.removesuffix("-jp2"), key), key) for key in item.rasters]
-    keys = _finest(labels) | _finest((label, key) for label, key in labels if key in item.local)
-    if not keys.keys() & CHANNELS.keys():
-        raise LandgaugeError(f"{item.file} lists no Sentinel-2 band among its assets. Download the whole item again.")
-    bands, reason = [], ""
-    for code, channel in CHANNELS.items():
-        if key := keys.get(code):
-            offset, reason = _item_offset(item, key)
-            file = item.local.get(key) or item.rasters[key].file_name
-            bands.append(channel.band(file, scale=item.rasters[key].band().scale or 1e-4, offset=offset, fill=_FILL))
-    notes = [_offset_note(bands, reason), *_doubt_about_offset(bands)]
-    quality = _scene_classes(item.local.get(keys.get("SCL", "")))
-    mask = item.rasters[keys["SCL"]].file_name if "SCL" in keys and not quality else None
-    if "SCL" not in keys:
-        notes.append("Clouds are not masked, because the item lists no scene classification.")
-    sensor = f"Sentinel-2 {level}"
-    return assemble(
-        item.file, sensor, _UNITS[level], bands, item.acquired, quality=quality or (), absent_mask=mask, notes=notes
-    )
-
-
-def _finest(labelled: Iterable[tuple[str, _Source]]) -> dict[str, _Source]:
+def finest(labelled: Iterable[tuple[str, _Source]]) -> dict[str, _Source]:
     """For each band and SCL, the first source whose label gives the smallest pixel."""
     found = [(match, source) for label, source in labelled if (match := _LAYER.search(label))]
     found.sort(key=lambda pair: int(pair[0][2] or 0))
@@ -140,46 +105,14 @@ def _stated_offset(metadata: Metadata, level: str, band_id: int, quantification:
     path = f"{'BOA' if level == 'L2A' else 'RADIO'}_ADD_OFFSET[@band_id='{band_id}']"
     if metadata.get(path):
         return metadata.number(path) / quantification
-    return _OFFSET if metadata.number("PROCESSING_BASELINE") >= _FIRST_BASELINE_WITH_OFFSET else 0
+    return OFFSET if metadata.number("PROCESSING_BASELINE") >= FIRST_BASELINE_WITH_OFFSET else 0
 
 
-def _item_offset(item: "Item", key: str) -> tuple[float, str]:
-    """The offset still in an asset's pixels, and how that is known."""
-    asset, properties = item.rasters[key], item.properties
-    # Earth Search removes it from its own COGs only, and goes on declaring it.
-    if properties.offset_removed and not asset.file_name.lower().endswith(".jp2"):
-        return 0, "the catalogue has already removed it"
-    if (declared := asset.band().offset) is not None:
-        return declared, "as the item declares"
-    stated = re.search(r"^(\d\d)\.\d\d |_N(\d\d)\d\d_", f"{properties.processing_version} {item.id}")
-    baseline = properties.baseline or (int(stated[1] or stated[2]) if stated else None)
-    if baseline is None:
-        raise LandgaugeError(
-            f"{item.file} gives neither an offset nor a processing baseline, so its reflectance is unknown. "
-            "Download the whole item again, or add s2:processing_baseline to its properties."
-        )
-    return _OFFSET if baseline >= _FIRST_BASELINE_WITH_OFFSET else 0, f"baseline {baseline:05.2f}"
-
-
-def _offset_note(bands: list[Band], reason: str) -> str:
+def offset_note(bands: list[Band], reason: str) -> str:
     return f"The reflectance offset is {bands[0].offset:g} ({reason})."
 
 
-def _doubt_about_offset(bands: list[Band]) -> list[str]:
-    """Some catalogues remove the offset and do not say so. Much of the red band is then below zero."""
-    red = next((band for band in bands if band.name == "red" and not isinstance(band.file, AbsentFile)), None)
-    if red is None or not red.offset:
-        return []
-    height, width = red.file.grid.shape
-    centre = Window(height // 2, width // 2, 1, 1).padded(128).intersection(red.file.grid.window)
-    assert centre is not None
-    values = red.file.read_values([1], centre, _FILL) * red.scale + red.offset
-    if (values < -0.02).sum() <= 0.2 * np.isfinite(values).sum():
-        return []
-    return ["With that offset much of the red band is negative. If the catalogue removed it, give --offset 0."]
-
-
-def _scene_classes(file: File | None) -> list[QualityLayer] | None:
+def scene_classes(file: File | None) -> list[QualityLayer] | None:
     return [QualityBand(file.raster, missing=Flagged((0, 1)), cloud=Flagged((3, 8, 9, 10)))] if file else None
 
 

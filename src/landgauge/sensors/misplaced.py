@@ -1,0 +1,46 @@
+"""What to say of an input that is not imagery, and belongs to another option."""
+
+from contextlib import suppress
+
+from landgauge.errors import LandgaugeError
+from landgauge.sensors.folders import File
+
+USES_OF_VECTORS = "areas go to `map --aoi` or `report --zones`, and points to `train --height` or `calibrate --plots`"
+_USES_OF_TABLES = (
+    "heights go to `train --height`, biomass plots to `calibrate --plots`, and band centres to --wavelengths"
+)
+_GEDI = {
+    "GEDI02_A": ("a GEDI L2A granule of canopy heights", "it goes to `train --height` or `evaluate --height`"),
+    "GEDI04_A": ("a GEDI L4A granule of biomass", "it goes to `calibrate --plots`"),
+}
+_USES_OF_HDF5 = "GEDI L2A goes to `train --height`, and L4A to `calibrate --plots`; export imagery as a GeoTIFF"
+_TABLES = (".csv", ".tsv", ".tab", ".psv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_VECTORS = (".shp", ".shx", ".dbf", ".geojson", ".kml", ".fgb", ".gml")
+_MAY_BE_RASTERS = {
+    **dict.fromkeys((".gpkg", ".kmz"), ("a vector file", USES_OF_VECTORS)),
+    **dict.fromkeys((".h5", ".hdf5"), ("an HDF5 file", _USES_OF_HDF5)),
+    ".txt": ("text", f"if it is a table, {_USES_OF_TABLES}"),
+}
+
+
+def explain(file: File) -> LandgaugeError | None:
+    """None if the file may be a raster."""
+    if not (found := _kind(file)):
+        return None
+    return LandgaugeError(f"{file} is {found[0]}, not a scene: {found[1]}.")
+
+
+def _kind(file: File) -> tuple[str, str] | None:
+    if file.suffix in _TABLES:  # GDAL would open evenly spaced points as a raster
+        return "a table", _USES_OF_TABLES
+    if file.suffix in _VECTORS:
+        return "a vector file", USES_OF_VECTORS
+    if file.suffix not in _MAY_BE_RASTERS:
+        return None
+    for prefix, kind in _GEDI.items():
+        if prefix in file.name.upper() and file.suffix in (".h5", ".hdf5"):
+            return kind
+    with suppress(LandgaugeError):
+        if file.raster.header:
+            return None
+    return _MAY_BE_RASTERS[file.suffix]
