@@ -6,6 +6,7 @@ import threading
 import zipfile
 import zlib
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -34,6 +35,8 @@ class Reply:
     headers: dict = field(default_factory=dict)
     cut: int | None = None
     """The connection drops after this many bytes."""
+    stall: Callable[[], object] | None = None
+    """Called before it does, while the client waits for more."""
 
 
 class Server:
@@ -69,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content[: fault if isinstance(fault, int) else reply.cut])
+        if reply.stall:
+            reply.stall()
 
     do_POST = do_GET
 

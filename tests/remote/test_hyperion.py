@@ -229,3 +229,11 @@ def test_the_command_reports_a_failed_scene_and_exits_non_zero(usgs, out):
     assert "Downloaded 1 (1.2 kB)" in text.stdout and f"Failed {bad}: USGS" in text.stdout
     assert text.stderr == "Error: 1 of 2 scenes failed. Run again to retry them.\n"
     assert json.loads(data.stdout)["present"] == 1 and TOKEN not in data.stdout
+
+
+def test_a_search_of_too_many_pages_is_refused(usgs, download, monkeypatch):
+    monkeypatch.setattr(m2m, "MOST_PAGES", 2)
+    for _ in range(2 * usgs.page + 1):
+        usgs.add()
+    with pytest.raises(LandgaugeError, match="over 2 pages"):
+        download()

@@ -7,13 +7,13 @@ from urllib.parse import unquote, urlsplit
 
 from landgauge.remote.signing import is_web
 from landgauge.remote.transfer import safe_name
+from landgauge.sensors.vendors.catalogued import PICTURES
 from landgauge.sensors.vendors.sentinel2 import CHANNELS
 
 ITEM_FILE = "item.json"
 _BAND_KEYS = {name.lower() for code, channel in CHANNELS.items() for name in (code, channel.name)}
 _ESSENTIAL_KEYS = {"scl", "fmask", "qa_pixel", "mtl.txt"}
 """The cloud masks of Sentinel-2, HLS and Landsat, and Landsat's calibration."""
-_PICTURES = {"thumbnail", "overview", "visual"}
 _IMAGE = re.compile(r".*\.(tiff?|jp2)", re.I)
 
 
@@ -57,7 +57,7 @@ def chosen(item: dict[str, Any], assets: list[Asset], words: list[str] | None) -
         wanted = [asset for asset in assets if asset.key.lower() in _BAND_KEYS]
     else:
         images = [asset for asset in assets if _IMAGE.fullmatch(asset.name)]
-        data = [each for each in images if not _PICTURES & {each.key, *item["assets"][each.key].get("roles", ())}]
+        data = [each for each in images if not PICTURES & {each.key, *item["assets"][each.key].get("roles", ())}]
         wanted = [asset for asset in data if is_web(asset.href)] or data or images
     return list(dict.fromkeys([*wanted, *essential])) if wanted else []
 

@@ -1,5 +1,6 @@
 """Scenes into a folder, a few at a time. Each is put together under a hidden name, where no search sees it."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from filelock import FileLock, Timeout
 
 from landgauge.errors import LandgaugeError
-from landgauge.outputs import scratch_beside
+from landgauge.outputs import explained
 from landgauge.progress import progress_bar
 from landgauge.remote.web import RemoteError, UnreachableError, Web
 
@@ -54,7 +55,8 @@ def deliver(web: Web, plan: Plan, folder: Path) -> Delivery:
             return job.scene, job.work
         staging = folder / _STAGING / job.scene
         try:
-            with scratch_beside(staging / job.scene):  # makes the folder, and explains a full disk
+            with explained(folder):
+                staging.mkdir(exist_ok=True)
                 size = job.work(staging)
         except RemoteError as error:
             return job.scene, error
@@ -84,7 +86,7 @@ def in_parallel(web: Web, work: Callable[[Task], Result], tasks: Sequence[Task])
     try:
         yield pool.map(work, tasks)
     except BaseException:
-        web.stopping.set()
+        web.stop()
         raise
     finally:
         pool.shutdown(cancel_futures=True)
@@ -93,12 +95,14 @@ def in_parallel(web: Web, work: Callable[[Task], Result], tasks: Sequence[Task])
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / _STAGING / ".lock", timeout=0)
-    with scratch_beside(folder / _STAGING / "probe") as probe:
-        probe.touch()
-    try:
-        lock.acquire()
-    except Timeout:
-        raise LandgaugeError(f"Another download is writing to {folder}. Wait for it, or use another -o.") from None
+    with explained(folder):
+        (folder / _STAGING).mkdir(parents=True, exist_ok=True)
+        (probe := folder / f".{os.urandom(4).hex()}").touch()  # an earlier run may have made the hidden folder
+        probe.unlink()
+        try:
+            lock.acquire()
+        except Timeout:
+            raise LandgaugeError(f"Another download is writing to {folder}. Wait for it, or use another -o.") from None
     try:
         yield
     finally:

@@ -95,6 +95,7 @@ def _continue(web: Web, file: RemoteFile, part: Path, version: Path) -> None:
                     target.truncate(0)
                     raise too_large
                 target.write(chunk)
+            web.require_running()  # a reply of unstated length that was broken off looks complete
             if target.tell() < (expected or 1):
                 raise TransientError(f"{host} stopped after {target.tell():,} bytes of {file.name}")
             target.flush()

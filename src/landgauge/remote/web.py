@@ -4,6 +4,7 @@ import datetime as dt
 import json
 import logging
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -52,13 +53,21 @@ class Web:
 
     def __init__(self, client: httpx.Client) -> None:
         self._client = client
-        self.stopping = threading.Event()
+        self._stopping = threading.Event()
+        self._replies: set[httpx.Response] = set()
 
     def pause(self, seconds: float) -> None:
-        self.stopping.wait(seconds)
+        self._stopping.wait(seconds)
+
+    def stop(self) -> None:
+        """End every wait, and wake the threads that are reading from a host that has gone silent."""
+        self._stopping.set()
+        for reply in self._replies.copy():
+            with suppress(OSError):
+                reply.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)
 
     def require_running(self) -> None:
-        if self.stopping.is_set():
+        if self._stopping.is_set():
             raise RemoteError("The download was stopped. Run the command again to go on.")
 
     def retried(self, attempt: Callable[[], Result]) -> Result:
@@ -84,7 +93,12 @@ class Web:
                 self.require_running()
                 with closing(self._client.send(request, stream=True)) as reply:
                     if not (follow and reply.next_request):
-                        yield reply
+                        self._replies.add(reply)
+                        try:
+                            self.require_running()
+                            yield reply
+                        finally:
+                            self._replies.discard(reply)
                         return
                     request = reply.next_request
         except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
