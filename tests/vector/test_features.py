@@ -13,7 +13,7 @@ from landgauge.raster.grid import LONLAT, Grid
 from landgauge.vector import features
 from landgauge.vector.areas import pixel_areas_ha, shape_areas_ha
 from landgauge.vector.features import read_polygons, reproject
-from tests.rasters import UTM, read, square, write_scene, write_shapes
+from tests.rasters import UTM, placed, read, square, write, write_scene, write_shapes
 
 NEAR = shapely.box(3, 45.15, 3.001, 45.16)  # over the north-west of `write_scene`'s ground
 
@@ -25,6 +25,15 @@ def test_a_parcel_that_the_maps_crs_cannot_express_spoils_no_other(tmp_path):
     assert (near.area, far.is_empty) == (pytest.approx(on_the_ground * 0.9996**2), True)
     landgauge.map(write_scene(tmp_path / "a.tif"), tmp_path / "map.tif", aoi=parcels, variables="ndvi")
     assert np.nanmean(read(tmp_path / "map.tif")["ndvi"]) == pytest.approx(0.6)
+
+
+def test_a_total_past_the_range_of_32_bits(tmp_path):
+    """Each pixel is one hectare."""
+    cells = np.full((300, 300), 30_000, "int16")
+    carbon = write(tmp_path / "map.tif", cells, names=["carbon"], crs="EPSG:6933", transform=placed(100))
+    zones = write_shapes(tmp_path / "zones.gpkg", [square(0, 0, 300, size=100)], "EPSG:6933")
+    (zone,) = landgauge.report(carbon, zones=zones, output=tmp_path / "report.html")["zones"]
+    assert zone["carbon_t"] == pytest.approx(2_700_000_000, rel=1e-6)
 
 
 def test_the_area_of_a_parcel_across_the_antimeridian():

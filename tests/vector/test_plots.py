@@ -224,3 +224,16 @@ def test_vector_files(read):
     assert plots.shapes.tolist() == [shapely.Point(3, 45.1), square]
     assert_allclose([plots.agb, plots.radius_m], [[125, 200], [9, np.nan]])
     assert [reason for _, reason in plots.dropped] == ["not one point or a polygon"] * 2 + ["no biomass"]
+
+
+def test_headings_may_lie_under_a_hundred_rows(read):
+    assert_clean(read("Survey\n" * 100 + CLEAN))
+    with pytest.raises(LandgaugeError, match="no columns headed lon and lat"):
+        read("Survey\n" * 101 + CLEAN)
+
+
+def test_too_many_features(read, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    feature = {"type": "Feature", "geometry": shapely.Point(3, 45.1).__geo_interface__, "properties": {"agb": 1}}
+    with pytest.raises(LandgaugeError, match="more than 2 rows"):
+        read(json.dumps({"type": "FeatureCollection", "features": [feature] * 3}), "plots.geojson")
