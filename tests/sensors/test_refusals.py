@@ -262,3 +262,11 @@ def test_folders_are_searched_six_deep(tmp_path):
     assert len(open_scene(tmp_path / "1").bands) == 2
     with refused("holds no known product"):
         open_scene(tmp_path)
+
+
+def test_a_tar_that_claims_an_endless_name(tmp_path):
+    member = tarfile.TarInfo("a.tif")
+    member.type, member.size = tarfile.GNUTYPE_LONGNAME, 1 << 60
+    (tmp_path / "a.tar").write_bytes(member.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+    with refused("a.tar", "damaged"):
+        open_scene(tmp_path / "a.tar")

@@ -210,6 +210,7 @@ def test_a_landsat_7_gap_mask_is_not_its_band(tmp_path):
 def test_dimap_reflectance_of_eight_bits_has_no_known_scale(tmp_path):
     document = products.dimap(tmp_path, processing="REFLECTANCE")
     for column, tile in enumerate(sorted(document.parent.glob("*.TIF"))):
+        tile.unlink()  # GDAL would delete the metadata with it
         products.write_raster(
             tile, 30, 2, 1, 4, dtype="uint8", pixel=2, shape=(12, 6), west=products.WEST + 12 * column
         )

@@ -160,6 +160,7 @@ def test_one_name_in_two_places_is_two_plots(read):
         (CLEAN.replace("120.5", "12O.5"), "line 2: agb is '12O.5', which is not a number"),
         (CLEAN.replace("120.5", "120,5"), "line 2: 6 values lie under 5 headings"),
         (CLEAN.replace("A2", '"A2'), "line 3: a quotation mark is not closed"),
+        (CLEAN.replace("11.3", "1001"), "line 4: .* radius of over 1000 m"),
         (CLEAN.replace("1034", "120000"), "line 4: .* over 8,000 t/ha"),
         (CLEAN + "A1,3.0,45.1,140,15", "line 2 and line 5 have the same footprint"),
         ("x;y;agb\n500000;4994000;1.234", "line 2: .* could be 1.234 or 1234"),

@@ -23,7 +23,10 @@ MOST_EXPANSION = 200
 _ANY_EXPANSION_BYTES = 2 << 30
 _ENCRYPTED = 1
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
-_DAMAGE = (OSError, EOFError, RuntimeError, ValueError, struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+_DAMAGE = (
+    *(OSError, EOFError, RuntimeError, ValueError, struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError),
+    MemoryError,  # tarfile trusts the length that a header gives for a long name
+)
 _TAR_END_BYTES = 2 * tarfile.BLOCKSIZE
 
 

@@ -107,7 +107,7 @@ class Search:
         if finds.doubts:
             raise finds.doubts[0]
         if not scenes:
-            telling = [file for file in finds.others if file.suffix != ".txt"][:_MOST_EXPLAINED]  # not a README
+            telling = [file for file in finds.others if file.suffix not in (".txt", ".dbf")][:_MOST_EXPLAINED]
             nothing = LandgaugeError(f"{folder} holds no known product, STAC item or raster image. Check the path.")
             raise next(filter(None, map(misplaced.explain, telling)), nothing)
         if loose := [name for scene in scenes if _BAND_FILE.fullmatch(name := file_name(scene.bands[0].file))]:
