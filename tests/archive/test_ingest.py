@@ -1,5 +1,6 @@
 import datetime as dt
 import math
+import os
 import shutil
 import zipfile
 
@@ -14,10 +15,12 @@ from rasterio.vrt import WarpedVRT
 
 import landgauge
 from landgauge import LandgaugeError
+from landgauge.archive import cutting
 from landgauge.archive.cells import Cell, CellGrid, zone_of
 from landgauge.raster.grid import Grid
+from landgauge.sensors.scene import Scene
 from landgauge.simulation.hyperion import pack, product_grid
-from tests.archive.scenes import contents, ingest, scene
+from tests.archive.scenes import NORTH, WEST, contents, ingest, scene
 from tests.cli.test_commands import assert_one_message, run
 from tests.rasters import SHARED, needs_shared, placed, write
 from tests.sensors import products as vendors
@@ -49,7 +52,7 @@ def test_the_cell_that_the_authors_give_as_an_example():
 @given(st.floats(2e5, 8e5), st.floats(-9e6, 9e6))
 def test_a_point_lies_in_the_cell_that_the_formula_names(x, y):
     cells, pixel = CellGrid(), Grid(rasterio.CRS.from_epsg(32631), placed(30, x - 15, y + 15), 1, 1)
-    assert Cell(32631, math.floor(x / 3840), math.ceil(y / 3840)) in cells.cells(
+    assert Cell(32631, math.floor(x / 3840), math.ceil(y / 3840)) in cells.within(
         cells.covering(pixel, 32631, ""), 32631
     )
 
@@ -213,6 +216,7 @@ def test_a_product_that_lacks_a_kept_band(tmp_path):
 
 def test_a_scene_smaller_than_a_cell_can_be_tried_again_with_smaller_ones(tmp_path):
     assert_one_message(run("ingest", scene(tmp_path), "-o", tmp_path / "archive"), "a_2020-06-01.tif", "--size")
+    assert not (tmp_path / "archive").exists()
     assert len(ingest(scene(tmp_path), tmp_path / "archive")) == 4
 
 
@@ -221,6 +225,99 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(products, tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
     assert_one_message(run("ingest", *products, "-o", tmp_path / "archive", before=limit), "disk space")
     assert landgauge.Archive(tmp_path / "archive").catalog == before
+
+
+@pytest.mark.parametrize(
+    ("metres", "options", "message"),
+    [
+        (30, {"size": 7}, "from 8 to 1024"),
+        (30, {"size": 1025}, "from 8 to 1024"),
+        (30, {"resolution": math.nan}, "side in metres"),
+        (30, {"resolution": 1.49}, "over 20 times.*--resolution 30"),
+        (30, {"size": 1000, "resolution": 500.1}, "over 500 km"),
+        (30, {"max_nodata": 1.01}, "from 0 to 1"),
+        (30, {"size": 8, "resolution": 1.6}, "over 1,000,000 cells"),  # 13.2 km by 12.8 m is 1,031 cells a side
+        (3456, {"resolution": 200}, "too wide for one UTM zone"),  # to 1,500.64 km east of the meridian
+    ],
+)
+def test_just_past_each_limit(tmp_path, metres, options, message):
+    source = scene(tmp_path, shape=(440, 440), transform=placed(metres, WEST, NORTH))
+    with pytest.raises(LandgaugeError, match=message):
+        ingest(source, tmp_path / "new/archive", **options)
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_cell_that_would_hold_too_much_of_a_swath(products, tmp_path):
+    with pytest.raises(LandgaugeError, match="over 1,000,000,000 numbers"):  # 155 bands of 2,564 pixels a side
+        ingest(products[0], tmp_path / "archive", size=128, resolution=600, max_nodata=1)
+
+
+def test_a_fine_scene_of_many_bands_is_read_in_parts(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(1, 9000, (50, 96, 96), "uint16")
+    source = scene(tmp_path, values=values, names=None, scale=None, transform=placed(5, WEST, NORTH))
+    areas, read = [], Scene.read_numbers
+    monkeypatch.setattr(cutting, "_MOST_READ_VALUES", 50 * 50**2)
+    monkeypatch.setattr(Scene, "read_numbers", lambda *given: areas.append(given[2].area) or read(*given))
+    numbers = ingest(source, tmp_path / "archive").patch(0).numbers
+    assert np.abs(numbers - values.reshape(50, 16, 6, 16, 6).mean(axis=(2, 4))).max() <= 0.501
+    assert max(areas) <= 50**2
+
+
+def test_undeclared_fill_stays_out_of_an_average(tmp_path):
+    values = np.tile(np.array([[10, 10], [10, -9999]], "int16"), (4, 16, 16))
+    source = scene(tmp_path, values=values, nodata=None, transform=placed(15, WEST, NORTH))
+    assert np.unique(ingest(source, tmp_path / "archive").patch(0).numbers).tolist() == [10]
+
+
+def test_pixels_of_a_tenth_of_a_metre_fill_their_cell_exactly(tmp_path):
+    west, north = 600_001 * 0.8, 6_000_001 * 0.8
+    assert (west + 0.8 - west) / 0.1 < 8
+    values = np.arange(1, 257, dtype="uint16").reshape(4, 8, 8)
+    source = scene(tmp_path, values=values, transform=placed(0.1, west, north))
+    archive = ingest(source, tmp_path / "archive", size=8, resolution=0.1, max_nodata=1)
+    assert archive.catalog["uid"].to_pylist() == ["32631:600001:6000001"]
+    np.testing.assert_array_equal(archive.patch(0).numbers, values)
+
+
+def test_a_ramp_is_the_same_in_cells_and_blocks_of_any_size(tmp_path, monkeypatch):
+    ramp = np.tile(np.arange(90, dtype="float32") + 0.5, (90, 1))  # pixels east of the corner
+    corner = Affine.translation(WEST, NORTH) @ Affine.rotation(10) @ Affine.scale(30, -30)
+    source = scene(tmp_path, values=ramp, names=None, scale=None, nodata=None, transform=corner)
+    monkeypatch.setattr(cutting, "_BLOCK_VALUES", 40**2)
+    for size in (16, 32):
+        archive = ingest(source, tmp_path / str(size), size=size, max_nodata=0)
+        for row in archive.catalog.to_pylist():
+            steps = (np.arange(size) + 0.5) * 30
+            east = (~corner @ np.meshgrid(row["col"] * size * 30 + steps, row["row"] * size * 30 - steps))[0]
+            np.testing.assert_allclose(archive.read(row["path"])[0, 1:-1, 1:-1], east[1:-1, 1:-1], atol=1e-3)
+
+
+def test_a_scene_that_is_exported_again_replaces_its_old_pixels(tmp_path):
+    ingest(scene(tmp_path, value=1000), tmp_path / "archive")
+    archive = ingest(scene(tmp_path, shape=(16, 15), value=2000), tmp_path / "archive")
+    assert archive.sequence("32631:1000:10000").values[0, 0, 0] == pytest.approx([0.2] * 15 + [0.1])
+
+
+def test_tars_of_one_name_size_and_time_are_told_apart(tmp_path):
+    for year in ("2020", "2021"):
+        (tmp_path / year).mkdir()
+        scene(tmp_path / year, f"a_{year}-06-01", shape=(16, 16))
+        os.utime(shutil.make_archive(tmp_path / "in" / year / "bands", "tar", tmp_path / year), (0, 0))
+    assert len(ingest(tmp_path / "in", tmp_path / "archive")) == 2
+
+
+def test_a_bad_scene_in_a_zip_does_not_stop_the_rest(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for name in ("a_2020-06-01", "b_undated", "c_2020-06-02"):
+        scene(folder, name)
+    result = landgauge.ingest(shutil.make_archive(folder, "zip", folder), tmp_path / "archive", size=16)
+    assert (result["scenes"], len(result["failed"])) == (2, 1)
+
+
+def test_band_names_survive_any_default_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr("io.text_encoding", lambda encoding, *_: encoding or "cp1252")
+    source = scene(tmp_path, names=("b1", "b2", "b3", "b4"))
+    assert ingest(source, tmp_path / "archive", bands="é,林,c,d").description.bands[1].name == "林"
 
 
 @needs_shared

@@ -1,11 +1,14 @@
+import errno
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,6 +17,7 @@ from distributed import Client, LocalCluster
 
 import landgauge
 from landgauge import LandgaugeError
+from landgauge.archive import ingestion, store
 from tests.archive.scenes import contents, ingest, scene
 from tests.rasters import flat, read, write, write_scene
 
@@ -60,12 +64,65 @@ def test_a_run_that_stops_at_any_step_is_finished_by_the_next(tmp_path, monkeypa
 
 def test_two_processes_lose_nothing(tmp_path):
     scenes = overlapping(tmp_path / "in", 12)
-    # No "b" fills a cell alone, so a process with only those is refused if it ends before the other begins.
+    # No "b" fills a cell alone, and a process with only those could end before the other begins.
     scenes[-2:] = scenes[-1], scenes[-2]
     command = [sys.executable, "-m", "landgauge", "ingest", "--size", "16", "-o", tmp_path / "archive"]
     processes = [subprocess.Popen([*command, *part], stdout=subprocess.DEVNULL) for part in (scenes[::2], scenes[1::2])]
     assert [process.wait() for process in processes] == [0, 0]
     assert visible(tmp_path / "archive") == visible(ingest(scenes, tmp_path / "alone").root)
+
+
+def test_a_first_run_that_fills_no_cell_waits_for_one_that_may(tmp_path, monkeypatch):
+    first, second = (
+        scene(tmp_path, "a_2020-06-01", shape=(16, 8)),
+        scene(tmp_path, "b_2020-06-01", shape=(16, 8), col=8),
+    )
+    waiting = threading.Event()
+    monkeypatch.setattr(store, "time", SimpleNamespace(sleep=lambda _: waiting.set()))
+    with ThreadPoolExecutor() as pool, store.Store(tmp_path / "archive").run():
+        early = pool.submit(ingest, first, tmp_path / "archive")
+        early.add_done_callback(lambda _: waiting.set())
+        waiting.wait()
+        ingest(second, tmp_path / "archive")
+    early.result()
+    assert landgauge.Archive(tmp_path / "archive").catalog["scenes"].to_pylist() == [[first.stem, second.stem]]
+
+
+def test_each_tile_of_a_day_costs_the_same(tmp_path, monkeypatch):
+    (folder := tmp_path / "in").mkdir()
+    for tile in range(8):
+        scene(folder, f"t{tile}_2020-06-01", shape=(16, 16), col=8 + 16 * tile)
+    opened, parsed, entries = [], [], store._ENTRIES
+    open_scenes = ingestion.open_scenes
+    monkeypatch.setattr(ingestion, "open_scenes", lambda *given: opened.append(given) or open_scenes(*given))
+    counting = SimpleNamespace(validate_json=lambda text: parsed.append(text) or entries.validate_json(text))
+    monkeypatch.setattr(store, "_ENTRIES", counting)
+    assert len(ingest(shutil.make_archive(folder, "zip", folder), tmp_path / "archive")) == 7
+    assert (len(opened), b"".join(parsed).count(b"identity")) == (2, 7)
+
+
+def test_a_folder_that_cannot_be_written_ends_the_run_and_loses_nothing(tmp_path, monkeypatch):
+    before, tried = visible(ingest(scene(tmp_path), tmp_path / "archive").root), []
+    scenes = [scene(tmp_path, f"b_{year}-06-01") for year in (2021, 2022)]
+
+    def refuse(source, target):
+        tried.append(target)
+        raise PermissionError(errno.EACCES, "Permission denied", str(source))
+
+    with monkeypatch.context() as patched, pytest.raises(LandgaugeError, match=r"Cannot write .*archive: Permission"):
+        patched.setattr(os, "replace", refuse)
+        ingest(scenes, tmp_path / "archive")
+    assert (visible(tmp_path / "archive"), len(tried)) == (before, 1)
+    assert len(ingest(scenes, tmp_path / "archive")) == 12
+
+
+def test_a_damaged_ledger_is_named_and_the_files_of_macos_are_passed_over(tmp_path):
+    root = ingest(scene(tmp_path), tmp_path / "archive").root
+    (root / ".ingest/journal/._2020153_32631.parquet").write_text("AppleDouble")
+    (root / ".ingest/days/2020153_32631.json").write_text('[{"ide')
+    with pytest.raises(LandgaugeError, match=r"2020153_32631.json is damaged"):
+        ingest(scene(tmp_path, "b_2020-06-01"), root)
+    assert len(landgauge.Archive(root)) == 4
 
 
 def visible(folder):

@@ -16,6 +16,7 @@ from landgauge.sensors.overrides import Overrides
 
 _DEFAULTS = {"size": CellGrid.size, "resolution": CellGrid.resolution, "max_nodata": 0.1}
 _SIZES = range(8, 1025)
+_LONGEST_SIDE_M = 500_000
 
 
 def ingest(
@@ -41,6 +42,11 @@ def ingest(
         raise LandgaugeError(f"--size is {size}. Give a number of pixels from {_SIZES[0]} to {_SIZES[-1]}.")
     if not 0 < resolution < math.inf:
         raise LandgaugeError(f"--resolution is {resolution}. Give a pixel's side in metres.")
+    if size * resolution > _LONGEST_SIDE_M:
+        raise LandgaugeError(
+            f"Cells of {size} pixels of {resolution:g} m would be over {_LONGEST_SIDE_M // 1000} km wide, too much for "
+            "a UTM zone. Lower --size or --resolution."
+        )
     if not 0 <= max_nodata <= 1:
         raise LandgaugeError(f"--max-nodata is {max_nodata}. Give a share from 0 to 1, such as 0.1.")
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
@@ -67,7 +73,7 @@ def ingest(
         "patches": outcome.patches,
         "merged": outcome.merged,
         "failed": outcome.failures,
-        "notes": outcome.notes,
+        "notes": list(dict.fromkeys(outcome.notes)),
     }
 
 

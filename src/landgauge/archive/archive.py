@@ -15,7 +15,7 @@ import shapely.affinity
 
 from landgauge import parsing
 from landgauge.archive import released
-from landgauge.archive.catalog import EPOCH, column, location_starts, read_catalog
+from landgauge.archive.catalog import column, in_period, location_starts, read_catalog
 from landgauge.archive.cells import Cell, CellGrid, zone_crs
 from landgauge.archive.description import read_description
 from landgauge.archive.patches import Patch, read_patch
@@ -89,8 +89,7 @@ class Archive:
             named = [Cell.parse(uid).uid for uid in ([uids] if isinstance(uids, str) else uids)]
             table = table.filter(pc.is_in(table["uid"], pa.array(named, pa.string())))
         if period := parsing.period(dates):
-            first, last = ((day - EPOCH).days for day in period)
-            table = table.filter((column(table, "date") >= first) & (column(table, "date") <= last))
+            table = table.filter(in_period(table, period))
         if area is not None or min_observations > 1:
             starts = location_starts(table)
             kept = np.diff(starts) >= min_observations
@@ -139,7 +138,7 @@ class Archive:
         names = [band.name for band in bands]
         if set(_TRUE_COLOUR) <= set(names):
             return [names.index(name) for name in _TRUE_COLOUR]
-        if wavelengths := [band.wavelength_nm for band in bands if band.wavelength_nm]:
+        if any(wavelengths := [band.wavelength_nm or 0 for band in bands]):
             return [int(np.abs(np.subtract(wavelengths, centre)).argmin()) for centre in _TRUE_COLOUR.values()]
         return [min(position, len(bands) - 1) for position in (2, 1, 0)]
 

@@ -3,7 +3,6 @@
 import datetime as dt
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from pyarrow import json as arrow_json
 
 from landgauge.archive.cells import Cell
 from landgauge.errors import LandgaugeError
+from landgauge.parsing import Period
 
 FILE_NAME = "metadata.parquet"
 JOURNAL = ".ingest/journal"
@@ -52,15 +52,18 @@ def of(rows: Sequence[dict[str, Any]]) -> pa.Table:
 
 
 def journal_files(root: Path) -> list[Path]:
-    return sorted((root / JOURNAL).glob("*.parquet"))
+    return sorted((root / JOURNAL).glob("[0-9]*.parquet"))  # not the ._ files that macOS puts beside them
 
 
 def read_catalog(root: Path, journal: Sequence[Path] | None = None) -> pa.Table:
     """With the rows of a run that was killed or is still going."""
     waiting = []
     for path in journal_files(root) if journal is None else journal:
-        with suppress(FileNotFoundError):  # another process has just moved its rows into the file, read below
+        try:
             waiting.append(read_table(path))
+        except LandgaugeError:
+            if path.exists():  # or else another process has just moved its rows into the file, read below
+                raise
     stored = [read_table(root / FILE_NAME)] if (root / FILE_NAME).exists() else []
     try:
         return ordered(pa.concat_tables(t.select(SCHEMA.names).cast(SCHEMA) for t in [*stored, *waiting, _EMPTY]))
@@ -68,14 +71,13 @@ def read_catalog(root: Path, journal: Sequence[Path] | None = None) -> pa.Table:
         raise LandgaugeError(f"{root / FILE_NAME} lacks columns of a catalog. Restore it from a copy.") from error
 
 
-def read_table(path: Path) -> pa.Table:
+def read_table(path: Path, remedy: str = "Restore it from a copy.") -> pa.Table:
     try:
-        with pq.ParquetFile(path) as file:
-            return file.read()
-    except FileNotFoundError:
-        raise
-    except (pa.ArrowException, OSError) as error:
-        raise LandgaugeError(f"{path} is truncated or is not a Parquet table. Restore it from a copy.") from error
+        with path.open("rb") as file:
+            return pq.ParquetFile(file).read()
+    except (OSError, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, or not a Parquet table"
+        raise LandgaugeError(f"Cannot read {path}: {cause}. {remedy}") from error
 
 
 def write_table(path: Path, table: pa.Table) -> None:
@@ -98,6 +100,12 @@ def location_starts(table: pa.Table) -> np.ndarray:
     """The first row of each location, and then the number of rows."""
     changes = np.diff(np.stack([column(table, name) for name in Cell._fields]), prepend=0).any(axis=0)
     return np.append(np.flatnonzero(changes), len(table))
+
+
+def in_period(table: pa.Table, period: Period | None) -> np.ndarray:
+    """Whether each row is; all are if there is no period."""
+    first, last = ((day - EPOCH).days for day in period or (dt.date.min, dt.date.max))
+    return (column(table, "date") >= first) & (column(table, "date") <= last)
 
 
 def column(table: pa.Table, name: str) -> np.ndarray:

@@ -53,8 +53,8 @@ class CellGrid:
         return self.size * self.resolution
 
     def grid(self, cell: Cell) -> Grid:
-        corner = Affine.translation(cell.col * self.side_m, cell.row * self.side_m)
-        return Grid(zone_crs(cell.epsg), corner @ Affine.scale(self.resolution, -self.resolution), self.size, self.size)
+        transform = Affine(self.resolution, 0, cell.col * self.side_m, 0, -self.resolution, cell.row * self.side_m)
+        return Grid(zone_crs(cell.epsg), transform, self.size, self.size)
 
     def covering(self, source: Grid, epsg: int, name: object) -> Grid:
         """The whole cells of a zone that a grid reaches, as one grid."""
@@ -64,12 +64,18 @@ class CellGrid:
             raise LandgaugeError(f"{name} is too wide for one UTM zone's grid. Cut it into tiles (gdal_retile).")
         return origin[window.snapped(self.size)]
 
-    def cells(self, covering: Grid, epsg: int) -> dict[Cell, Window]:
+    def within(self, covering: Grid, epsg: int) -> list[Cell]:
+        """Row by row, from the north."""
         col, row = round(covering.transform.c / self.side_m), round(covering.transform.f / self.side_m)
-        return {
-            Cell(epsg, col + window.col // self.size, row - window.row // self.size): window
-            for window in covering.window.split(self.size, self.size)
-        }
+        cols, rows = range(col, col + covering.width // self.size), range(row, row - covering.height // self.size, -1)
+        return [Cell(epsg, col, row) for row in rows for col in cols]
+
+    def cells(self, covering: Grid, epsg: int) -> dict[Cell, Window]:
+        return dict(zip(self.within(covering, epsg), covering.window.split(self.size, self.size), strict=True))
+
+    def window(self, cell: Cell) -> Window:
+        """In pixels from the origin of its zone."""
+        return Window(-cell.row * self.size, cell.col * self.size, self.size, self.size)
 
     def centres(self, epsgs: np.ndarray, cols: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Longitudes and latitudes, stacked."""

@@ -1,25 +1,35 @@
 """A scene's own numbers on the grid of a cell. Fill never bleeds into a valid pixel."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
+from landgauge.archive.cells import Cell, CellGrid
 from landgauge.archive.patches import Calibration, Patch, stored_type
 from landgauge.errors import LandgaugeError
+from landgauge.raster.file import UNDECLARED_FILL
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
 from landgauge.raster.resample import is_finer, resample, smooth
 from landgauge.sensors.bands import Band
+from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.scene import Scene
+from landgauge.sensors.vendors.envi import ENVI
 
 Cut = Callable[[], Patch | None]
 """Makes a cell's patch, on any thread; None if the scene has nothing there."""
 
+_NEGATIVE_FILL = tuple(code for code in UNDECLARED_FILL if code < 0)
 _PROBED_BANDS = 5
 _PROBE_SLACK = 0.05
 _MOST_BROAD_BANDS = 40
+_SMALL_CELL_VALUES = 40_000
+_BLOCK_VALUES = 500_000  # small cells are resampled together, since setting that up costs more than doing it
+_MOST_READ_VALUES = 32_000_000
+_MOST_CROP_VALUES = 1_000_000_000
 
 
 def archived_bands(scene: Scene) -> list[Band]:
@@ -33,33 +43,75 @@ def archived_bands(scene: Scene) -> list[Band]:
 
 
 class Cutter:
-    def __init__(self, scene: Scene, bands: Sequence[Band], threads: int | None = None) -> None:
-        # Rasters that declare no fill still have it, as zeros in every band.
+    def __init__(self, scene: Scene, bands: Sequence[Band], cells: CellGrid, epsg: int, threads: int | None) -> None:
+        # Rasters that declare no fill still have it, as zeros in every band or as -9999 and its like.
+        if scene.sensor in (PLAIN, ENVI):
+            bands = [replace(band, fill=(*band.fill, *_NEGATIVE_FILL)) for band in bands]
         undeclared = scene.joint_fill is None and len(bands) > 1
         self.scene = replace(scene, joint_fill=0) if undeclared else scene
-        self.bands, self.threads = bands, threads
+        self.bands, self.cells, self.epsg, self.threads = bands, cells, epsg, threads
+        self.cell_values = cells.size**2 * len(bands)
+        self.is_small = self.cell_values < _SMALL_CELL_VALUES
+        together = self.is_small and len(bands) <= _MOST_BROAD_BANDS
+        self._span = math.isqrt(_BLOCK_VALUES // self.cell_values) if together else 1
         radiance = tuple(band.radiance_scale for band in bands if band.radiance_scale)
         self.calibration = Calibration(tuple(b.scale for b in bands), tuple(b.offset for b in bands), radiance)
 
-    def cuts(self, grids: Sequence[Grid], least: Sequence[float]) -> list[Cut | None]:
-        """None where it is already plain that no more than the `least` share of a grid is valid."""
-        if self.scene.detectors:
-            return self._band_by_band(grids, least)
-        return [partial(self._cell_by_cell, grid) for grid in grids]
+    def reaches(self, cell: Cell) -> bool:
+        return self.cells.window(cell).intersection(self._reach) is not None
 
-    def cache_bytes(self, grid: Grid) -> int:
-        """Room for the stored blocks under one row of cells."""
+    def in_order(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Block by block, which is the order in which `cuts` are cheapest to make."""
+        return sorted(cells, key=lambda cell: (-cell.row // self._span, cell.col // self._span))
+
+    def cuts(self, cells: Sequence[Cell], least: Sequence[float]) -> list[Cut | None]:
+        """None where it is already plain that no more than the `least` share of a cell is valid."""
+        reached = [position for position, cell in enumerate(cells) if self.reaches(cell)]
+        if self.scene.detectors:
+            cuts = self._band_by_band([self.cells.grid(cells[at]) for at in reached], [least[at] for at in reached])
+        else:
+            blocks = lru_cache(int(self._span > 1))(self._block)
+            cuts = [partial(self._from_block, cells[at], blocks) for at in reached]
+        return list(map(dict(zip(reached, cuts, strict=True)).get, range(len(cells))))
+
+    def cache_bytes(self, cell: Cell) -> int:
+        """Room for what the files store under one row of blocks."""
         if self.scene.detectors:
             return 0
-        files = self.scene.files_for([band.name for band in self.bands])
-        return sum(file.row_bytes(window.height) for file in files if (window := file.grid.window_of(grid)))
+        files, grid = self.scene.files_for([band.name for band in self.bands]), self.cells.grid(cell)
+        return sum(file.row_bytes(self._span * at.height) for file in files if (at := file.grid.window_of(grid)))
+
+    @cached_property
+    def _origin(self) -> Grid:
+        return self.cells.grid(Cell(self.epsg, 0, 0))
+
+    @cached_property
+    def _reach(self) -> Window:
+        return (self._origin.window_of(self.scene.grid) or Window(0, 0, 0, 0)).snapped(self.cells.size)
 
     @cached_property
     def _dtype(self) -> str:
         examples = self.bands[:1] if self.scene.detectors else self.bands
         return stored_type({band.file.header.bands[band.index - 1].dtype for band in examples})
 
-    def _cell_by_cell(self, grid: Grid) -> Patch | None:
+    def _from_block(self, cell: Cell, blocks: Callable[[Window], np.ndarray]) -> Patch | None:
+        # Blocks are fixed in the zone, so that a patch is the same whichever other cells are cut.
+        window = self.cells.window(cell)
+        block = window.snapped(self._span * self.cells.size).intersection(self._reach) or window
+        patch = Patch(window.view(blocks(block), block), self.calibration)
+        return patch if patch.valid.any() else None
+
+    def _block(self, block: Window) -> np.ndarray:
+        """In parts, where a much finer scene of many bands would not fit in memory."""
+        finer = self.cells.resolution / self.scene.grid.pixel_side_m
+        side = max(int(math.sqrt(_MOST_READ_VALUES / len(self.bands)) / finer), 1)
+        numbers = np.empty((len(self.bands), *block.shape), self._dtype)
+        for part in block.split(side, side):
+            values = self._resampled(self._origin[part])
+            part.view(numbers, block)[:] = Patch.rounded(values, self._dtype, self.calibration).numbers
+        return numbers
+
+    def _resampled(self, grid: Grid) -> np.ndarray:
         living = np.zeros(len(self.bands), bool)
 
         def read(window: Window) -> np.ndarray:
@@ -74,10 +126,12 @@ class Cutter:
 
         values = resample(read, len(self.bands), self.scene.grid, grid)
         values[~living] = np.nan
-        return None if np.isnan(values).all() else Patch.rounded(values, self._dtype, self.calibration)
+        return values
 
     def _band_by_band(self, grids: Sequence[Grid], least: Sequence[float]) -> list[Cut | None]:
         """A zipped band can only be inflated whole, so each is read once and dealt out to all the cells."""
+        if not grids:
+            return []
         spread = np.linspace(0, len(self.bands) - 1, _PROBED_BANDS).astype(int)
         probes = dict(zip(spread, run_blocks(self._whole, list(spread), threads=self.threads), strict=True))
         seen = np.logical_or.reduce([layer != self.scene.joint_fill for layer in probes.values()])
@@ -88,6 +142,11 @@ class Cutter:
             inside = needed and needed.intersection(whole)
             if needed and inside and inside.view(seen, whole).sum() > max(share - _PROBE_SLACK, 0) * needed.area:
                 held = needed.padded(2)
+                if held.area * len(self.bands) > _MOST_CROP_VALUES:
+                    raise LandgaugeError(
+                        f"One cell would take over {_MOST_CROP_VALUES:,} numbers of {self.scene}. "
+                        "Lower --size or --resolution."
+                    )
                 numbers = np.zeros((len(self.bands), *held.shape), self._dtype)
                 crops[position] = held, held.intersection(whole) or inside, numbers
 

@@ -8,17 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
 import tifffile
-from affine import Affine
 
-from landgauge.archive.cells import Cell, zone_crs
+from landgauge.archive.cells import Cell, CellGrid
 from landgauge.archive.description import ArchiveDescription
 from landgauge.errors import LandgaugeError
 from landgauge.raster.container import GeoTags, MapBand, geo_tags
-from landgauge.raster.grid import Grid
 
 _TIEPOINT = 33922
 _NODATA = {"int16": -32768, "uint16": 0, "float32": np.nan}
@@ -87,9 +86,7 @@ def stored_type(dtypes: set[str]) -> str:
 
 def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description: ArchiveDescription) -> None:
     """One ZSTD strip a band. Integers are stored as differences along their rows, by TIFF's own predictor."""
-    corner = description.cells.grid(cell).transform
     tags = _shared_tags(description, patch.calibration, patch.numbers.dtype.name, cell.epsg, day)
-    tags = tags | {_TIEPOINT: (*tags[_TIEPOINT][:3], (0, 0, 0, corner.c, corner.f, 0), True)}
     stored, differs = np.array(patch.numbers, order="C"), patch.numbers.dtype.kind != "f"
     if differs:
         np.subtract(patch.numbers[..., 1:], patch.numbers[..., :-1], out=stored[..., 1:])
@@ -105,10 +102,16 @@ def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description:
         compression="zstd",
         predictor=2 if differs else None,
         description=json.dumps({**vars(patch.calibration), "scenes": patch.scenes}),
-        extratags=list(tags.values()),
+        extratags=tags_at(tags, cell, description.cells),
         metadata=None,
         software="landgauge",
     )
+
+
+def tags_at(tags: GeoTags, cell: Cell, cells: CellGrid) -> list[tuple[int, int, int, Any, bool]]:
+    """The tags of another cell of the zone, moved to this one. GDAL takes longer to word them than to write a file."""
+    corner = (0, 0, 0, cell.col * cells.side_m, cell.row * cells.side_m, 0)
+    return list((tags | {_TIEPOINT: (*tags[_TIEPOINT][:3], corner, True)}).values())
 
 
 def read_patch(path: Path) -> Patch:
@@ -155,8 +158,7 @@ def _shared_tags(
         bands.append(
             MapBand(band.name, description.unit, tags, calibration.scales[position], calibration.offsets[position])
         )
-    grid = Grid(zone_crs(epsg), Affine.scale(description.resolution, -description.resolution), 1, 1)
-    return geo_tags(grid, bands, {"acquisition_date": day}, dtype, _NODATA[dtype])
+    return geo_tags(description.cells.grid(Cell(epsg, 1, 1)), bands, {"acquisition_date": day}, dtype, _NODATA[dtype])
 
 
 def _per_band(values: tuple[float, ...]) -> np.ndarray:

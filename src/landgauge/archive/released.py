@@ -43,8 +43,9 @@ def read_released(path: Path) -> tuple[Path, pa.Table]:
         epsg, col, row = (pc.struct_field(parts, name) for name in ("epsg", "col", "row"))
         columns = {"epsg": epsg, "col": col, "row": row, "uid": pc.binary_join_element_wise(epsg, col, row, ":")}
         stamps = table["timestamp"].cast(pa.int64()).to_numpy()
-        if parts.null_count or not ((stamps // 1000 >= 1970) & (stamps // 1000 < 2100) & (stamps % 1000 < 367)).all():
-            raise ValueError("a UID is not EPSG:column:row, or a timestamp is not YYYYDDD")
+        dates = days_of(stamps)
+        if parts.null_count:
+            raise ValueError("a UID is not EPSG:column:row")
         columns |= {"path": table["image_path"], "region": table["region"].cast(pa.string())}
     except (KeyError, ValueError, pa.ArrowException) as error:
         raise LandgaugeError(
@@ -56,7 +57,6 @@ def read_released(path: Path) -> tuple[Path, pa.Table]:
     lons, lats = DESCRIPTION.cells.centres(*cells[:, first])[:, owners]
     if columns["region"].null_count:  # pandas takes NA, North America, for a missing value
         columns["region"] = pc.coalesce(columns["region"], regions_at(lons[first], lats[first])[owners])
-    dates = (stamps // 1000 - 1970).astype("datetime64[Y]").astype("datetime64[D]") + (stamps % 1000 - 1)
     # The release names no scenes. Those of one day and zone are taken for one swath.
     swaths = pc.binary_join_element_wise(epsg, pa.array(stamps).cast(pa.string()), pa.scalar("_"))
     scenes = pa.ListArray.from_arrays(np.arange(len(table) + 1, dtype=np.int32), swaths.combine_chunks())
@@ -67,6 +67,16 @@ def read_released(path: Path) -> tuple[Path, pa.Table]:
         path.parent / folder for folder in _FOLDERS for example in examples if (path.parent / folder / example).is_dir()
     )
     return next(starts, path.parent), catalog.ordered(converted)
+
+
+def days_of(stamps: np.ndarray) -> np.ndarray:
+    """The dates of YYYYDDD numbers. Any other number is a ValueError."""
+    years, days = np.divmod(np.where((stamps > 1_970_000) & (stamps < 2_100_000), stamps, 0).astype(np.int64), 1000)
+    starts = (years - 1970).astype("datetime64[Y]")
+    dates = starts.astype("datetime64[D]") + (days - 1)
+    if (wrong := dates.astype("datetime64[Y]") != starts).any():
+        raise ValueError(f"the timestamp {stamps[wrong][0]} is not YYYYDDD")
+    return dates
 
 
 def read_released_patch(path: Path) -> Patch:

@@ -24,18 +24,16 @@ def ingest_all(job: Ingestion, paths: Sequence[Path], scheduler: str | None = No
     outcome = Outcome(failures=batch.failures)
     sources = deque[Path | Scene]([*batch.opened, *(path.absolute() for path in dict.fromkeys(batch.packed))])
     total = len(sources)
-    try:
-        with (
-            placed(replace(job, threads=1) if scheduler else job, scheduler) as where,
-            progress_bar("Ingesting") as bar,
-        ):
-            # The first scene sets the archive's bands, so it never races the others.
-            while sources and not (scheduler and read_description(job.store.root)):
-                outcome.add(where.work(sources.popleft()))
-                bar(1 - len(sources) / total)
-            for done, found in enumerate(run_blocks(where.work, sources, threads=where.threads), 1):
-                outcome.add(found)
-                bar(1 - (len(sources) - done) / total)
-    finally:
-        job.store.update_catalog()
+    with (
+        placed(replace(job, threads=1) if scheduler else job, scheduler) as where,
+        job.store.run(),
+        progress_bar("Ingesting") as bar,
+    ):
+        # The first scene sets the archive's bands, so it never races the others.
+        while sources and not (scheduler and read_description(job.store.root)):
+            outcome.add(where.work(sources.popleft()))
+            bar(1 - len(sources) / total)
+        for done, found in enumerate(run_blocks(where.work, sources, threads=where.threads), 1):
+            outcome.add(found)
+            bar(1 - (len(sources) - done) / total)
     return outcome
