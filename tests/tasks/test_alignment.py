@@ -110,3 +110,11 @@ def test_gdal_finds_a_label_on_its_cell_with_its_own_codes(tmp_path, make):
 @pytest.mark.parametrize("pattern", ["cdl/*.tif", "gfc/*lossyear*.tif"])
 def test_real_products_agree_with_gdalwarp(tmp_path, pattern):
     assert agreement(next((SHARED / "labels").glob(pattern)), tmp_path)[0] >= 0.999
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "int64", "float32"])
+def test_coarser_classes_keep_their_codes_and_their_place(tmp_path, make, dtype):
+    coarse = np.tile(np.array([41, 81, 41, 41], dtype), (8, 10))
+    task = make(write(tmp_path / "a.tif", coarse, transform=placed(60, COL * SIDE, ROW * SIDE)))
+    assert [each.code for each in task.description.classes] == [41, 81]
+    assert task.label(sample_at(task, 0)).tolist() == [[0, 0, 1, 1, 0, 0, 0, 0]] * 8

@@ -1,3 +1,4 @@
+import errno
 import json
 import pickle
 import shutil
@@ -11,6 +12,7 @@ from matplotlib.image import imread
 import landgauge
 from landgauge import LandgaugeError, Task
 from landgauge.reporting.task_summary import summarise_task
+from tests.archive.scenes import contents
 from tests.cli.test_commands import run
 from tests.rasters import SHARED, needs_shared, placed, write_scene
 from tests.tasks.sites import COL, ROW, SIDE, places, stripes, three_swaths, write_archive, write_labels
@@ -66,6 +68,8 @@ def test_only_a_task_is_replaced_and_only_by_a_whole_one(tmp_path):
         with pytest.raises(LandgaugeError, match=message):
             landgauge.task(archive, labels, target, overwrite=overwrite)
     assert places(Task(output)) == before
+    for name in (".DS_Store", "labels/Thumbs.db"):
+        (output / name).touch()
     landgauge.task(archive, write_labels(bad, stripes(7, 8)), output, overwrite=True)
     assert [each.code for each in Task(output).description.classes] == [7, 8]
     assert not list(tmp_path.glob(".*"))
@@ -118,3 +122,24 @@ def test_overwriting_a_task_spares_files_put_among_its_labels(series, task_of, t
 def test_undeclared_fill_is_no_measurement(make, tmp_path):
     task = make(write_labels(tmp_path / "biomass.tif", stripes(1.5, -9999, dtype="float32")))
     np.testing.assert_array_equal(task.label(task.samples("test")[0])[0], [1.5] * 4 + [np.nan] * 4)
+
+
+@pytest.mark.parametrize(
+    ("step", "code", "remedy"),
+    [
+        ("tifffile.imwrite", errno.ENOSPC, "Free some disk space"),
+        ("pyarrow.parquet.write_table", errno.ENOSPC, "Free some disk space"),
+        ("os.mkdir", errno.EACCES, "Write to another folder"),
+    ],
+)
+def test_a_full_disk_or_a_locked_folder_leaves_the_earlier_task(make, tmp_path, monkeypatch, step, code, remedy):
+    task = make(labels := write_labels(tmp_path / "a.tif", stripes(1, 2)))
+    before = contents(tmp_path)
+
+    def refuse(*_, **__):
+        raise OSError(code, "No")
+
+    with monkeypatch.context() as patched, pytest.raises(LandgaugeError, match=f"Cannot write .*task0: No. {remedy}"):
+        patched.setattr(step, refuse)
+        landgauge.task(task.archive.root, labels, task.path, overwrite=True)
+    assert contents(tmp_path) == before

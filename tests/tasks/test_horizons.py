@@ -34,11 +34,9 @@ def test_dated_labels_go_to_their_own_images_or_else_to_the_nearest(tmp_path, ma
     assert pairings(make(labels, rows, match="year")) == own | {("2015-02-01", 0), ("2015-03-01", 1)}
 
 
-def test_corine_labels_the_six_years_up_to_its_own(tmp_path, make):
-    labels = [
-        write_labels(tmp_path / f"U2018_CLC{year}_V2020.tif", stripes(code, 44))
-        for year, code in ((2006, 1), (2012, 3))
-    ]
+@pytest.mark.parametrize("name", ["U2018_CLC{}_V2020.tif", "CLC2018_CLC{}_V2018_20.tif"])
+def test_corine_labels_the_six_years_up_to_its_own(tmp_path, make, name):
+    labels = [write_labels(tmp_path / name.format(year), stripes(code, 44)) for year, code in ((2006, 1), (2012, 3))]
     task = make(labels, three_swaths(dates=("2001-06-01", "2006-06-01", "2007-06-01", "2013-06-01")), product="corine")
     assert {(each.dates[0].year, task.label(each).argmax()) for each in everything(task)} == {
         (2001, 0),
@@ -93,3 +91,24 @@ def test_a_change_mask_must_say_which_dates_it_compares(tmp_path, make):
     for labels, dates in ((named, None), (tmp_path / "mask.tif", "2015-02/")):
         task = make(labels, rows, horizon="change", dates=dates)
         assert {each.dates for each in everything(task)} == {(dt.date(2015, 2, 1), dt.date(2015, 3, 1))}
+
+
+@pytest.mark.parametrize(
+    ("name", "year", "latest"),
+    [
+        ("Hansen_GFC-2015-v1.3_lossyear.tif", None, 2016),
+        ("Hansen_GFC2015_lossyear.tif", None, 2015),  # version 1.2, which ends with 2014
+        ("lossyear.tif", 2014, 2015),
+    ],
+)
+def test_forest_loss_says_nothing_of_the_years_after_its_map(tmp_path, make, name, year, latest):
+    rows = three_swaths(dates=[f"{each}-06-01" for each in (2005, 2015, 2016, 2017)])
+    task = make(write_labels(tmp_path / name, stripes(0, 7)), rows, product="gfc", year=year)
+    assert max(each.dates[1].year for each in everything(task)) == latest
+
+
+def test_too_many_pairs_of_images(tmp_path, make, monkeypatch):
+    monkeypatch.setattr("landgauge.tasks.builder._MOST_PAIRS", 12 * 3 - 1)
+    rows = three_swaths(dates=("2005-06-01", "2010-06-01", "2015-06-01"))
+    with pytest.raises(LandgaugeError, match=r"pairs of images.*--dates"):
+        make(write_labels(tmp_path / "lossyear.tif", stripes(0, 7)), rows, product="gfc")

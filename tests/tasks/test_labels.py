@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from landgauge import LandgaugeError
+from landgauge.tasks import sources
 from landgauge.tasks.class_table import read_class_table
+from landgauge.tasks.finding import find_labels
+from landgauge.tasks.products import PRODUCTS, Product
 from tests.rasters import placed, write, write_shapes
 from tests.tasks.sites import COL, ROW, SIDE, box, everything, sample_at, stripes, three_swaths, write_labels
 
@@ -46,7 +49,13 @@ def test_segmentation_products_have_the_papers_classes(tmp_path, make, product, 
 @pytest.mark.parametrize(
     ("product", "name", "cell", "present", "count"),
     [
-        ("corine", "U2018_CLC2018_V2020_20u1.tif", stripes(2, 32, 44, -128, dtype="int8"), [0, 11, 18], 19),
+        (
+            "corine",
+            "U2018_CLC2018_V2020_20u1.tif",
+            stripes(2, 32, 44, -128, 48, 49, 50, 50, dtype="int8"),
+            [0, 11, 18],
+            19,
+        ),
         ("corine", "clc2018.tif", stripes(112, 333, 523, 124, dtype="int16"), [0, 11, 18], 19),
         ("isdasoil", "sol_texture.class_m_30m_0..20cm_2001..2017.tif", stripes(1, 2, 9, 12), [0, 5, 7], 8),
     ],
@@ -163,6 +172,10 @@ def test_polygons_are_matched_by_their_own_years(tmp_path, make):
         ("a_2015.tif", stripes(1.5, 2, dtype="float32"), 0, {"kind": "segmentation"}, "fractions"),
         ("a.tif", stripes(0, 1, 2, 3), 0, {"horizon": "change"}, "0 for unchanged and one other"),
         ("a_2015.tif", stripes(1, 2), 0, {"frames": 4}, "--horizon short"),
+        ("a_2015.tif", stripes(1, 2), 0, {"horizon": "short", "frames": 65}, "--frames is 65.*1 to 64"),
+        ("a_2015.tif", stripes(1, 2), 0, {"buffer": 1_000_001}, "--buffer is 1000001"),
+        ("a_2015.tif", stripes(1, 2), 0, {"year": 2201}, "1900 to 2200"),
+        ("a_2015.tif", np.stack([stripes(1, 5)] * 3), 0, {"product": "cdl"}, "3 bands"),
         ("a_2015.tif", stripes(1, 2), 0, {"product": "modis"}, "Choose from cdl"),
         ("a_2015.tif", stripes(1, 2), 0, {"test_area": "10,10,11,11"}, "--test-area.*no labelled cell"),
     ],
@@ -195,3 +208,70 @@ def test_the_change_among_named_polygons_is_never_guessed(tmp_path, make):
     assert (first_row(task, 4)[::4], first_row(task, 8)[::4]) == ([1, 0], [0, 255])
     with pytest.raises(LandgaugeError, match="which of a and b is the change"):
         make(write_shapes(tmp_path / "b.gpkg", shapes, fields={"class": ["a", "b", "a"]}), rows, horizon="change")
+
+
+@pytest.mark.parametrize(
+    ("codes", "expected"),
+    [
+        ((1, 2, -9999, 2), ["1", "2"]),
+        ((0, 1, 255, 1), ["0", "1"]),
+        ((11, 41, 255, 41), ["11", "41"]),
+        ((0, 255, 0, 0), ["0", "255"]),
+        ((0, 127, 255, 0), ["0", "127", "255"]),
+    ],
+)
+def test_undeclared_fill_is_no_class(tmp_path, make, codes, expected):
+    assert names(make(write_labels(tmp_path / "a.tif", stripes(*codes, dtype="int16")))) == expected
+
+
+def test_a_task_holds_254_classes(tmp_path, make):
+    codes = np.arange(1000, 1256, dtype="int16").reshape(16, 16)
+    full, over = (write_labels(tmp_path / f"{most}.tif", codes.clip(max=999 + most), (1, 5)) for most in (254, 255))
+    assert len(names(make(full, min_class_share=0))) == 254
+    with pytest.raises(LandgaugeError, match="255 classes"):
+        make(over)
+
+
+def test_whole_numbers_with_a_scale_are_measurements(tmp_path, make):
+    task = make(write_labels(tmp_path / "heights.tif", stripes(150, 2000, dtype="int16"), scale=0.01))
+    assert (task.description.kind, first_row(task)[::4]) == ("regression", pytest.approx([1.5, 20]))
+
+
+def test_a_fraction_is_never_cut_to_a_code(tmp_path, make, monkeypatch):
+    cells = np.tile(stripes(1, 2, dtype="float32"), (2, 10))
+    cells[-1, -1] = 1.5
+    monkeypatch.setattr(sources, "_PROBED_CELLS", 1)
+    with pytest.raises(LandgaugeError, match="fractions"):
+        make(write_labels(tmp_path / "a.tif", cells, (1, 1)))
+
+
+def test_a_polygon_of_minus_9999_is_no_measurement(tmp_path, make):
+    shapes = [box(0, 0, 0.5, 2), box(0.5, 0, 10, 2)]
+    task = make(write_shapes(tmp_path / "a.gpkg", shapes, fields={"yield": [-9999, 2.5]}))
+    np.testing.assert_array_equal(first_row(task)[::4], [np.nan, 2.5])
+
+
+def test_names_are_not_taken_for_a_products_codes(tmp_path, make):
+    path = write_shapes(tmp_path / "a.gpkg", [box(0, 0, 0.5, 2), box(0.5, 0, 10, 2)], fields={"crop": ["rice", "hay"]})
+    with pytest.raises(LandgaugeError, match="'hay', not the codes of cdl"):
+        make(path, product="cdl")
+
+
+def test_a_product_is_added_by_declaring_it(tmp_path, make, monkeypatch):
+    declared = Product("worldcover", "segmentation", {"trees": [10, 95], "crops": [40]}, fill=(0,), background=(80,))
+    monkeypatch.setitem(PRODUCTS, declared.name, declared)
+    task = make(write_labels(tmp_path / "cover_2015.tif", stripes(95, 40, 80, 0)), product="worldcover")
+    assert (names(task), first_row(task)[::2]) == (["trees", "crops"], [0, 1, 255, 255])
+
+
+@pytest.mark.parametrize(
+    ("product", "labels", "other"),
+    [
+        ("nlcd", "nlcd_2015_land_cover_l48.tif", "nlcd_2001_2019_change_index_l48.tif"),
+        ("gfc", "Hansen_GFC2015_lossyear_50N_000E.tif", "Hansen_GFC2015_loss_50N_000E.tif"),
+    ],
+)
+def test_a_providers_other_layers_are_left_out(tmp_path, product, labels, other):
+    for name in (labels, other):
+        (tmp_path / name).touch()
+    assert find_labels(tmp_path / "*.tif", PRODUCTS[product]) == [tmp_path / labels]

@@ -84,9 +84,10 @@ def test_released_forest_loss_keeps_the_authors_rule(tmp_path):
     assert task.label(task.listed_samples("train")[0])[0, ::2].tolist() == [0, 0, 1, 0]
 
 
-def test_a_timestamp_in_another_encoding_is_refused(tmp_path):
-    with pytest.raises(LandgaugeError, match="4500 is not YYYYDDD"):
-        Task(save(tmp_path / "CDL_sh.parquet", [frame("train", 4500)]))
+@pytest.mark.parametrize("stamp", [4500, 2012000, 2013366])
+def test_a_timestamp_in_another_encoding_is_refused(tmp_path, stamp):
+    with pytest.raises(LandgaugeError, match=f"{stamp} is not YYYYDDD"):
+        Task(save(tmp_path / "CDL_sh.parquet", [frame("train", stamp)]))
 
 
 @pytest.mark.parametrize(
@@ -113,4 +114,5 @@ def test_spectral_earth_tasks(tmp_path, name, codes, expected):
     label = task.label(sample)
     assert (label if name == "corine" else label[0, ::2]).tolist() == expected
     np.testing.assert_allclose(task.archive.read(sample.paths[0])[201, 0, :2], [np.nan, 0.25], rtol=1e-6)
+    assert landgauge.TaskDataset(task, "val")[0]["image"][0, 201, 0, :2].tolist() == [0, 0.25]
     assert [task.archive.description.bands[at].wavelength_nm for at in (0, 100, 126, 201)] == [418, 993, 1531, 2446]

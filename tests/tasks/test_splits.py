@@ -175,3 +175,9 @@ def test_of_two_sites_the_same_is_the_test_whatever_the_labels(tmp_path, make):
         tested.append({each.uid for each in task.samples("test")})
     assert tested[0] == tested[1]
     assert len(tested[0]) == 25
+
+
+def test_a_buffer_that_joins_too_many_cells():
+    cols, rows = np.indices((63, 71)).reshape(2, -1)  # 4,473 cells make 10,001,628 pairs
+    with pytest.raises(LandgaugeError, match=r"10,000,000 pairs.*--buffer"):
+        Ground(CellGrid(), np.full(len(cols), ZONE), cols + 100, rows).neighbours(1e6)

@@ -10,14 +10,16 @@ import numpy as np
 
 from landgauge import parsing
 from landgauge.archive.archive import Archive
+from landgauge.archive.catalog import in_period
 from landgauge.errors import LandgaugeError
-from landgauge.outputs import atomic_folder
+from landgauge.outputs import atomic_folder, explained
 from landgauge.raster.file import reading
 from landgauge.reporting.task_summary import summarise_task
 from landgauge.tasks.builder import Builder
 from landgauge.tasks.class_table import read_class_table
-from landgauge.tasks.description import DEFAULT_FRAMES, Horizon, Kind
+from landgauge.tasks.description import DEFAULT_FRAMES, MOST_FRAMES, Horizon, Kind
 from landgauge.tasks.filters import Filters
+from landgauge.tasks.finding import find_labels, is_vector
 from landgauge.tasks.folder import check_folder
 from landgauge.tasks.ground import Ground
 from landgauge.tasks.horizons import Match, Rule, default_match, settle_times
@@ -25,12 +27,13 @@ from landgauge.tasks.polygons import PolygonLabels
 from landgauge.tasks.products import Product, find_product
 from landgauge.tasks.rasters import RasterLabels
 from landgauge.tasks.settings import SplitOptions
-from landgauge.tasks.sources import Source, find_labels, is_vector
+from landgauge.tasks.sources import Source
 from landgauge.tasks.task import Task
 from landgauge.vector.aoi import Area
 
 _LABEL_CACHE_BYTES = 128 << 20  # a few rows of cells of a continent stored in strips
 _RARE = 0.01
+_WIDEST_BUFFER_M = 1_000_000
 
 
 def task(
@@ -66,7 +69,8 @@ def task(
         raise LandgaugeError(f"{declared.name} has the paper's classes. Leave out --product to choose your own.")
     if classes and chosen_kind == "regression":
         raise LandgaugeError("A regression has no classes. Leave out --classes or --kind.")
-    _check_numbers(0, math.inf, buffer=buffer, seed=seed)
+    _check_numbers(0, math.inf, seed=seed)
+    _check_numbers(0, _WIDEST_BUFFER_M, buffer=buffer)
     _check_numbers(1900, 2200, year=year)
     frames = _frames(frames, chosen_horizon)
     limits = {"min_class_share": min_class_share, "max_background": max_background}
@@ -79,10 +83,13 @@ def task(
 
     opened = Archive(archive)
     files = find_labels(labels, declared)
-    check_folder(target, overwrite=overwrite, inputs=[opened.root, *files])
+    with explained(target):
+        check_folder(target, overwrite=overwrite, inputs=[opened.root, *files])
     table = read_class_table(parsing.path(classes)) if classes else None
     area = None if test_area is None else Area.parse(test_area, "--test-area")
-    usable, days = _in_period(opened, parsing.period(dates))
+    if not len(usable := np.flatnonzero(in_period(opened.catalog, parsing.period(dates)))):
+        raise LandgaugeError(f"{opened} has no imagery{' within --dates' * bool(dates)}. See `landgauge info`.")
+    days = set(np.unique(opened.catalog["date"].to_numpy()[usable]).tolist())
     ground, owners = Ground.of(opened.catalog, opened.cells)
     with reading(_LABEL_CACHE_BYTES):
         source: Source
@@ -96,9 +103,8 @@ def task(
         notes: list[str] = []
         if not chosen_kind and source.kind != "segmentation":
             notes.append(f"The labels look like a {source.kind} task. --kind chooses another.")
-        timeless = declared and declared.timeless
         rule = Rule(chosen_horizon, chosen_match or default_match(source.stamps, days, chosen_horizon), declared)
-        stamps = settle_times(source.stamps, days, rule, None if timeless else year, source.name, notes)
+        stamps = settle_times(source.stamps, days, rule, year, source.name, notes)
         name = declared.name if declared else re.sub(r"[^\w.-]+", "_", target.resolve().name)[:80]
         builder = Builder(name, opened.root, opened.catalog, ground, owners, source, rule, table, filters, notes)
         options = SplitOptions(seed, buffer, area, declared, has_pixels=builder.kind != "multilabel")
@@ -128,7 +134,7 @@ def _setting(horizon: str | None, kind: str | None, product: Product | None) -> 
 
 
 def _frames(frames: int | None, horizon: Horizon) -> int:
-    _check_numbers(1, math.inf, frames=frames)
+    _check_numbers(1, MOST_FRAMES, frames=frames)
     if horizon in ("static", "change") and frames not in (None, DEFAULT_FRAMES[horizon]):
         raise LandgaugeError(
             f"A {horizon} task has {DEFAULT_FRAMES[horizon]} frame(s). "
@@ -142,13 +148,3 @@ def _check_numbers(least: float, most: float, **options: float | None) -> None:
         if value is not None and not (least <= value <= most and math.isfinite(value)):
             allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
             raise LandgaugeError(f"--{name.replace('_', '-')} is {value}. Give a number {allowed}.")
-
-
-def _in_period(archive: Archive, period: parsing.Period | None) -> tuple[np.ndarray, set[Any]]:
-    days = archive.catalog["date"].to_numpy()
-    usable = np.flatnonzero(
-        (days >= np.datetime64(period[0])) & (days <= np.datetime64(period[1])) if period else days == days
-    )
-    if not len(usable):
-        raise LandgaugeError(f"{archive.root} has no imagery{' within --dates' * bool(period)}. See `landgauge info`.")
-    return usable, set(np.unique(days[usable]).tolist())

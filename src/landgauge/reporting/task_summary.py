@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import shapely
 
 from landgauge.archive.cells import Cell, CellGrid
 from landgauge.errors import LandgaugeError
@@ -125,10 +126,11 @@ def _draw_map(axes: "Axes", task: Task, colours: dict[str, str]) -> None:
     epsgs, cols, rows = np.array([Cell.parse(uid) for uid in places["uid"].to_pylist()]).T
     fills = [colours[split] for split in places["split"].to_pylist()]
     cells = CellGrid(task.description.size, task.description.resolution)
-    steps = [(0, 0)] if len(fills) > _MOST_OUTLINES else [(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)]
-    lons, lats = np.stack([cells.centres(epsgs, cols + across, rows + up) for across, up in steps], axis=-1)
+    few = len(fills) <= _MOST_OUTLINES
+    points = shapely.get_coordinates(cells.footprints(epsgs, cols, rows)).T if few else cells.centres(epsgs, cols, rows)
+    lons, lats = points.reshape(2, len(fills), -1)
     lons = lons % 360 if np.ptp(lons % 360) < np.ptp(lons) - 90 else lons  # across the antimeridian
-    if len(steps) == 1 or np.ptp(lons) + np.ptp(lats) > 300 * np.ptp(lats[0]):
+    if not few or np.ptp(lons) + np.ptp(lats) > 300 * np.ptp(lats[0]):
         axes.scatter(lons[:, 0], lats[:, 0], 3, fills, marker="s", linewidths=0)
     else:
         axes.add_collection(PolyCollection(list(np.dstack([lons, lats])), fc=fills, ec="white", lw=0.3))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from rasterio.crs import CRS
 
+from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.tasks.ground import Ground
@@ -68,6 +69,11 @@ def paint(codes: np.ndarray, fill: float, file: RasterFile, picks: list[Picks], 
         if file.header.has_mask_band:
             with file.dataset() as source:
                 usable &= source.read_masks(1, window=window.ranges).ravel().take(places) > 0
+        if values.dtype.kind == "f" and (values[usable] % 1).any():
+            raise LandgaugeError(
+                f"{file} holds fractions, which are not class codes. Pass --kind regression, or if these are "
+                "classes, resample them again by nearest neighbour."
+            )
         np.copyto(target, values, where=usable, casting="unsafe")
 
 

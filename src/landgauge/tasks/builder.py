@@ -3,10 +3,10 @@
 import datetime as dt
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,19 +16,19 @@ import pyarrow.parquet as pq
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.loop import run_blocks
-from landgauge.tasks import legend
 from landgauge.tasks.class_table import ClassTable
-from landgauge.tasks.description import DESCRIPTION_FILE, IGNORE, SPLITS, Kind, LabelClass, TaskDescription
+from landgauge.tasks.classes import Classifier
+from landgauge.tasks.description import DESCRIPTION_FILE, SPLITS, Kind, TaskDescription
 from landgauge.tasks.filters import LEAST_PRESENCE, NO_LABEL, Filters
 from landgauge.tasks.ground import Ground, swath_members
 from landgauge.tasks.horizons import Rule, is_day, span
 from landgauge.tasks.label_files import write_label
-from landgauge.tasks.products import Codes
 from landgauge.tasks.settings import Samples, SplitOptions, assign_splits
 from landgauge.tasks.sources import Label, Source
 from landgauge.tasks.stamps import Stamp, spelled
 
-_CELLS_AT_ONCE, _MANY_CLASSES = 32, 50
+_CELLS_AT_ONCE = 32
+_MOST_PAIRS = 10_000_000
 
 
 class Draft(NamedTuple):
@@ -70,9 +70,15 @@ class Builder:
                 layers[cell][stamp].append(part)
         drafts = self._match(layers, usable)
         labels = self._align(folder, drafts, layers)
-        classes, shares = self._classify(drafts, [labels[draft.cell, draft.stamp] for draft in drafts])
-        labelled = np.array([labels[draft.cell, draft.stamp].labelled for draft in drafts]) / self.ground.cells.size**2
-        kept = self._filter(shares, labelled)
+        found, area = [labels[draft.cell, draft.stamp] for draft in drafts], self.ground.cells.size**2
+        if not any(label.labelled for label in found):
+            raise LandgaugeError(
+                f"{self.source.name} labels no pixel of {self.archive}: it is nodata on all that ground. "
+                "Check the labels' CRS and nodata value."
+            )
+        classifier = Classifier(self.source, self.kind, self.rule, self.table, self.filters, self.notes)
+        classes, shares = classifier.classify(found, [draft.dates for draft in drafts], area)
+        kept = self._filter(shares, np.array([label.labelled for label in found]) / area)
         drafts, shares = list(compress(drafts, kept)), shares[kept]
         if self.kind == "multilabel":
             shares = (shares > LEAST_PRESENCE).astype(np.float32)
@@ -122,8 +128,11 @@ class Builder:
             )
         days = self.catalog["date"].to_numpy()
         order = usable[np.lexsort((days[usable], self.owners[usable]))]
+        sequences = np.split(order, np.flatnonzero(np.diff(self.owners[order])) + 1)
+        if self.kind == "change":
+            self._require_few_pairs((days[rows].tolist(), layers.get(self.owners[rows[0]], {})) for rows in sequences)
         drafts = []
-        for rows in np.split(order, np.flatnonzero(np.diff(self.owners[order])) + 1):
+        for rows in sequences:
             cell, dates = int(self.owners[rows[0]]), days[rows].tolist()
             if cell not in layers:
                 self.dropped["outside the labels"] += len(rows) if self.rule.horizon == "static" else 1
@@ -149,6 +158,15 @@ class Builder:
             )
         return drafts
 
+    def _require_few_pairs(self, locations: Iterable[tuple[list[dt.date], Iterable[Stamp]]]) -> None:
+        """They grow with the square of a location's dates."""
+        spans = (self.rule.changes(dates, stamp) for dates, stamps in locations for stamp in stamps)
+        if any(total > _MOST_PAIRS for total in accumulate(len(afters) for each in spans for _, afters in each)):
+            raise LandgaugeError(
+                f"{self.archive} has over {_MOST_PAIRS:,} pairs of images on the ground of {self.source.name}. "
+                "Narrow --dates, or ingest fewer dates."
+            )
+
     def _align(
         self, folder: Path, drafts: Sequence[Draft], layers: dict[int, dict[Stamp, list[int]]]
     ) -> dict[tuple[int, Stamp], Label]:
@@ -171,66 +189,6 @@ class Builder:
         cells = list(wanted)
         batches = [cells[start : start + _CELLS_AT_ONCE] for start in range(0, len(cells), _CELLS_AT_ONCE)]
         return {key: each for found in run_blocks(align, batches, label="Labels") for key, each in found.items()}
-
-    def _classify(self, drafts: Sequence[Draft], labels: Sequence[Label]) -> tuple[tuple[LabelClass, ...], np.ndarray]:
-        """The classes, and each one's share of each sample's cell."""
-        area, product = self.ground.cells.size**2, self.rule.product
-        if not any(label.labelled for label in labels):
-            raise LandgaugeError(
-                f"{self.source.name} labels no pixel of {self.archive}: it is nodata on all that ground. "
-                "Check the labels' CRS and nodata value."
-            )
-        if self.kind == "regression":
-            return (), np.array([[label.labelled / area] for label in labels])
-        found = {code for label in labels for code in label.counts}
-        classes = legend.coloured(
-            self._codes(found), {**self.source.colours, **(self.table.colours if self.table else {})}
-        )
-        index = {code: place for place, each in enumerate(classes) for code in each.members}
-        shares = np.zeros((len(drafts), len(classes)))
-        for row, draft, label in zip(shares, drafts, labels, strict=True):
-            if product and product.event_epoch:
-                states = legend.change_between(np.array(list(label.counts)), product.event_epoch, draft.dates)
-                index = {code: state for code, state in zip(label.counts, states, strict=True) if state != IGNORE}
-            for code in label.counts.keys() & index.keys():
-                row[index[code]] += label.counts[code] / area
-        if product or self.kind == "change":
-            return classes, shares
-        common = self.filters.common_classes(shares[shares.any(axis=1)], self.kind)
-        if not common.any():
-            raise LandgaugeError(
-                f"Each of the {len(classes)} codes of {self.source.name} is too rare to be a class. Pass --kind "
-                "regression if they are measurements, or lower --min-class-share."
-            )
-        if rare := [each.name for each in compress(classes, ~common & shares.any(axis=0))]:
-            self.notes.append(
-                f"{len(rare)} class(es) under {self.filters.min_class_share:.2%} became background, which is ignored: "
-                f"{', '.join(rare[:30])}. --min-class-share 0 keeps them."
-            )
-        return tuple(compress(classes, common)), shares[:, common]
-
-    def _codes(self, found: set[int]) -> Codes:
-        source = self.source
-        if self.rule.product:
-            return legend.product_classes(self.rule.product, self.rule.horizon, found, source.name)
-        if self.table:
-            codes = legend.table_classes(self.table, found, source.name)
-        elif self.kind == "change" and not source.names:
-            codes = legend.mask_classes(found, source.name)
-        else:
-            codes = {source.names.get(code, str(code)): [code] for code in sorted(found)}
-            if len(codes) > _MANY_CLASSES and not source.names:
-                self.notes.append(f"{len(codes)} codes are taken as classes. For measurements, pass --kind regression.")
-            if suspect := sorted(found & {0, 255, -9999} if not source.names else ()):
-                self.notes.append(
-                    f"The code {suspect[0]} is taken as a class. If it is fill, name it ignore in --classes."
-                )
-        if len(codes) >= IGNORE:
-            raise LandgaugeError(
-                f"{source.name} has {len(codes)} classes, and a task holds {IGNORE - 1}. Pass --kind regression if "
-                "these are measurements, or merge them by giving several codes one name in --classes."
-            )
-        return legend.unchanged_first(codes, source.name) if self.kind == "change" else codes
 
     def _filter(self, shares: np.ndarray, labelled: np.ndarray) -> np.ndarray:
         kept = np.ones(len(shares), bool)

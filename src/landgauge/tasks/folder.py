@@ -8,6 +8,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.tasks.description import DESCRIPTION_FILE, TABLE_SUFFIXES
 
 _OWN_LABEL = re.compile(r"labels/\d{5}_-?\d+_-?\d+/[^/]+\.tif(\.aux\.xml)?")
+_BROWSER_FILE = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini")  # left by looking at a folder
 
 
 def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None:
@@ -22,7 +23,8 @@ def check_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path]) -> None
     ours = (DESCRIPTION_FILE, "labels", "overview.png")
     others = [each.name for each in path.iterdir() if each.name not in ours and not _is_table(each)]
     inner = (each.relative_to(path).as_posix() for each in (path / "labels").rglob("*") if each.is_file())
-    if others := others + [name for name in inner if not _OWN_LABEL.fullmatch(name)]:
+    others += [name for name in inner if not _OWN_LABEL.fullmatch(name)]
+    if others := [name for name in others if not _BROWSER_FILE.fullmatch(Path(name).name)]:
         raise LandgaugeError(f"{path} also holds {others[0]}, which --overwrite would delete. Move it out first.")
 
 

@@ -13,12 +13,15 @@ from rasterio.crs import CRS
 from scipy.spatial import KDTree
 
 from landgauge.archive.cells import Cell, CellGrid, zone_crs
+from landgauge.errors import LandgaugeError
 from landgauge.raster.blocks import on_sphere
 from landgauge.raster.grid import LONLAT
 
 _RING = np.array([[0, 1, 1, 0], [0, 0, 1, 1]], float)
 _EARTH_RADIUS_M = 6_371_000
 _SCALE_ERROR = 1.02  # of UTM well outside its zone, and of a sphere
+_MOST_PAIRS = 10_000_000
+_USUAL_PAIRS = 30  # for each cell; the default buffer stays below this in any archive
 
 
 class Neighbours(NamedTuple):
@@ -95,7 +98,13 @@ class Ground:
         """Pairs of cells that overlap or have less than this between their edges."""
         side = self.cells.side_m
         reach = _SCALE_ERROR * (buffer_m + 2**0.5 * side) / _EARTH_RADIUS_M
-        first, second = KDTree(self.directions).query_pairs(reach, output_type="ndarray").T
+        tree = KDTree(self.directions)
+        if (tree.count_neighbors(tree, reach) - len(self)) // 2 > max(_MOST_PAIRS, _USUAL_PAIRS * len(self)):
+            raise LandgaugeError(
+                f"A buffer of {buffer_m:g} m joins over {_MOST_PAIRS:,} pairs of cells. Lower --buffer, or ingest "
+                "with a larger --size."
+            )
+        first, second = tree.query_pairs(reach, output_type="ndarray").T
         steps = [np.maximum(np.abs(axis[first] - axis[second]) - 1, 0) for axis in (self.cols, self.rows)]
         gaps = np.hypot(*steps) * side
         same_zone = self.epsgs[first] == self.epsgs[second]

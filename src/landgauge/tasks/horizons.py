@@ -1,11 +1,10 @@
 """Which frames of a location go with which label."""
 
 import datetime as dt
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Literal, NamedTuple
 
 from landgauge.errors import LandgaugeError
@@ -69,16 +68,22 @@ class Rule:
 
     def _change(self, dates: Sequence[dt.date], stamps: Sequence[Stamp]) -> Iterator[Pairing]:
         for stamp in stamps:
-            for before, after in combinations(range(len(dates)), 2):
-                if self._spans(stamp, dates[before], dates[after]):
-                    yield Pairing([before, after], stamp, dates[after])
+            for before, afters in self.changes(dates, stamp):
+                yield from (Pairing([before, after], stamp, dates[after]) for after in afters)
 
-    def _spans(self, stamp: Stamp, before: dt.date, after: dt.date) -> bool:
+    def changes(self, dates: Sequence[dt.date], stamp: Stamp) -> Iterator[tuple[int, range]]:
+        """Each frame that may stand before a label's change, with those that may then stand after it."""
+        frames = range(len(dates))
         if self.product and self.product.event_epoch:
-            last_mapped = stamp[0][0].year if stamp else dt.MAXYEAR
-            return self.product.event_epoch <= before.year < after.year - 1 <= last_mapped
-        encloses = not stamp or (before <= stamp[0][1] and after >= stamp[1][0])
-        return encloses and self._fits(stamp[:1], before) and self._fits(stamp[1:], after)
+            years = [date.year for date in dates]
+            end = bisect_right(years, stamp[0][0].year + 1 if stamp else dt.MAXYEAR)
+            for before in frames[bisect_left(years, self.product.event_epoch) :]:
+                yield before, frames[bisect_left(years, years[before] + 2) : end]
+            return
+        late = [at for at in frames if not stamp or (dates[at] >= stamp[1][0] and self._fits(stamp[1:], dates[at]))]
+        for before in frames if late else ():
+            if not stamp or (dates[before] <= stamp[0][1] and self._fits(stamp[:1], dates[before])):
+                yield before, frames[max(late[0], before + 1) : late[-1] + 1]
 
 
 def is_day(stamp: Stamp) -> bool:
@@ -92,7 +97,8 @@ def settle_times(
     if rule.product and rule.product.timeless:
         if rule.horizon == "long":
             raise LandgaugeError(f"{rule.product.name} is one map for all years, so there is nothing to forecast.")
-        return list(stamps)
+        # A map of events still has a last year, after which it would say that nothing happened.
+        return [stamp or ((whole_year(year),) if year and rule.product.event_epoch else ()) for stamp in stamps]
     if rule.horizon == "change":
         return [stamp if len(stamp) == 2 and rule.match != "any" else () for stamp in stamps]
     known: list[Stamp] = [stamp if len(stamp) == 1 else () for stamp in stamps]

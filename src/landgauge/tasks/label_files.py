@@ -1,24 +1,20 @@
 """One cell's label as a GeoTIFF."""
 
+import struct
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import tifffile
 
 from landgauge.archive.cells import Cell, CellGrid
+from landgauge.archive.patches import tags_at
 from landgauge.errors import LandgaugeError
-
-_PIXEL_SCALE, _TIE_POINT, _GEO_KEYS, _NODATA = 33550, 33922, 34735, 42113
+from landgauge.raster.container import GeoTags, MapBand, geo_tags
 
 
 def write_label(path: Path, values: np.ndarray, fill: float, cell: Cell, cells: CellGrid) -> None:
-    keys = (1, 1, 0, 3, 1024, 0, 1, 1, 1025, 0, 1, 1, 3072, 0, 1, cell.epsg)  # projected, pixel is area, this CRS
-    tags = [
-        (_PIXEL_SCALE, "d", 3, (cells.resolution, cells.resolution, 0), True),
-        (_TIE_POINT, "d", 6, (0, 0, 0, cell.col * cells.side_m, cell.row * cells.side_m, 0), True),
-        (_GEO_KEYS, "H", len(keys), keys, True),
-        (_NODATA, "s", 0, str(fill), True),
-    ]
+    tags = tags_at(_zone_tags(cells, cell.epsg, values.dtype.name, fill), cell, cells)
     path.parent.mkdir(parents=True, exist_ok=True)
     tifffile.imwrite(path, values, compression="zlib", compressionargs={"level": 1}, metadata=None, extratags=tags)
 
@@ -29,7 +25,12 @@ def read_label(path: Path) -> tuple[np.ndarray, np.ndarray]:
         with tifffile.TiffFile(path) as file:
             page = file.pages.first
             values = page.asarray().reshape(page.imagelength, page.imagewidth)
-            return values, values == float(page.tags.valueof(_NODATA, "nan"))
-    except (OSError, ValueError, RuntimeError, IndexError) as error:
+            return values, values == float(page.tags.valueof("GDAL_NODATA", "nan"))
+    except (OSError, ValueError, RuntimeError, IndexError, struct.error) as error:
         cause = getattr(error, "strerror", None) or "it is damaged"
         raise LandgaugeError(f"Cannot read the label {path}: {cause}. Make or download the task again.") from error
+
+
+@lru_cache(maxsize=128)
+def _zone_tags(cells: CellGrid, epsg: int, dtype: str, fill: float) -> GeoTags:
+    return geo_tags(cells.grid(Cell(epsg, 1, 1)), [MapBand("")], {}, dtype, fill)

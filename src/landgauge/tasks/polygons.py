@@ -12,6 +12,7 @@ from rasterio.features import rasterize
 
 from landgauge.archive.cells import zone_crs
 from landgauge.errors import LandgaugeError
+from landgauge.raster.file import UNDECLARED_FILL
 from landgauge.raster.grid import Grid, crs_name
 from landgauge.tasks.class_table import ClassTable, is_left_out
 from landgauge.tasks.description import Colour, Kind
@@ -57,6 +58,11 @@ class PolygonLabels:
         if kind == "regression" and (wrong := sorted(text for text in texts if not _is_number(text))):
             raise LandgaugeError(f"{self.name} holds {wrong[0]!r}, which is not a number. Check --field and --kind.")
         self._codes = {} if kind == "regression" else self._number_classes(texts, table)
+        if product and self.names:
+            raise LandgaugeError(
+                f"{self.name} holds names such as {self.names[1]!r}, not the codes of {product.name}. Pass --field "
+                "with the field of codes, or leave out --product."
+            )
         listed = any(len(codes) > 1 for codes in self._codes.values())
         if listed and kind not in (None, "multilabel"):
             raise LandgaugeError(f"{self.name} gives a polygon several classes. Pass --kind multilabel.")
@@ -66,7 +72,7 @@ class PolygonLabels:
         for parts in layers:
             if self.kind == "regression":
                 grid, found = self._grid(cell), self._found(cell, parts)
-                numbers = [(shape, float(text)) for shape, text in found]
+                numbers = [(shape, np.nan if float(text) in UNDECLARED_FILL else float(text)) for shape, text in found]
                 yield counted(rasterize(numbers, grid.shape, np.nan, transform=grid.transform, dtype="float32"), np.nan)
                 continue
             codes, masks = self._masks(cell, parts)

@@ -22,11 +22,15 @@ class Product:
     min_change: float = 0
     year_pattern: str | None = None
     """Finds the year in a name that holds several."""
+    years_by_name: Mapping[str, int] = field(default_factory=dict)
+    """For releases whose files are named after another year than the last that they map."""
     years_before: int = 0
     """A map also labels the imagery of this many earlier years."""
     timeless: bool = False
     other_layers: str | None = None
     """Matches the provider's files that are not the labels."""
+    has_other_bands: bool = False
+    """Whether its files may hold further bands after the labels."""
     merged_in_forecasts: Mapping[str, str] = field(default_factory=dict)
     event_epoch: int | None = None
     last_training_year: int | None = None
@@ -113,7 +117,7 @@ _DECLARED = (
         background=(51, 72, 73, 74),
         max_background=0.1,
         year_pattern=r"(?:nlcd|lndcov)_?(\d{4})",
-        other_layers="lndchg|lndcnf|fctimp|impdsc|spcchg|impervious",
+        other_layers="lndchg|lndcnf|fctimp|impdsc|spcchg|impervious|change_index",
     ),
     Product(
         "isdasoil",
@@ -124,6 +128,7 @@ _DECLARED = (
         background=(2, 5, 8, 10),
         timeless=True,
         other_layers=r"20(\.\.|[-_])50",
+        has_other_bands=True,
     ),
     Product(
         "corine",
@@ -149,9 +154,9 @@ _DECLARED = (
             "inland water": _clc(40, 41),
             "marine water": _clc(42, 43, 44),
         },
-        fill=(128, 0, 48, -128, 255, 990, 995, 999),
+        fill=(128, 0, 48, 49, 50, -128, 255, 990, 995, 999),
         background=_clc(*range(4, 12), 31, 33, 34, 39),
-        year_pattern=r"clc_?(\d{4})",
+        year_pattern=r".*clc_?(\d{4})",  # CLC2018_CLC2012 is the map of 2012, as revised for 2018
         years_before=5,
         other_layers=r"_cha\d",
         last_training_year=2012,
@@ -163,9 +168,10 @@ _DECLARED = (
         fill=(255,),
         min_entropy=0,
         min_change=0.1,
-        year_pattern=r"gfc-?(\d{4})",
+        year_pattern=r"(?:gfc-?|global_forest_change_)(\d{4})",
+        years_by_name={"hansen_gfc2013": 2012, "hansen_gfc2014": 2013, "hansen_gfc2015": 2014},
         timeless=True,
-        other_layers="treecover|_gain|datamask|_first|_last",
+        other_layers=r"treecover|_gain|datamask|_first|_last|_loss_\d\d[ns]",
         event_epoch=2000,
         training_regions=("EU", "NA", "EA"),
         distant_regions=("AF", "LA", "OC", "SWA"),

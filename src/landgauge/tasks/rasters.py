@@ -31,7 +31,8 @@ class RasterLabels:
         self._nodata = [[] if band.nodata is None or band.nodata in meant else [band.nodata] for band in bands]
         for file in self._files:
             require_georeferencing(file.grid, file)
-            if not product and (count := sum(not band.is_alpha for band in file.header.bands)) > 1:
+            count = sum(not band.is_alpha for band in file.header.bands)
+            if count > 1 and not (product and product.has_other_bands):
                 raise LandgaugeError(
                     f"{file} has {count} bands, but labels are one band of codes or numbers. Check that it is not "
                     "imagery or a picture of the labels, and take the band you mean (gdal_translate -b)."
@@ -44,13 +45,7 @@ class RasterLabels:
         self.unit = bands[0].unit or None
         self.colours = self._palette()
         self._dtype = np.result_type(*(band.dtype for band in bands))
-        fractional = kind != "regression" and self._dtype.kind == "f" and self._holds_fractions()
-        if kind and fractional:
-            raise LandgaugeError(
-                f"{self.name} holds fractions, which are not class codes. Pass --kind regression, or if these are "
-                "classes, resample them again by nearest neighbour."
-            )
-        self.kind: Kind = kind or ("regression" if fractional else "segmentation")
+        self.kind: Kind = kind or ("regression" if self._holds_measurements() else "segmentation")
         self.fill = np.nan if self.kind == "regression" else self._choose_fill()
 
     def read(self, cell: int, layers: Sequence[Sequence[int]]) -> Iterator[Label]:
@@ -94,8 +89,11 @@ class RasterLabels:
         self._dtype = np.dtype(np.int64) if self._dtype.itemsize > 4 else np.promote_types(self._dtype, np.int16)
         return int(np.iinfo(self._dtype).min)
 
-    def _holds_fractions(self) -> bool:
-        return any(
+    def _holds_measurements(self) -> bool:
+        """Whole numbers do too, where their band has a scale."""
+        if any(file.header.bands[0].scale != 1 for file in self._files):
+            return True
+        return self._dtype.kind == "f" and any(
             (self._files[part].read_values([1], picks.window) % 1 > 0).any()
             for part, cell in probes(self.reach)
             for picks in self._projections[self._first_on_grid[part]].picks(cell, self._files[part].grid)

@@ -2,11 +2,14 @@
 
 import datetime as dt
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from landgauge.archive.released import days_of
 from landgauge.errors import LandgaugeError
 from landgauge.tasks.description import DEFAULT_FRAMES, Horizon, TaskDescription
 from landgauge.tasks.filters import LEAST_PRESENCE
@@ -28,7 +31,7 @@ def read_released(path: Path, table: pa.Table) -> tuple[TaskDescription, pa.Tabl
     horizon: Horizon = "change" if is_change else "long" if "lh" in names else "short" if "sh" in names else "static"
     try:
         frames = _frames(table.to_pylist(), horizon, product)
-    except (KeyError, ValueError, TypeError) as error:
+    except (KeyError, ValueError, TypeError, OverflowError) as error:
         cause = f"it has no column {error}" if isinstance(error, KeyError) else error
         raise LandgaugeError(
             f"{path} is not one of the authors' task tables ({cause}). If `landgauge task` made it, put its "
@@ -88,11 +91,9 @@ def _frame(row: Row, end: str, product: Product | None) -> Row:
     return frame
 
 
-def _day(stamp: object) -> dt.date:
-    year, day = divmod(int(str(stamp).removesuffix(".0")), 1000)
-    if not (1970 <= year < 2100 and 1 <= day <= 366):
-        raise ValueError(f"the timestamp {stamp} is not YYYYDDD")
-    return dt.date(year, 1, 1) + dt.timedelta(day - 1)
+@cache
+def _day(stamp: str | float) -> dt.date:
+    return days_of(np.array([int(float(stamp))]))[0].item()
 
 
 def _label_year(frame: Row) -> int:

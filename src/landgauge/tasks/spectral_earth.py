@@ -1,15 +1,15 @@
 """SpectralEarth's EnMAP tasks, as distributed: a folder of images, one of masks, and three lists of names."""
 
 import datetime as dt
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
-from landgauge.archive.archive import true_colour
+from landgauge.archive import catalog
+from landgauge.archive.archive import Archive
 from landgauge.archive.cells import CellGrid
 from landgauge.archive.description import ArchiveBand, ArchiveDescription
+from landgauge.archive.patches import Calibration, Patch
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
 from landgauge.raster.file import RasterFile
@@ -20,7 +20,6 @@ from landgauge.tasks.products import PRODUCTS, Codes
 _IMAGES = "enmap"
 _NOMINAL_DATE = dt.date(2023, 7, 2)
 _SCALE, _FILL = 1e-4, -32768
-_TRUE_COLOUR = (43, 28, 10)
 _CROPS = {"corn": 1, "cotton": 2, "rice": 3, "sorghum": 4, "soybeans": 5, "sunflower": 6, "sugarcane": 45}
 _CROPS |= {"tomatoes": 54, "grapes": 69, "citrus": 72, "almonds": 75, "walnuts": 76, "pistachios": 204, "prunes": 210}
 
@@ -53,30 +52,32 @@ _CENTRES_NM = """
 """
 
 
-@dataclass(frozen=True)
-class Patches:
-    """The images, with what training needs of an archive."""
+_DESCRIPTION = ArchiveDescription(
+    sensor="EnMAP L2A",
+    unit=Unit.SURFACE,
+    bands=tuple(
+        ArchiveBand(name=f"{nm} nm ({at})", wavelength_nm=int(nm)) for at, nm in enumerate(_CENTRES_NM.split(), 1)
+    ),
+    size=CellGrid.size,
+    resolution=CellGrid.resolution,
+)
 
-    root: Path
-    cells = CellGrid()
-    description = ArchiveDescription(
-        sensor="EnMAP L2A",
-        unit=Unit.SURFACE,
-        bands=tuple(
-            ArchiveBand(name=f"{nm} nm ({at})", wavelength_nm=int(nm)) for at, nm in enumerate(_CENTRES_NM.split(), 1)
-        ),
-        size=CellGrid.size,
-        resolution=CellGrid.resolution,
-    )
 
-    def read(self, path: str) -> np.ndarray:
-        file, count = RasterFile(self.root / path), len(self.description.bands)
+class EnmapImages(Archive):
+    """Patches that are known only by their paths. They lie on no cell, so the catalog is empty."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.description, self.catalog = root, _DESCRIPTION, catalog.of([])
+
+    def patch(self, patch: int | str) -> Patch:
+        file, count = RasterFile(self.root / str(patch)), len(self.description.bands)
         if len(file.header.bands) != count:
             raise LandgaugeError(f"{file} has {len(file.header.bands)} bands, not {count}. Download it again.")
-        return file.read_values(range(1, count + 1), file.grid.window, [_FILL]) * np.float32(_SCALE)
+        values = file.read_values(range(1, count + 1), file.grid.window, [_FILL])
+        return Patch.rounded(values, "int16", Calibration((_SCALE,) * count, (0.0,) * count))
 
-    def picture(self, path: str) -> np.ndarray:
-        return true_colour(self.read(path), _TRUE_COLOUR)
+    def select(self, **conditions: object) -> Archive:
+        raise LandgaugeError(f"{self} is not on the cell grid, so it has no cells to choose. Fine-tune on its task.")
 
 
 def find_masks(path: Path) -> Path | None:

@@ -123,7 +123,8 @@ class Splitter:
         both = self.present[near.first] & self.present[near.second]
         first, second = near.first[both], near.second[both]
         best, best_deal, least = None, None, np.inf
-        tries = int(np.clip(2e6 / len(start), 20, min(40 * len(pool), 300 if useful else 2000)))
+        work = max(len(start), len(first) / 20)  # a wide buffer makes each try dear
+        tries = int(np.clip(2e6 / work, 20, min(40 * len(pool), 300 if useful else 2000)))
         for attempt in range(tries):
             groups = grouping(rng)
             if best_deal is None or attempt < tries / 2:

@@ -22,6 +22,9 @@ def whole_year(year: int) -> Period:
 
 def stamp_of(path: Path, product: Product | None, tags: Mapping[str, str], descriptions: Sequence[str] = ()) -> Stamp:
     """A full date in a product's name is its release, so only years count there."""
+    for name, year in product.years_by_name.items() if product else ():
+        if name in path.name.lower():
+            return (whole_year(year),)
     if product and product.year_pattern and (found := re.search(product.year_pattern, path.name, re.I)):
         return (whole_year(int(found[1])),)
     if product and product.timeless:

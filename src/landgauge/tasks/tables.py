@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from landgauge.archive.catalog import read_table
 from landgauge.errors import LandgaugeError
 from landgauge.tasks.description import DESCRIPTION_FILE, TaskDescription, read_description
 from landgauge.tasks.released import read_released
@@ -36,7 +36,7 @@ def read_task(path: Path) -> tuple[Path, TaskDescription, pa.Table]:
 def _read_others(path: Path) -> tuple[Path, TaskDescription, pa.Table]:
     if masks := find_masks(path):
         return masks, *read_spectral_earth(masks)
-    tables = sorted(path.glob("*.parquet")) if path.is_dir() else [path]
+    tables = sorted(path.glob("[!.]*.parquet")) if path.is_dir() else [path]
     if len(tables) > 1:
         raise LandgaugeError(f"{path} holds several tables. Name one, as in {tables[0]}.")
     if not tables or tables[0].suffix != ".parquet" or tables[0].name == "metadata.parquet":
@@ -45,12 +45,7 @@ def _read_others(path: Path) -> tuple[Path, TaskDescription, pa.Table]:
 
 
 def _read_parquet(path: Path) -> pa.Table:
-    try:
-        with path.open("rb") as file:
-            table = pq.ParquetFile(file).read()
-    except (OSError, pa.ArrowException) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged, or not a Parquet table"
-        raise LandgaugeError(f"Cannot read {path}: {cause}. Make or download the task again.") from error
+    table = read_table(path, "Make or download the task again.")
     if not table.num_rows:
         raise LandgaugeError(f"{path} holds no samples. Make or download the task again.")
     return table

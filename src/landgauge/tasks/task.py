@@ -4,7 +4,7 @@ import datetime as dt
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, product
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.tasks.description import IGNORE, in_order
 from landgauge.tasks.label_files import read_label
 from landgauge.tasks.legend import change_between, indexed
-from landgauge.tasks.spectral_earth import Patches
+from landgauge.tasks.spectral_earth import EnmapImages
 from landgauge.tasks.tables import read_task
 
 __all__ = ["IGNORE", "Sample", "Task"]
@@ -62,7 +62,7 @@ class Task:
             else [(self.folder / way).resolve() for way in description.archive]
         )
         if description.origin == "spectralearth":
-            return cast(Archive, Patches(places[0]))
+            return EnmapImages(places[0])
         if not self._given_archive and not (places := list(filter(find_table, places))):
             raise LandgaugeError(
                 f"Cannot find the imagery of {self.path}. Put its archive at {description.archive[0]} from the "
