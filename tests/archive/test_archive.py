@@ -1,5 +1,6 @@
 import datetime as dt
 import json
+import multiprocessing
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,11 @@ from torch.utils.data import DataLoader
 
 import landgauge
 from landgauge import LandgaugeError
+from landgauge.raster.file import RasterFile, reading
+from landgauge.raster.grid import Window
 from tests.archive.scenes import NORTH, WEST, ingest, scene
 from tests.archive.test_ingest import KEPT
-from tests.rasters import placed, write_shapes
+from tests.rasters import placed, write, write_shapes
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +83,19 @@ def test_workers_give_the_same_batches(archive, context):
     assert all(torch.equal(alone[key], shared[key]) for key in alone)
     assert alone["image"][:, 0, 0, 0].tolist() == pytest.approx([0.1, 0.1, 0.2, 0.3, 0.1, 0.1, 0.4])
     assert alone["valid"][-1].sum() == 240
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")
+def test_a_forked_worker_does_not_move_its_parents_place_in_a_file(tmp_path):
+    values = np.random.default_rng(0).integers(1, 9000, (1, 64, 1000), "uint16")
+    file = RasterFile(write(tmp_path / "a.tif", values, compress="deflate", blockysize=8))
+    with reading():
+        file.read([1], Window(0, 0, 1, 9))
+        worker = multiprocessing.get_context("fork").Process(target=file.read, args=([1], Window(40, 0, 1, 9)))
+        worker.start()
+        worker.join()
+        assert worker.exitcode == 0
+        np.testing.assert_array_equal(file.read([1], Window(8, 0, 50, 9)), values[:, 8:58, :9])
 
 
 def test_sequences_are_padded_and_say_where(archive):

@@ -107,8 +107,14 @@ def test_forest_loss_says_nothing_of_the_years_after_its_map(tmp_path, make, nam
     assert max(each.dates[1].year for each in everything(task)) == latest
 
 
+def test_a_map_of_forest_loss_must_tell_its_last_year_where_that_matters(tmp_path, make):
+    rows = three_swaths(dates=("2005-06-01", "2014-06-01"))  # the first release ends with 2012
+    with pytest.raises(LandgaugeError, match=r"last year.*lossyear.tif.*--year"):
+        make(write_labels(tmp_path / "lossyear.tif", stripes(0, 7)), rows, product="gfc")
+
+
 def test_too_many_pairs_of_images(tmp_path, make, monkeypatch):
     monkeypatch.setattr("landgauge.tasks.builder._MOST_PAIRS", 12 * 3 - 1)
     rows = three_swaths(dates=("2005-06-01", "2010-06-01", "2015-06-01"))
     with pytest.raises(LandgaugeError, match=r"pairs of images.*--dates"):
-        make(write_labels(tmp_path / "lossyear.tif", stripes(0, 7)), rows, product="gfc")
+        make(write_labels(tmp_path / "lossyear.tif", stripes(0, 7)), rows, product="gfc", year=2020)

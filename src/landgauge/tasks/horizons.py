@@ -97,8 +97,12 @@ def settle_times(
     if rule.product and rule.product.timeless:
         if rule.horizon == "long":
             raise LandgaugeError(f"{rule.product.name} is one map for all years, so there is nothing to forecast.")
-        # A map of events still has a last year, after which it would say that nothing happened.
-        return [stamp or ((whole_year(year),) if year and rule.product.event_epoch else ()) for stamp in stamps]
+        if not rule.product.event_epoch:
+            return list(stamps)
+        # A map of changes has a last year, after which it would seem to say that nothing happened.
+        if year is None and not all(stamps) and max(dates).year - 1 > rule.product.surely_mapped:
+            raise LandgaugeError(f"Cannot tell the last year that {name} maps. Give it as --year.")
+        return [stamp or (whole_year(year),) for stamp in stamps] if year else list(stamps)
     if rule.horizon == "change":
         return [stamp if len(stamp) == 2 and rule.match != "any" else () for stamp in stamps]
     known: list[Stamp] = [stamp if len(stamp) == 1 else () for stamp in stamps]

@@ -33,6 +33,9 @@ class Product:
     """Whether its files may hold further bands after the labels."""
     merged_in_forecasts: Mapping[str, str] = field(default_factory=dict)
     event_epoch: int | None = None
+    """Set where a code is the year of a change, counted from this one."""
+    surely_mapped: int = 0
+    """The last year of changes that every release holds."""
     last_training_year: int | None = None
     """Later imagery forms the temporal test sets."""
     training_regions: tuple[str, ...] = ()
@@ -173,6 +176,7 @@ _DECLARED = (
         timeless=True,
         other_layers=r"treecover|_gain|datamask|_first|_last|_loss_\d\d[ns]",
         event_epoch=2000,
+        surely_mapped=2012,
         training_regions=("EU", "NA", "EA"),
         distant_regions=("AF", "LA", "OC", "SWA"),
     ),
