@@ -13,7 +13,8 @@ from landgauge import LandgaugeError
 from landgauge.models.acceleration import accelerate
 from landgauge.models.backbone import Backbone, inspect_backbone
 from landgauge.models.calculator import Adapter, Calculator
-from landgauge.models.description import Inputs, Output
+from landgauge.models.description import Inputs, Output, read_description
+from landgauge.models.storage import load_model
 from landgauge.training.design import design_network
 from landgauge.training.recipes import DEFAULT
 
@@ -69,6 +70,46 @@ def test_three_band_weights_give_near_infrared_the_red_filter(tmp_path):
     save_file(published.state_dict(), tmp_path / "weights.safetensors")
     adapted = Backbone("test_resnet", (1, 2), {}, tmp_path / "weights.safetensors").body.conv1[0].weight
     torch.testing.assert_close(adapted, published.conv1[0].weight[:, [0, 1, 2, 0]] * 3 / 4)
+
+
+def test_weights_under_other_keys_are_never_a_silent_random_start(tmp_path):
+    published = timm.create_model("test_resnet").state_dict()
+    save_file({key.replace("layer2", "stage2"): value for key, value in published.items()}, tmp_path / "w.safetensors")
+    with pytest.raises(LandgaugeError, match=r"w\.safetensors does not hold .* it lacks layer2"):
+        Backbone("test_resnet", (1, 2), {}, tmp_path / "w.safetensors")
+
+
+def test_only_safetensors_are_fetched(tmp_path, monkeypatch):
+    """timm would read these weights as a NumPy archive, and those of a model that is not on the hub as a pickle."""
+    name, asked = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", []
+    published = timm.create_model(name, depth=1)
+    save_file(published.state_dict(), tmp_path / "w.safetensors")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a: asked.append(a) or tmp_path / "w.safetensors")
+    for weights in (True, tmp_path / "w.safetensors"):
+        loaded = Backbone(name, (0,), {"depth": 1}, weights).body.model
+        assert torch.equal(loaded.blocks[0].attn.qkv.weight, published.blocks[0].attn.qkv.weight)
+    assert asked == [(f"timm/{name}", "model.safetensors")]
+    stated = replace(timm.get_pretrained_cfg("test_resnet"), hf_hub_id=None, url="file:///weights.pth")
+    monkeypatch.setattr(timm, "get_pretrained_cfg", lambda _: stated)
+    with pytest.raises(LandgaugeError, match="it has none there"):
+        Backbone("test_resnet", (1,), {}, True)
+
+
+@pytest.mark.parametrize(
+    ("part", "changes", "message"),
+    [
+        ("architecture", {"width": 10**6}, "not a landgauge model"),
+        ("tiling", {"margin": 10**6}, "not a landgauge model"),
+        ("architecture", {"decoder": "resnet", "decoder_width": 8192}, "far larger than the weights"),
+        ("architecture", {"baseline": "unheard-of"}, "cannot be built"),
+    ],
+)
+def test_a_description_cannot_ask_for_a_huge_network(model, tmp_path, part, changes, message):
+    stated = read_description(model).model_dump(mode="json")
+    stated[part] |= changes
+    save_file({"a": torch.zeros(1)}, tmp_path / "huge", {"landgauge": json.dumps(stated)})
+    with pytest.raises(LandgaugeError, match=f"huge .*{message}"):
+        load_model(tmp_path / "huge")
 
 
 def test_missing_weights_and_unknown_names_are_errors(tmp_path):

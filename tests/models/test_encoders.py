@@ -215,7 +215,18 @@ def test_weights_move_to_other_bands_and_sizes(name):
 
 
 def test_filters_are_not_kept_for_as_many_other_bands():
-    assert "patch_embed" in encoder("dinov3-nano", LANDSAT_NM[::-1]).adopt(encoder("dinov3-nano"))[0]
+    assert "input layer" in encoder("dinov3-nano", LANDSAT_NM[::-1]).adopt(encoder("dinov3-nano"))[0]
+
+
+def test_a_layer_that_starts_afresh_is_explained_and_never_frozen():
+    model = encoder("conv", 3)
+    (note,) = model.adopt(encoder("conv", 5))
+    assert "pretrained on other bands" in note and "whitening" not in note
+    model.freeze()
+    assert [key for key, weight in model.named_parameters() if weight.requires_grad] == [
+        "spectra.weight",
+        "spectra.bias",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -227,6 +238,9 @@ def test_filters_are_not_kept_for_as_many_other_bands():
         (lambda: encoder("lessvit", (0.48, 0.56)), "in nanometres"),
         (lambda: encoder("spectralvit", pach=2), "pach: there is no such option"),
         (lambda: encoder("lessvit", heads=3), "multiple of"),
+        (lambda: encoder("conv", width=8193), "less than or equal to 8192"),
+        (lambda: encoder("satmae", patch=65), "less than or equal to 64"),
+        (lambda: encoder("spectralvit", width=8192, patch=64), "over a billion weights"),
         (lambda: encoder("spectralvit")(torch.zeros(1, 7, 16, 16)), "built for 6 bands and was given 7"),
         (lambda: encoder("spectralvit")(torch.zeros(1, 6, 16, 18)), "size that 4 divides"),
         (lambda: autoencoder("lessvit", False, patch=16)(*scene()), "too small to mask"),
@@ -264,7 +278,11 @@ def checkpoint(name, bands):
 def test_published_weights_load_whole_or_not_at_all(name, bands, tmp_path):
     weights, path, model = checkpoint(name, bands), tmp_path / "weights.safetensors", encoder(name)
     save_file(weights, path)
-    assert ("patch_embed" in " ".join(model.load_published(path))) == (name != "dofa-nano")
+    assert bool(model.load_published(path)) == (name != "dofa-nano")
+    model.freeze()
+    assert any(weight.requires_grad for key, weight in model.named_parameters() if "patch_embed" in key) == (
+        name != "dofa-nano"
+    )
     own = {key.removeprefix("body."): value for key, value in model.state_dict().items() if "blocks." in key}
     assert all(torch.equal(value, weights[key]) for key, value in own.items())
     if name != "hypersigma-nano":

@@ -1,3 +1,4 @@
+import errno
 import json
 
 import numpy as np
@@ -72,3 +73,14 @@ def test_export_refuses_bad_input(model, tmp_path):
     for source, target, message in [(model, model, "one of the inputs"), (scene, "a.onnx", "not a landgauge model")]:
         with pytest.raises(LandgaugeError, match=message):
             landgauge.export(source, tmp_path / target, overwrite=True)
+
+
+def test_export_explains_a_full_disk(model, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("landgauge.models.export.to_onnx", lambda *_: (b"graph", {}))
+    monkeypatch.setattr("pathlib.Path.write_bytes", full)
+    with pytest.raises(LandgaugeError, match=r"Cannot write .*a\.onnx: No space left on device\. Free"):
+        landgauge.export(model, tmp_path / "a.onnx")
+    assert not list(tmp_path.iterdir())

@@ -2,9 +2,10 @@
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,14 @@ from torch import nn
 from landgauge.errors import LandgaugeError
 from landgauge.models import compact
 from landgauge.models.description import BANDS
+from landgauge.models.encoders.published import download
 from landgauge.models.encoders.registry import encoder_names
 
 _PROBE_LENGTH = 2048
+_OTHER_STARTS = (
+    "Choose another --backbone, give its safetensors file with --weights, or start from random weights with "
+    "--no-pretrained."
+)
 
 
 class Backbone(nn.Module):
@@ -30,21 +36,8 @@ class Backbone(nn.Module):
         super().__init__()
         _require_known(name)
         settings = {**options, **({} if stages is None else {"out_indices": tuple(stages)})}
-        if isinstance(weights, Path):
-            settings["pretrained_cfg_overlay"] = {"file": str(weights)}
-        try:
-            self.body: Any = timm.create_model(
-                name, pretrained=bool(weights), features_only=True, in_chans=len(BANDS), **settings
-            )
-        except Exception as error:  # the hub client, safetensors and timm share no error type
-            if not weights:
-                raise
-            source = f"{weights} ({error})" if isinstance(weights, Path) else f"huggingface.co ({type(error).__name__})"
-            raise LandgaugeError(
-                f"Cannot load the pretrained weights of {name} from {source.splitlines()[0][:300]}. Choose another "
-                "--backbone, give its safetensors file with --weights, or start from random weights with "
-                "--no-pretrained."
-            ) from error
+        build = partial(timm.create_model, name, features_only=True, in_chans=len(BANDS), **settings)
+        self.body: Any = _pretrained(name, build, weights) if weights else build()
         features: Any = self.body.feature_info
         self.channels: list[int] = features.channels()
         self.reductions: list[int] = features.reduction()
@@ -52,6 +45,36 @@ class Backbone(nn.Module):
 
     def forward(self, image: torch.Tensor) -> list[torch.Tensor]:
         return [stage.permute(0, 3, 1, 2) if self.channels_last else stage for stage in self.body(image)]
+
+
+def _pretrained(name: str, build: Callable[..., nn.Module], weights: bool | Path) -> nn.Module:
+    """timm is only ever handed a safetensors file. Left to itself, it falls back on pickles."""
+    source = weights if isinstance(weights, Path) else "huggingface.co"
+    try:
+        file = weights if isinstance(weights, Path) else _published(name)
+        with torch.random.fork_rng([]):
+            untrained = dict(build().named_parameters()) if isinstance(weights, Path) else {}
+        body = build(pretrained=True, pretrained_cfg_overlay={"file": str(file), "custom_load": False})
+    except Exception as error:  # the hub client, safetensors and timm share no error type
+        said = type(error.__cause__).__name__ if isinstance(error, LandgaugeError) else str(error)
+        cause = said.partition("\n")[0][:300]
+        raise LandgaugeError(f"Cannot load the weights of {name} from {source} ({cause}). {_OTHER_STARTS}") from error
+    # timm passes over keys that a file lacks. What it drew at random is then the same as in the untrained twin.
+    for key, drawn in untrained.items():
+        if drawn.min() < drawn.max() and torch.equal(drawn, body.get_parameter(key)):
+            raise LandgaugeError(f"{source} does not hold the weights of {name}: it lacks {key}. {_OTHER_STARTS}")
+    return body
+
+
+def _published(name: str) -> Path:
+    import timm
+
+    stated = timm.get_pretrained_cfg(name)
+    if not (stated and stated.hf_hub_id):
+        raise ValueError("it has none there")
+    # Older versions of timm name a pickle, beside which the same repository keeps a safetensors file.
+    is_clip = (stated.hf_hub_filename or "").startswith("open_clip")
+    return download(stated.hf_hub_id, "open_clip_model.safetensors" if is_clip else "model.safetensors")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 WINDOW = 224
+LEARNING_RATE = 2.5e-4
+"""The pretrained U-Net's best (docs/results.md)."""
 _SIZED: dict[str, bool | int] = {"img_size": WINDOW}
 
 
@@ -35,3 +37,8 @@ BASELINES = {
     "satlas": Baseline("torchgeo/swin_v2_b", pickled_at="TorchGeo's Swin_V2_B_Weights.NAIP_RGB_SI_SATLAS"),
     "unet-resnet18": Baseline("resnet18.a1_in1k", "unet"),
 }
+
+
+def least_share(baseline: str | None) -> int:
+    """Of a batch, for each process. DeepLabv3's batch norm gets one pooled value from each crop."""
+    return 2 if baseline == "deeplabv3" else 1

@@ -1,7 +1,7 @@
 """A baseline's layers. They take the places of the calculator's backbone, tokeniser and tasks."""
 
 from collections.abc import Sequence
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +9,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from landgauge.errors import LandgaugeError
 from landgauge.models.backbone import Backbone
 from landgauge.models.baseline_table import BASELINES, WINDOW, Baseline
 from landgauge.models.description import BANDS, Architecture, Output
 from landgauge.models.encoders.published import load_matching, read_weights
+from landgauge.models.optional import optional
 
 _UNET_WIDTHS = (256, 128, 64, 32, 16)
 _DEEPLAB_WIDTH, _DEEPLAB_RATES = 256, (12, 24, 36)
-
-
-def _optional(module: str) -> Any:
-    try:
-        with torch.device("cpu"):  # the constants that it makes must be real, even while only shapes are tried
-            return import_module(module)
-    except ImportError as error:
-        raise LandgaugeError(
-            f"This baseline needs {module.partition('.')[0]}. Run: pip install 'landgauge[baselines]'"
-        ) from error
+_optional = partial(optional, purpose="This baseline", extra="baselines")
 
 
 def baseline_backbone(architecture: Architecture, pixel_size_m: float, weights: bool | Path) -> "Backbone | Converted":

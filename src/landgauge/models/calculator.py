@@ -56,7 +56,8 @@ class Calculator(nn.Module):
         self._frozen: list[nn.Module] = []
 
     def freeze_backbone(self) -> None:
-        self._frozen.append(self.backbone.requires_grad_(False).eval())
+        self._frozen.append(self.backbone.eval())
+        self.backbone.freeze() if isinstance(self.backbone, EncoderBackbone) else self.backbone.requires_grad_(False)
 
     def freeze_features(self) -> None:
         """Leave only the tasks' own layers to train."""

@@ -6,12 +6,12 @@ import json
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveFloat
 from safetensors import SafetensorError, safe_open
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders.spec import EncoderSpec
-from landgauge.models.records import Fusion, Record, Sensing
+from landgauge.models.records import Depth, FrameCount, Fusion, Record, Sensing, Side, Width
 from landgauge.physics.correlation import ErrorModel
 from landgauge.physics.intervals import Stretch
 from landgauge.physics.units import Unit
@@ -42,7 +42,7 @@ class Encoding(Record):
     sensing: Sensing
     encoder: EncoderSpec
     temporal: Fusion | None = None
-    frames: PositiveInt = 1
+    frames: FrameCount = 1
 
     @property
     def band_layers(self) -> int:
@@ -55,16 +55,16 @@ class Encoding(Record):
 
 class Architecture(Record):
     backbone: str
-    backbone_options: dict[str, bool | int] = Field(default={})
+    backbone_options: dict[str, bool | Side] = Field(default={})
     stages: tuple[int, ...]
-    token_stride: PositiveInt
-    width: PositiveInt
-    decoder_width: PositiveInt
-    decoder_depth: PositiveInt = 4
-    attention_radius: PositiveInt | None
+    token_stride: int = Field(gt=0, le=128)
+    width: Width
+    decoder_width: Width
+    decoder_depth: Depth = 4
+    attention_radius: int | None = Field(gt=0, le=64)
     """In tokens. None attends over the whole window, as the paper does."""
     decoder: Decoder = "mlp"
-    window_tokens: PositiveInt | None = None
+    window_tokens: int | None = Field(default=None, gt=0, le=512)
     """Along a side of the window, for a decoder that learns their positions."""
     baseline: str | None = None
     """A model of `baseline_table` in place of the calculator. Its own decoder gives `width` and `token_stride`."""
@@ -78,8 +78,8 @@ class Architecture(Record):
 class Tiling(Record):
     """How a scene is cut for this network. Windows start on multiples of `stride`; their margins are discarded."""
 
-    stride: PositiveInt
-    margin: NonNegativeInt
+    stride: Side
+    margin: int = Field(ge=0, le=2048)
     fixed: bool
     """The network sees its whole window at once, so every window is the size it trained on: stride + 2 margins."""
 
@@ -184,8 +184,17 @@ class Description(Record):
         return [output.name for output in self.outputs]
 
     @property
+    def has_quantiles(self) -> bool:
+        return any(len(output.quantiles) > 1 for output in self.outputs)
+
+    @property
     def added(self) -> list[Variable]:
         return [Variable(output.name, output.name, output.unit) for output in self.outputs if output.split]
+
+    def spread_of(self, quantiles: Any) -> tuple[Any, Any, Any]:
+        """The heights over which biomass is averaged, from the network's three. Of arrays or tensors."""
+        low, high = (self.uncertainty.distribution if self.uncertainty else Stretch()).apply(quantiles)
+        return low, quantiles[1], high
 
     def unit_of(self, name: str) -> str:
         return (VARIABLES | {variable.name: variable for variable in self.added})[name].unit
@@ -226,7 +235,7 @@ def read_record(path: Path, record: type[SomeRecord]) -> SomeRecord:
                 f"{FORMAT_VERSION}. Upgrade landgauge."
             )
         return record.model_validate(stored)
-    except (SafetensorError, OSError, KeyError, TypeError, json.JSONDecodeError, ValidationError) as error:
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise LandgaugeError(
             f"{path} is truncated or is not a landgauge model. Give the file that `landgauge train` wrote."
         ) from error

@@ -20,6 +20,12 @@ class EncoderBackbone(nn.Module):
         self.temporal = build_fusion(encoding.temporal, self.encoder.width) if encoding.temporal else None
         self.channels, self.reductions = [self.encoder.width], [self.encoder.patch]
 
+    def freeze(self) -> None:
+        """A temporal module is kept only if it was pretrained."""
+        self.encoder.freeze()
+        if self.temporal and self.encoding.temporal and self.encoding.temporal.name == "pretrained":
+            self.temporal.requires_grad_(False)
+
     def forward(self, layers: Tensor) -> list[Tensor]:
         frames, split = self.encoding.frames, self.encoding.band_layers
         images = self.normaliser(layers[:, :split].unflatten(1, (frames, -1)).flatten(0, 1))[0]

@@ -13,8 +13,8 @@ from landgauge import __version__
 from landgauge.errors import LandgaugeError
 from landgauge.models.calculator import Calculator
 from landgauge.models.description import Description
+from landgauge.models.optional import optional
 from landgauge.physics.allometry import Allometry, expectation
-from landgauge.physics.intervals import Stretch
 from landgauge.physics.variables import STRUCTURE_NAMES
 
 INPUT = "image"
@@ -56,23 +56,18 @@ class Standalone(nn.Module):
         if "agb" in layers or "height" not in layers:
             return layers
         uncertainty, coefficients = self.description.uncertainty, self.description.coefficients
-        low = high = layers["height"]
-        if len(quantiles["height"]) > 1:
-            low, high = (uncertainty.distribution if uncertainty else Stretch()).apply(quantiles["height"])
+        heights = quantiles["height"] * (3 // len(quantiles["height"]))  # as in `map`, a median stands for all three
         allometry = Allometry(**next(iter(coefficients["allometries"].values())))
-        agb: Any = expectation([allometry.a * height**allometry.b for height in (low, layers["height"], high)])
+        agb: Any = expectation([allometry.a * height**allometry.b for height in self.description.spread_of(heights)])
         derived = {"agb": agb, "carbon": agb * coefficients["carbon_fraction"]}
         if uncertainty:
-            derived["height_low"], derived["height_high"] = uncertainty.interval.apply(quantiles["height"])
+            derived["height_low"], derived["height_high"] = uncertainty.interval.apply(heights)
         return layers | derived | layers
 
 
 def to_onnx(network: Calculator, description: Description) -> tuple[bytes, dict[str, Any]]:
     """The file, and the metadata in it."""
-    try:
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise LandgaugeError("Export needs ONNX. Run: pip install 'landgauge[onnx]'") from error
+    optional("onnxscript", "Export", "onnx")
     if description.architecture.encoding:
         raise LandgaugeError("Its backbone is an encoder, whose input only `map` can assemble. Map with landgauge.")
     tiling, inputs = description.tiling, description.inputs

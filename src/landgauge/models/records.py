@@ -1,8 +1,17 @@
 """Parts that the descriptions of every kind of model share."""
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from landgauge.physics.units import Unit
+
+# Well past any real network, so that a mistyped option or a damaged file cannot ask for all of the memory.
+DEEPEST, MOST_FRAMES = 64, 64
+Width = Annotated[int, Field(gt=0, le=8192)]
+Depth = Annotated[int, Field(gt=0, le=DEEPEST)]
+Side = Annotated[int, Field(gt=0, le=2048)]
+FrameCount = Annotated[int, Field(gt=0, le=MOST_FRAMES)]
 
 
 class Record(BaseModel):
@@ -21,7 +30,7 @@ class Sensing(Record):
     sensor: str
     unit: Unit
     bands: tuple[SensedBand, ...]
-    size: PositiveInt
+    size: Side
     resolution: PositiveFloat
     mean: tuple[float, ...]
     deviation: tuple[PositiveFloat, ...]
@@ -31,5 +40,5 @@ class Sensing(Record):
 
 class Fusion(Record):
     name: str
-    depth: PositiveInt = 2
+    depth: Depth = 2
     paper: bool = False

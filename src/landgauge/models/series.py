@@ -59,7 +59,7 @@ class _Encoded(nn.Module):
 
     def freeze_encoder(self) -> None:
         self._frozen = True
-        self.encoder.requires_grad_(False).eval()
+        self.encoder.freeze()
 
     def train(self, mode: bool = True) -> "_Encoded":
         super().train(mode)

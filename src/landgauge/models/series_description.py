@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 from safetensors import safe_open
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import FORMAT_VERSION, KINDS, model_kind, read_record
 from landgauge.models.encoders.spec import EncoderSpec
-from landgauge.models.records import Fusion, Record, Sensing
+from landgauge.models.records import FrameCount, Fusion, Record, Sensing
 
 GROUND = "ground."
 """Starts the names of the tensors that list the cells and dates a model has seen."""
@@ -44,7 +44,7 @@ class Target(Record):
     name: str
     kind: Literal["segmentation", "multilabel", "change", "regression"]
     horizon: Literal["static", "short", "long", "change"]
-    frames: PositiveInt
+    frames: FrameCount
     dated: bool = False
     classes: tuple[TargetClass, ...] = ()
     unit: str | None = None

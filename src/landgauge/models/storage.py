@@ -1,6 +1,7 @@
 """Models and checkpoints as safetensors files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -18,9 +19,11 @@ from landgauge.models.series_description import (
     TaskModelDescription,
     read_series_description,
 )
+from landgauge.models.size import at_most
 from landgauge.outputs import write_whole
 
 _ITS_PACKAGE = "the version of that backbone's package"
+_SPARE_WEIGHTS = 1 << 28  # timm builds a whole classifier before it cuts it short
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
@@ -36,7 +39,8 @@ def save_model(
 def load_model(path: Path) -> tuple[Calculator, Description]:
     """The file holds the backbone too, so nothing is downloaded."""
     description = read_description(path)
-    network = Calculator(description.architecture, description.inputs, description.outputs)
+    with _building(path):
+        network = Calculator(description.architecture, description.inputs, description.outputs)
     library = _ITS_PACKAGE if description.architecture.encoding else f"timm {description.training.get('timm')}"
     _load_weights(path, network, description.architecture.backbone, library)
     return network, description
@@ -46,9 +50,23 @@ def load_series_model(
     path: Path,
 ) -> tuple[MaskedModel | Forecaster | TaskNetwork, EncoderDescription | TaskModelDescription]:
     description = read_series_description(path)
-    network = build_network(description)
+    with _building(path):
+        network = build_network(description)
     _load_weights(path, network, description.encoder.name, _ITS_PACKAGE)
     return network, description
+
+
+@contextmanager
+def _building(path: Path) -> Iterator[None]:
+    refusal = f"{path} describes a network far larger than the weights that it holds. Copy or train it again."
+    try:
+        with at_most(path.stat().st_size + _SPARE_WEIGHTS, refusal):
+            yield
+    except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise LandgaugeError(
+            f"{path} describes a network that cannot be built here ({error!r:.200}). Upgrade landgauge and timm, "
+            "or copy the file again."
+        ) from error
 
 
 def _load_weights(path: Path, network: nn.Module, backbone: str, library: str) -> None:

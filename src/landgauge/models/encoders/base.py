@@ -1,12 +1,14 @@
 """What every encoder and masked autoencoder offers."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.published import afresh_notes
+from landgauge.models.encoders.published import load_matching
 from landgauge.models.encoders.spec import EncoderSpec, Settings
 
 _FREE_TO_CHANGE = {"dropout", "mask_ratio", "radius_m", "decoder_width", "decoder_depth", "decoder_heads"}
@@ -40,6 +42,7 @@ class Encoder(nn.Module):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec = spec
+        self._afresh: list[nn.Parameter] = []
 
     def forward(self, image: Tensor) -> Tokens:
         """Takes (batch, band, row, column), normalised and 0 at nodata, with any sides that `patch` divides."""
@@ -64,7 +67,7 @@ class Encoder(nn.Module):
             raise self._another_kind(other)
         fitting = {key: value for key, value in offered.items() if value.shape == own[key].shape}
         self.load_state_dict(fitting, strict=False)
-        return notes + afresh_notes([key for key in own if key not in fitting])
+        return notes + self._start_afresh(self, [key for key in own if key not in fitting])
 
     def transferable(self, other: "Encoder") -> tuple[dict[str, Tensor], list[str]]:
         """The weights of `other`, fitted to this encoder's bands and size, and notes on how. `adopt` loads them."""
@@ -80,6 +83,16 @@ class Encoder(nn.Module):
             "Make some with `landgauge pretrain`, or start from scratch with --no-pretrained."
         )
 
+    def load_matching(self, part: nn.Module, weights: dict[str, Tensor], optional: tuple[str, ...]) -> list[str]:
+        """For `load_published`: all of this part's weights, except any whose key holds one of `optional`."""
+        return self._start_afresh(part, load_matching(self.spec.name, part, weights, optional))
+
+    def freeze(self) -> None:
+        """Layers that found no pretrained weights still learn. Frozen, they would feed the rest noise."""
+        self.requires_grad_(False).eval()
+        for weight in self._afresh:
+            weight.requires_grad_(True)
+
     def grid_shape(self, image: Tensor) -> tuple[int, int]:
         """Rows and columns of tokens. Refuses an image that this encoder cannot take."""
         bands, rows, columns = image.shape[1:]
@@ -94,6 +107,16 @@ class Encoder(nn.Module):
                 f"{rows} x {columns}. Use a size that {self.patch} divides."
             )
         return rows // self.patch, columns // self.patch
+
+    def _start_afresh(self, part: nn.Module, keys: Sequence[str]) -> list[str]:
+        self._afresh = [weight for key, weight in part.named_parameters() if key in keys]
+        prefix = next((f"{name}." for name, child in self.named_children() if child is part), "")
+        names = ", ".join(dict.fromkeys(re.sub(r"\.\d+", "", key.rpartition(".")[0] or key) for key in keys))
+        if all(f"{prefix}{key}".startswith(self.band_weights) for key in keys):
+            note = f"The weights were pretrained on other bands, so the input layer of {self.spec.name} starts afresh."
+        else:
+            note = f"These layers of {self.spec.name} have no pretrained weights that fit, and start afresh: {names}."
+        return [note] if keys else []
 
     def _architecture(self) -> tuple[object, ...]:
         """Some of it, such as the number of heads, does not show in the weights' shapes."""

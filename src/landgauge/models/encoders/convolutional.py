@@ -1,7 +1,7 @@
 """A small convolutional encoder with a token for every pixel. On little data it learns sooner than a transformer."""
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -11,14 +11,15 @@ from landgauge.models.encoders.base import Autoencoder, Encoder, Reconstruction,
 from landgauge.models.encoders.interpolation import across_ground
 from landgauge.models.encoders.masking import flags, shares, weighted_squares
 from landgauge.models.encoders.spec import EncoderSpec, Settings
+from landgauge.models.records import DEEPEST, Width
 
 _MASKED_SIDE, _VISIBLE_SHARE = 4, 0.25
 _WHITENING_FLOOR = 1e-4  # of the total variance, so that noise is not enlarged without limit
 
 
 class ConvolutionalSettings(Settings):
-    width: PositiveInt
-    depth: NonNegativeInt
+    width: Width
+    depth: int = Field(ge=0, le=DEEPEST)
     """3 x 3 blocks. With none, each pixel is encoded alone and the head supplies the context."""
 
 

@@ -7,7 +7,7 @@ import timm
 from torch import Tensor
 
 from landgauge.models.encoders.base import Encoder, Tokens
-from landgauge.models.encoders.published import load_matching, read_weights
+from landgauge.models.encoders.published import read_weights
 from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
 
 SIZES = {
@@ -44,4 +44,4 @@ class DINOv3(Encoder):
         weights = read_weights(self.spec.name, source or HUB_NAMES.get(self.width))
         if not self.spec.has_bands((665, 560, 490), within_nm=50):
             weights = {key: value for key, value in weights.items() if not key.startswith("patch_embed.")}
-        return load_matching(self.spec.name, self.body, weights, ("patch_embed.",))
+        return self.load_matching(self.body, weights, ("patch_embed.",))

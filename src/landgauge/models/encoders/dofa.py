@@ -6,17 +6,18 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from landgauge.errors import LandgaugeError
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Encoder, Tokens
-from landgauge.models.encoders.published import load_matching, read_weights
-from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
+from landgauge.models.encoders.published import read_weights
+from landgauge.models.encoders.spec import LARGEST_PATCH, EncoderSpec, TransformerSettings
+from landgauge.models.optional import optional
 
 _TABLE_SIDE = 14
 
 
 class DofaSettings(TransformerSettings):
-    patch: int = Field(default=16, ge=3)  # its convolution pads by a pixel, which would add tokens to smaller patches
+    # Its convolution pads by a pixel, which would add tokens to smaller patches.
+    patch: int = Field(default=16, ge=3, le=LARGEST_PATCH)
 
 
 SIZES = {"base": DofaSettings(width=768, depth=12, heads=12), "nano": DofaSettings(width=64, depth=2, heads=2, patch=8)}
@@ -30,11 +31,7 @@ class DOFA(Encoder):
         self.settings = settings = spec.settings(SIZES)
         self.width, self.patch = settings.width, settings.patch
         self.register_buffer("wavelengths_um", torch.tensor(spec.known_wavelengths()) / 1000, persistent=False)
-        try:
-            from torchgeo.models import DOFA as Body
-        except ImportError as error:
-            raise LandgaugeError(f"{spec.name} needs TorchGeo. Run: pip install 'landgauge[backbones]'") from error
-        self.body = Body(
+        self.body = optional("torchgeo.models", spec.name, "backbones").DOFA(
             img_size=_TABLE_SIDE * self.patch,
             patch_size=self.patch,
             embed_dim=self.width,
@@ -56,4 +53,4 @@ class DOFA(Encoder):
     def load_published(self, source: str | Path | None) -> list[str]:
         home = "dofa_base_patch16_224-a0275954.pth at huggingface.co/torchgeo/dofa" if self.width == 768 else None
         weights = read_weights(self.spec.name, source, pickled_at=home)
-        return load_matching(self.spec.name, self.body, weights, ("fc_norm",))
+        return self.load_matching(self.body, weights, ("fc_norm",))

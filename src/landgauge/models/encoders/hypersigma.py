@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Encoder, Tokens
-from landgauge.models.encoders.published import load_matching, read_weights
-from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
+from landgauge.models.encoders.published import read_weights
+from landgauge.models.encoders.spec import EncoderSpec, Patch, TransformerSettings
+from landgauge.models.records import DEEPEST, Width
 
 _POINTS = 8
 _SPECTRAL_GRID = (10, 10)
@@ -22,9 +23,9 @@ _TABLE_SIDE = 8
 
 
 class SigmaSettings(TransformerSettings):
-    depth: int = Field(default=12, ge=3)
-    patch: int = Field(default=8, ge=1)
-    reduced_width: int = Field(default=128, ge=1)
+    depth: int = Field(default=12, ge=3, le=DEEPEST)
+    patch: Patch = 8
+    reduced_width: Width = 128
 
 
 SIZES = {
@@ -123,6 +124,4 @@ class HyperSIGMA(Encoder):
             if not block or int(block[1]) < len(self.spec_encoder.blocks):
                 weights[key.replace("spec_encoder.spat_map", "spat_map")] = value
         fusion = ("spectral_score", "gates", "reductions", "fused_norm")
-        return load_matching(
-            self.spec.name, self, weights, ("patch_embed", "spat_map", "pos_embed", "sampling_offsets", *fusion)
-        )
+        return self.load_matching(self, weights, ("patch_embed", "spat_map", "pos_embed", "sampling_offsets", *fusion))

@@ -11,7 +11,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Autoencoder, Encoder, Tokens
 from landgauge.models.encoders.less_block import Layout, LessBlock
-from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
+from landgauge.models.encoders.spec import EncoderSpec, Patch, TransformerSettings
+from landgauge.models.records import Depth, Width
 
 HYPERION_NM = (447.17, 2365.20)
 
@@ -19,13 +20,13 @@ HYPERION_NM = (447.17, 2365.20)
 class LessSettings(TransformerSettings):
     spectral_share: PositiveInt = 2
     """A head's width is this times its spatial share."""
-    patch: PositiveInt = 16
+    patch: Patch = 16
     radius_m: PositiveFloat = 640.0
     wavelength_codes: bool = False
     """Add sinusoids of wavelength to the tokens. With rotation alone, a small model is slow to tell bands apart."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    decoder_width: PositiveInt = 512
-    decoder_depth: PositiveInt = 8
+    decoder_width: Width = 512
+    decoder_depth: Depth = 8
     decoder_heads: PositiveInt = 16
     mask_ratio: float = Field(default=0.75, gt=0, lt=1)
 

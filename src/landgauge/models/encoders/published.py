@@ -35,7 +35,7 @@ def read_weights(name: str, source: str | Path | None, *, pickled_at: str | None
         hub = isinstance(source, str) and re.fullmatch(r"(\w[\w-]*/[\w.-]+)(?:/(.+\.safetensors))?", source)
         if not hub or hub[1].endswith(".safetensors"):
             raise LandgaugeError(f"There are no weights at {source}. Give a safetensors file or a hub's owner/model.")
-        path = _download(hub[1], hub[2] or "model.safetensors")
+        path = download(hub[1], hub[2] or "model.safetensors")
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
@@ -44,7 +44,7 @@ def read_weights(name: str, source: str | Path | None, *, pickled_at: str | None
         ) from error
 
 
-def _download(repository: str, file: str) -> Path:
+def download(repository: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
@@ -57,7 +57,10 @@ def _download(repository: str, file: str) -> Path:
 
 
 def load_matching(name: str, module: nn.Module, weights: dict[str, Tensor], optional: tuple[str, ...]) -> list[str]:
-    """Every weight must fit, unless its key holds one of `optional`. Extra heads and decoders are passed over."""
+    """Every weight must fit, unless its key holds one of `optional`; those that do not are returned.
+
+    Extra heads and decoders are passed over.
+    """
     own = module.state_dict()
     fitting = {key: value for key, value in weights.items() if key in own and value.shape == own[key].shape}
     afresh = [key for key in own if key not in fitting]
@@ -69,9 +72,4 @@ def load_matching(name: str, module: nn.Module, weights: dict[str, Tensor], opti
             f"such as {wrong[0]}. Give the checkpoint of this backbone at this size."
         )
     module.load_state_dict(fitting, strict=False)
-    return afresh_notes(afresh)
-
-
-def afresh_notes(keys: list[str]) -> list[str]:
-    parts = dict.fromkeys(re.sub(r"\.\d+", "", key.rpartition(".")[0] or key) for key in keys)
-    return [f"Started afresh: {', '.join(parts)}."] if parts else []
+    return afresh

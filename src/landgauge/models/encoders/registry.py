@@ -1,6 +1,7 @@
 """Encoders by name: ours, and those that other packages offer through an entry point."""
 
 import difflib
+from contextlib import nullcontext
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from landgauge.models.encoders.base import Encoder
 
 ENTRY_POINT_GROUP = "landgauge.backbones"
+_MOST_WEIGHTS = 10**9
 _FAMILIES = {  # a family's bare name means its first size
     "conv": ("convolutional:ConvolutionalEncoder", ()),
     "spectralvit": ("spectralvit:SpectralViT", ("nano", "tiny", "small", "base", "large")),
@@ -29,6 +31,7 @@ def encoder_names() -> list[str]:
 def build_encoder(spec: EncoderSpec) -> "Encoder":
     """With random weights."""
     from landgauge.models.encoders.base import Encoder
+    from landgauge.models.size import at_most
 
     builders = _builders()
     if spec.name not in builders:
@@ -47,7 +50,10 @@ def build_encoder(spec: EncoderSpec) -> "Encoder":
             f"The backbone {spec.name} cannot be imported from {source.value} ({error}). "
             "Reinstall the package that provides it."
         ) from error
-    if not isinstance(encoder := builder(spec), Encoder):
+    refusal = f"{spec.name} with the options {spec.options} has over a billion weights. Lower its width or depth."
+    with at_most(_MOST_WEIGHTS, refusal) if spec.options else nullcontext():
+        encoder = builder(spec)
+    if not isinstance(encoder, Encoder):
         raise LandgaugeError(
             f"{source.value} gave a {type(encoder).__name__} for the backbone {spec.name}. "
             f"Make it return a subclass of {Encoder.__module__}.Encoder."

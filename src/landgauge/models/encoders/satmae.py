@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Encoder, Tokens
 from landgauge.models.encoders.masking import band_groups
-from landgauge.models.encoders.published import load_matching, read_weights
+from landgauge.models.encoders.published import read_weights
 from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
 
 SIZES = {
@@ -52,7 +52,7 @@ class SatMAE(Encoder):
         weights = read_weights(self.spec.name, source, pickled_at=home)
         if self.groups != SENTINEL2_GROUPS:
             weights = {key: value for key, value in weights.items() if not key.startswith(self.band_weights)}
-        return load_matching(self.spec.name, self, weights, self.band_weights)
+        return self.load_matching(self, weights, self.band_weights)
 
 
 def _groups(spec: EncoderSpec) -> list[list[int]]:

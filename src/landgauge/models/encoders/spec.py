@@ -1,11 +1,14 @@
 """All that is needed to build an encoder again. Reading it does not load torch."""
 
-from typing import Self, TypeVar
+from typing import Annotated, Self, TypeVar
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.records import Record
+from landgauge.models.records import Depth, Record, Side, Width
+
+LARGEST_PATCH = 64
+Patch = Annotated[int, Field(gt=0, le=LARGEST_PATCH)]
 
 
 class Settings(Record):
@@ -15,10 +18,10 @@ class Settings(Record):
 
 
 class TransformerSettings(Settings):
-    width: PositiveInt
-    depth: PositiveInt
+    width: Width
+    depth: Depth
     heads: PositiveInt
-    patch: PositiveInt
+    patch: Patch
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -32,9 +35,9 @@ SomeSettings = TypeVar("SomeSettings", bound=Settings)
 
 class EncoderSpec(Record):
     name: str
-    bands: int
+    bands: int = Field(le=8192)
     wavelengths_nm: tuple[float, ...] | None
-    image_size: int
+    image_size: Side
     pixel_size_m: float
     options: dict[str, int | float | bool | str] = Field(default={})
 

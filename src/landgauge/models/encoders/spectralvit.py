@@ -11,19 +11,20 @@ from torch.nn import functional
 
 from landgauge.models.encoders import layers
 from landgauge.models.encoders.base import Autoencoder, Encoder, Tokens
-from landgauge.models.encoders.spec import EncoderSpec, TransformerSettings
+from landgauge.models.encoders.spec import EncoderSpec, Patch, TransformerSettings
+from landgauge.models.records import Depth, Width
 
 KERNELS, STRIDES = (7, 7, 5), (5, 5, 3)
 
 
 class SpectralSettings(TransformerSettings):
-    patch: PositiveInt = 4
-    adapter_width: int = Field(default=128, ge=4)
+    patch: Patch = 4
+    adapter_width: int = Field(default=128, ge=4, le=1024)
     local: bool = False
     """Heads favour nearby patches, in place of a table of positions. It learns sooner and suits any image size."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    decoder_width: PositiveInt = 512
-    decoder_depth: PositiveInt = 1
+    decoder_width: Width = 512
+    decoder_depth: Depth = 1
     decoder_heads: PositiveInt = 16
     mask_ratio: float = Field(default=0.75, gt=0, lt=1)
 
