@@ -54,6 +54,20 @@ def test_each_baseline_is_its_published_network(name, millions):
     assert count(network) / 1e6 == pytest.approx(millions, rel=0.04)
 
 
+@pytest.mark.parametrize(
+    ("preset", "options", "rate"),
+    [
+        ("default", {}, 2.5e-4),
+        ("default", {"pretrained": False}, 2e-3),
+        ("default", {"learning_rate": 1e-3}, 1e-3),
+        ("paper", {}, 1e-4),
+    ],
+)
+def test_a_pretrained_baseline_gets_the_rate_that_validated_best(preset, options, rate):
+    recipe = chosen_recipe(RECIPES[preset], Options(Path(), baseline="unet-resnet18", **options))
+    assert recipe.optimisation.learning_rate == rate
+
+
 def test_the_unet_is_that_of_segmentation_models_pytorch():
     ours, theirs = (
         baseline("unet", backbone="test_resnet"),

@@ -1,4 +1,5 @@
 import datetime as dt
+import shutil
 
 import numpy as np
 import pytest
@@ -76,7 +77,8 @@ def test_a_temporal_encoder_finds_what_a_composite_of_four_bands_cannot(land, tm
     encoder, model = tmp_path / "e.safetensors", tmp_path / "m.safetensors"
     landgauge.pretrain(land / "archive", encoder, steps=2)
     given = {"image": land / "scenes", "height": land / "west.tif", "encoder": encoder, **told}
-    landgauge.train(**given, output=model, steps=120, batch_size=1)
+    # The changes cancel in a mean, which is where attention starts, so it needs luck or many more steps.
+    landgauge.train(**given, output=model, temporal="max", steps=120, batch_size=1)
     scores = landgauge.evaluate(model, image=land / "scenes", height=land / "east.tif", **told)
     assert scores["metrics"]["height"]["mae"] < 0.6 * scores["baseline"]["height"]["mae"]
     assert 0.4 * scores["pixels"] < scores["pretraining_pixels"] <= scores["pixels"]
@@ -114,9 +116,34 @@ def test_a_frozen_transformer_keeps_its_pretrained_weights(land, tmp_path):
     landgauge.pretrain(land / "archive", first, backbone="spectralvit-nano", steps=1)
     landgauge.pretrain(land / "archive", second, stage="temporal", encoder=first, steps=1)
     landgauge.train(
-        image=land / "scenes", height=land / "west.tif", encoder=second, freeze=True, output=model, steps=2, **told
+        image=land / "scenes",
+        height=land / "west.tif",
+        encoder=second,
+        freeze=True,
+        output=model,
+        steps=2,
+        batch_size=1,
+        **told,
     )
     description, trained, pretrained = read_description(model), load_file(model), load_file(second)
     assert description.architecture.encoding.temporal.name == "pretrained" and description.tiling.fixed
     kept = [name for name in pretrained if name.startswith(("encoder.", "temporal."))]
     assert len(kept) > 20 and all(torch.equal(trained[f"backbone.{name}"], pretrained[name]) for name in kept)
+
+
+def test_undated_scenes_are_not_blended_into_one_frame(land, tmp_path):
+    scenes = [
+        shutil.copy(path, tmp_path / f"{name}.tif") for name, path in zip("ab", land.glob("scenes/*"), strict=False)
+    ]
+    given = {"image": scenes, "height": land / "west.tif", "wavelengths": land / "nanometres.txt", "backbone": "conv"}
+    with pytest.raises(LandgaugeError, match=r"a\.tif has no date and overlaps"):
+        landgauge.train(**given, output=tmp_path / "model", steps=1)
+    with pytest.raises(LandgaugeError, match="--frames is 65"):
+        landgauge.train(**given, output=tmp_path / "model", date="2020-04-01", frames=65)
+
+
+def test_freezing_leaves_a_new_temporal_module_to_learn():
+    backbone = EncoderBackbone(encoding(2))
+    backbone.freeze()
+    learning = {name.split(".")[0] for name, weight in backbone.named_parameters() if weight.requires_grad}
+    assert learning == {"temporal"}

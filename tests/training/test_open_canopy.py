@@ -12,6 +12,7 @@ from rasterio.shutil import copy
 
 import landgauge
 from landgauge import LandgaugeError
+from landgauge.mapping.heights import HeightRaster
 from landgauge.models.description import read_description
 from landgauge.training import calculator, crops
 from landgauge.training.split import SeenGround
@@ -58,7 +59,9 @@ def root(tmp_path_factory):
 def test_it_trains_on_its_own_split_and_is_scored_under_its_own_mask(root, tmp_path, monkeypatch):
     made = []
     monkeypatch.setattr(calculator, "Crops", lambda *given: made.append(crops.Crops(*given)) or made[0])
-    result = landgauge.train(open_canopy=root.parent, output=tmp_path / "model", **TINY)
+    with monkeypatch.context() as patched:
+        patched.setattr(HeightRaster, "paths", property(lambda _: pytest.fail("The mosaic's files were listed.")))
+        result = landgauge.train(open_canopy=root.parent, output=tmp_path / "model", **TINY)
     labels = np.concatenate([made[0][step].targets["height"] for step in range(4)])
     assert set(np.unique(labels[~np.isnan(labels)]).round(3)) == {0, 10}
     description = read_description(tmp_path / "model")
@@ -116,6 +119,9 @@ def test_pairs_hold_the_eight_targets_on_their_own_ground(tmp_path):
     assert {name: band[0, 7] for name, band in bands.items()} == pytest.approx(expected, rel=1e-5)
     assert all(np.isnan(band[:, 8:]).all() for band in bands.values())
 
+    for size in (7, 4097):
+        with pytest.raises(LandgaugeError, match="8 to 4096"):
+            landgauge.pairs(**data, output=tmp_path / "other", size=size)
     for folder, overwrite, message in [
         ("set", False, "--overwrite"),
         (".", True, "inputs"),

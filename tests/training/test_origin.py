@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from safetensors.torch import load_file
@@ -6,6 +8,7 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.models.description import read_description
 from landgauge.training.split import SeenGround
+from landgauge.training.target_raster import TargetRaster
 from tests.rasters import BGRN, flat, placed, read, read_band, write, write_scene
 
 
@@ -45,6 +48,32 @@ def test_the_new_variable_is_learned_and_scored_on_unseen_ground(site, model, ex
     before, after = (landgauge.evaluate(f, image=scene, height=site / "east.tif") for f in (model, extended / "model"))
     assert before == after
     assert scores["training_pixels"] > 320 * 208  # more than all the ground that height was learned on
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("uint8", 255), ("int16", -9999), ("uint16", 65535), ("float32", -9999)])
+def test_an_undeclared_fill_is_not_learned(tmp_path, dtype, fill):
+    cover = np.tile(np.array([10, 30, fill, fill], dtype), (8, 2))
+    raster = TargetRaster(write(tmp_path / "cover.tif", cover), "cover")
+    found = raster.read_onto(raster.grid, None)["cover"]
+    raster.verify()
+    assert (np.nanmean(found), np.isnan(found).mean()) == (20, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "message"),
+    [
+        ((10, 100, 255), "float32", "holds 255 and no value near it"),
+        ((10, 100, -999), "int16", "-a_nodata -999"),
+        ((0, 0, 255), "uint8", "store a mask as 0 and 1"),
+        ((10, 240, 255), "int16", None),
+    ],
+)
+def test_what_may_be_fill_or_a_value_is_judged_by_the_other_values(site, model, tmp_path, values, dtype, message):
+    where = {"crs": "EPSG:32632", "transform": placed(1, y=5_200_000)}
+    raster = write(tmp_path / "cover.tif", np.tile(np.array(values, dtype), (48, 16)), **where)
+    with pytest.raises(LandgaugeError, match=message) if message else nullcontext():
+        landgauge.train(from_=model, image=site / "scene.tif", target={"a": raster}, output=tmp_path / "m", steps=1)
+        assert read_description(tmp_path / "m").outputs[-1].mean == pytest.approx(np.mean(values), rel=0.05)
 
 
 def test_adapting_remembers_both_sites_and_measures_intervals_again(site, model, tmp_path):
@@ -91,6 +120,7 @@ def test_errors_by_height_class(site, model, tmp_path):
         ({"target": "cover.tif"}, "Write NAME=RASTER"),
         ({"target": "ndvi={}"}, "built-in name"),
         ({"target": "glow={}"}, "already maps glow"),
+        ({"target": "a={}.csv"}, "holds points or shapes, and --target takes rasters"),
         ({"target": "type={}"}, "reserves"),
         ({"target": ["a=a.tif", "b=b.tif"]}, "one variable at a time"),
         ({"target": "a={}", "from_": None}, "Pass that model as --from"),
@@ -101,6 +131,7 @@ def test_errors_by_height_class(site, model, tmp_path):
 )
 def test_refusals(extended, tmp_path, options, message):
     raster = write(tmp_path / "a.tif", flat(5), transform=placed(1))
+    (tmp_path / "a.tif.csv").write_text("lon,lat,a\n3,45,5\n")
     options = {key: value.format(raster) if isinstance(value, str) else value for key, value in options.items()}
     scene = write_scene(tmp_path / "scene.tif", transform=placed(1 if "target" in options else 10))
     with pytest.raises(LandgaugeError, match=message):

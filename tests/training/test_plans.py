@@ -1,5 +1,6 @@
 import csv
 import datetime as dt
+import errno
 import functools
 import shutil
 import statistics
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import rasterio
+from filelock import FileLock
 from typer.testing import CliRunner
 
 import landgauge
@@ -16,6 +18,7 @@ from landgauge import LandgaugeError
 from landgauge.api import benchmark as api
 from landgauge.cli.benchmarks import app
 from landgauge.models.encoders.registry import encoder_names
+from landgauge.outputs import explained
 from landgauge.simulation.seasons import Land
 from landgauge.training import loop
 from landgauge.training.plans import keys, runs
@@ -171,13 +174,41 @@ def test_a_failed_run_is_reported_and_the_rest_go_on(folder, calls):
         ("frames = [4, 9]", "equal to 8"),
         ("seeds = [1, 1]", "only once"),
         pytest.param(f"seeds = {list(range(2000))}", "past 2000 runs", id="too many"),
+        pytest.param(f"seeds = {list(range(50_000))}", "50000 values", id="far too many"),
         ("steps 3", "not TOML"),
+        ("batch_size = 1025", "up to 1,024"),
     ],
 )
 def test_a_mistake_stops_the_plan_before_any_run(folder, calls, line, message):
     with pytest.raises(LandgaugeError, match=f"plan.toml.*{message}"):
         run(folder, f"{ONE}[models.last]\n{line}\n")
     assert not calls["train"] and not (folder / "out").exists()
+
+
+def test_a_huge_grid_is_refused_before_any_network_is_built(folder, monkeypatch):
+    monkeypatch.delattr("landgauge.training.plans.trials.build_encoder")
+    tasks = "".join(f'[tasks.t{n}]\ntask = "task"\n' for n in range(50))
+    with pytest.raises(LandgaugeError, match="past 2000 runs"):
+        run(folder, tasks + "".join(f'[models.m{n}]\nbackbone = "conv:width={n + 1}"\n' for n in range(41)))
+
+
+def test_a_full_disk_stops_the_plan_at_once(folder, calls, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    @functools.wraps(landgauge.train)
+    def train(*, output, **_):
+        calls["train"].append(output)
+        with explained(output):
+            full()
+
+    monkeypatch.setattr(api, "train", train)
+    with pytest.raises(LandgaugeError, match=r"Cannot write .*safetensors: No space left on device\. Free"):
+        run(folder, "seeds = [0, 1]\n" + ONE)
+    assert len(calls["train"]) == 1
+    monkeypatch.setattr(FileLock, "acquire", full)
+    with pytest.raises(LandgaugeError, match="No space left on device"):
+        run(folder, ONE)
 
 
 @pytest.mark.parametrize("shard", ["0/2", "3/2", "half"])
@@ -224,7 +255,8 @@ def test_an_interrupted_training_continues(folder, monkeypatch):
 def test_heights_are_compared_too(site, tmp_path):
     data = {"image": "scene", "height": "west", "test_image": "scene", "test_height": "east"}
     plan = "seeds = [0, 1]\n[tasks.forest]\n" + "".join(f"{key} = '{site / name}.tif'\n" for key, name in data.items())
-    result = run(tmp_path, plan + '[models.tiny]\nbackbone = "test_resnet"\npretrained = false\nsteps = 1\n')
+    result = run(tmp_path, plan + '[models.encoder]\nbackbone = "conv"\nsteps = 1\nbatch_size = 2\n')
+    assert [row["weights"] for row in result["runs"]] == ["scratch"] * 2
     assert [row["metric"] for row in result["results"]] == ["mae", "parameters", "seconds"]
     last = landgauge.evaluate(
         tmp_path / "out" / result["runs"][1]["file"], image=site / "scene.tif", height=site / "east.tif"

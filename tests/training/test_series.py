@@ -5,6 +5,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 from affine import Affine
 from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import landgauge
 from landgauge import LandgaugeError
@@ -22,6 +25,7 @@ from landgauge.models.storage import load_series_model
 from landgauge.raster.container import Container, MapBand, MapClass
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.writer import write_map
+from landgauge.training import team
 from landgauge.training.datasets import TaskDataset
 from landgauge.training.draws import Drawing, TaskDraws
 from tests.cli.test_commands import run
@@ -37,7 +41,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def encoders(series, task_of, folder):
-    common = {"exclude": task_of("long"), "batch_size": 4}
+    common = {"exclude": f"{task_of('long')}*", "batch_size": 4}  # a Windows shell leaves the wildcard as it is
     landgauge.pretrain(series / "archive", folder / "one.safetensors", backbone="conv", steps=5, **common)
     second = {"stage": "temporal", "encoder": folder / "one.safetensors", "steps": 60}
     landgauge.pretrain(series / "archive", folder / "two.safetensors", **second, **common)
@@ -186,7 +190,8 @@ def test_an_encoder_moves_to_another_sensor(series, products, task_of, tmp_path,
 
 def test_the_papers_recipe_runs_through_both_stages_and_fine_tuning(series, task_of, tmp_path):
     paper = {"preset": "paper", "steps": 1, "batch_size": 2}
-    landgauge.pretrain(series / "archive", tmp_path / "one", backbone="spectralvit-nano", dates="2003/2004", **paper)
+    small = "spectralvit-nano:depth=1,patch=8"
+    landgauge.pretrain(series / "archive", tmp_path / "one", backbone=small, dates="2003/2004", **paper)
     stage_two = {"stage": "temporal", "encoder": tmp_path / "one", "dates": "2003/2004"}
     landgauge.pretrain(series / "archive", tmp_path / "two", **stage_two, **paper)
     landgauge.train(task=task_of("long"), encoder=tmp_path / "two", output=tmp_path / "model", **paper)
@@ -203,6 +208,7 @@ def test_the_papers_recipe_runs_through_both_stages_and_fine_tuning(series, task
         ({"backbone": "spectralvti"}, "spectralvit"),
         ({"backbone": "satmae-nano"}, "weights"),
         ({"frames": 0}, "--frames"),
+        ({"frames": 65}, "1 to 64"),
         ({"agb_a": 1.0}, "no meaning with --task"),
         ({"learning_rate": 1e12, "steps": 30}, "diverged"),
     ],
@@ -221,7 +227,12 @@ def test_labels_of_one_class(task_of, tmp_path):
         landgauge.train(task=tmp_path / "t", output=tmp_path / "model", steps=1)
 
 
-def test_two_processes_train_and_score_as_one_does(task_of, tmp_path):
+def test_two_processes_train_and_score_as_one_does(task_of, tmp_path, monkeypatch):
+    # In bfloat16, sums in another order round too differently to compare.
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(team, "_FOLLOWER", f"import torch; torch.cpu._is_avx512_bf16_supported = bool{team._FOLLOWER}")
+    (temporary := tmp_path / "Zoë's files").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     options = {"task": task_of("long"), "steps": 4, "batch_size": 5}
     landgauge.train(output=tmp_path / "one", **options)
     landgauge.train(output=tmp_path / "two", devices=2, **options)
@@ -233,6 +244,50 @@ def test_two_processes_train_and_score_as_one_does(task_of, tmp_path):
     assert (shared["long"]["pixels"], shared["long"]["miou"]) == pytest.approx(
         (alone["long"]["pixels"], alone["long"]["miou"]), abs=1e-3
     )
+
+
+def test_a_process_that_dies_as_it_starts_is_not_waited_for(task_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(team, "_FOLLOWER", "raise SystemExit(1)")
+    with pytest.raises(LandgaugeError, match="Process 2 of 2 stopped as it started"):
+        landgauge.train(task=task_of("static"), output=tmp_path / "model", steps=1, devices=2)
+
+
+def test_a_spawned_worker_gives_the_same_items(series, task_of):
+    """As on Windows and macOS. The datasets have already read their files here."""
+    task = landgauge.TaskDataset(task_of("short"), cache_bytes=1 << 20)
+    datasets = [task, landgauge.ArchiveDataset(series / "archive", frames=3)]
+    some = ConcatDataset([Subset(dataset, range(3)) for dataset in datasets])
+    alone = list(DataLoader(some, 3))
+    torch.testing.assert_close(list(DataLoader(some, 3, num_workers=1, multiprocessing_context="spawn")), alone)
+
+
+def test_each_patch_is_read_once_before_training(series, task_of, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    reads, patch = Counter(), landgauge.Archive.patch
+    monkeypatch.setattr(landgauge.Archive, "patch", lambda self, name: reads.update([name]) or patch(self, name))
+    monkeypatch.setattr("landgauge.training.series_run.Trainer", stop)
+    monkeypatch.setattr("landgauge.training.finetuning.CACHE_BYTES", 0)
+    for command, data in ((landgauge.pretrain, "archive"), (landgauge.train, "task")):
+        reads.clear()
+        with pytest.raises(KeyboardInterrupt):
+            command(**{data: series / "archive" if data == "archive" else task_of("static")}, output=tmp_path / "m")
+        assert set(reads.values()) == {1} and len(reads) <= 200
+
+
+def test_spectral_earths_images_reach_training(tmp_path):
+    (lists := tmp_path / "splits/enmap_bdforet").mkdir(parents=True)
+    labels = np.repeat([1, 2], 64).astype("uint8")[:, None].repeat(128, 1)
+    for number, split in enumerate(("train", "val", "test")):
+        (lists / f"{split}.txt").write_text(f"{number}/0.tif\n")
+        for folder, values in (("enmap", np.stack([labels * np.int16(1000)] * 202)), ("bdforet", labels)):
+            (tmp_path / folder / str(number)).mkdir(parents=True)
+            write(tmp_path / folder / str(number) / "0.tif", values)
+    landgauge.train(task=tmp_path / "bdforet", output=tmp_path / "model", steps=1, batch_size=1)
+    assert load_series_model(tmp_path / "model")[1].sensing.mean == pytest.approx([0.15] * 202)
+    (scores,) = landgauge.evaluate(tmp_path / "model", task=tmp_path / "bdforet")["metrics"].values()
+    assert scores["pixels"] == 128**2
 
 
 def test_two_machines_pretrain_together(encoders, series, tmp_path):

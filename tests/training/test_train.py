@@ -1,5 +1,7 @@
+import errno
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +25,7 @@ def small_paper(monkeypatch):
 
 @pytest.mark.parametrize("chosen", [{"backbone": "compact"}, {"preset": "paper"}])
 def test_a_killed_run_resumes_to_the_same_model(train_tiny, tmp_path, monkeypatch, small_paper, chosen):
-    options = {"steps": 12, "seed": 3, **chosen}
+    options = {"steps": 12, "seed": 3, "batch_size": 2, **chosen}
     train_tiny(tmp_path / "whole", **options)
     seen, draw = [], crops.Crops.__getitem__
 
@@ -120,9 +122,125 @@ def test_a_plateau_halves_the_rate_and_a_longer_one_stops_the_run(tmp_path):
         torch.nn.Linear(1, 1), [torch.ones(1)] * 99, lambda net, batch: net(batch).sum(), validate,
         recipes.PAPER.optimisation, torch.device("cpu"), 0,
     )  # fmt: skip
-    progress = trainer.run(loop.Budget(99, 2, np.inf, 0), loop.Checkpoint(tmp_path / "checkpoint", ""), resume=False)
+    progress = trainer.run(loop.Budget(99, 2, np.inf, 0), loop.Checkpoint(tmp_path / "model", ""), resume=False)
     assert (progress.step, progress.best_step) == (10, 4)
     assert rates == [1e-4, 1e-4, 1e-4, 1e-4, 5e-5]
+
+
+@pytest.mark.parametrize(("options", "passes"), [({}, 5), ({"preset": "paper"}, 2)])
+def test_time_is_kept_back_only_for_what_is_measured(train_tiny, tmp_path, monkeypatch, small_paper, options, passes):
+    def run(trainer, budget, *_, **__):
+        trainer.progress.validation_seconds, trainer.progress.seconds = 10, 30
+        raise KeyboardInterrupt(trainer._share(budget, 0))
+
+    monkeypatch.setattr(loop.Trainer, "run", run)
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        train_tiny(tmp_path / "model", minutes=2, **options)
+    assert stopped.value.args[0] == pytest.approx(30 / (120 - 1.5 - 10 * passes))
+
+
+def test_threads_that_read_ahead_for_a_gpu_give_the_same_model(tmp_path, train_tiny, monkeypatch):
+    """Four threads share compressed files that are already open, and a cache too small for the cells."""
+    numbers = np.random.default_rng(0).integers(300, 3000, (4, 40, 1500), "uint16")
+    scene = write_scene(tmp_path / "scene.tif", numbers, compress="deflate")
+    heights = write(tmp_path / "heights.tif", numbers[3] / 100, compress="deflate")
+    monkeypatch.setattr(crops, "_CACHE_BYTES", 0)
+    monkeypatch.setattr(calculator, "measure_uncertainty", lambda *_: None)
+    for threads in (0, 4):
+        monkeypatch.setattr(loop, "_readers", lambda _, threads=threads: threads)
+        train_tiny(tmp_path / f"model{threads}", image=scene, height=heights, steps=8)
+    assert (tmp_path / "model0").read_bytes() == (tmp_path / "model4").read_bytes()
+
+
+def test_a_full_disk_is_one_message_and_costs_no_training(train_tiny, tmp_path, monkeypatch):
+    write_bytes, full = Path.write_bytes, [".model.checkpoint."]
+
+    def fill_up(path, content):
+        if path.name.startswith(tuple(full)) and ("checkpoint" in path.name) == ("checkpoint" in full[0]):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(calculator, "measure_uncertainty", lambda *_: None)
+    for name, left in (("model.checkpoint", []), ("model", ["model.checkpoint"])):
+        full[:] = [f".{name}."]
+        with pytest.raises(LandgaugeError, match=f"Cannot write .*{name}: No space left on device. Free some"):
+            train_tiny(tmp_path / "model", steps=2)
+        assert [path.name for path in tmp_path.iterdir()] == left
+    full.clear()
+    assert "resumed" in train_tiny(tmp_path / "model", steps=2)["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"minutes": np.nan}, "--minutes is nan"),
+        ({"learning_rate": np.inf}, "--learning-rate is inf"),
+        ({"steps": 10**9 + 1}, "up to 1,000,000,000"),
+        ({"epochs": 2.5}, "whole number"),
+        ({"batch_size": 1025}, "up to 1,024"),
+        ({"seed": 2**32}, "--seed"),
+        ({"max_years": np.nan}, "--max-years is nan"),
+        ({"devices": 0}, "--devices is 0"),
+        ({"devices": 10**4}, "--devices is 10000"),
+        ({"nodes": 2}, "from 0 to 1"),
+        ({"device": "meta"}, "cannot use the device"),
+        ({"baseline": "deeplabv3", "batch_size": 1}, "--batch-size of 2 or more"),
+        ({"backbone": "conv:depth=65"}, "depth: Input should be less than or equal to 64"),
+    ],
+)
+def test_absurd_options_are_refused(train_tiny, tmp_path, monkeypatch, options, message):
+    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "NODE_RANK": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(LandgaugeError, match=message):
+        train_tiny(tmp_path / "model", **{"steps": 1, **options})
+
+
+def test_running_out_of_memory_is_one_message(train_tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop.Trainer, "_step", lambda *_: torch.empty(1 << 58))
+    with pytest.raises(LandgaugeError, match=r"not enough memory\. Lower --batch-size"):
+        train_tiny(tmp_path / "model", steps=1)
+
+
+def test_wildcards_and_iterators_name_the_same_files(tmp_path, train_tiny):
+    """A Windows shell leaves the wildcards to the program."""
+    for folder in ("images", "lidar"):
+        (tmp_path / folder).mkdir()
+    for x in (500_000, 510_000):
+        write_scene(tmp_path / f"images/{x}.tif", shape=(40, 40), transform=placed(x=x))
+        write(tmp_path / f"lidar/{x}.tif", flat(5, shape=(40, 40)), transform=placed(x=x), tfw=True)
+    (tmp_path / "lidar/readme.txt").write_text("Flown in June.")
+    image = str(tmp_path / "images/*.tif")
+    for height in (str(tmp_path / "lidar/*"), (tmp_path / "lidar").glob("*.tif")):
+        assert landgauge.pairs(image=image, height=height, output=tmp_path / "set", overwrite=True)["samples"] == 2
+
+
+def test_bands_and_their_statistics_go_by_name(tmp_path, train_tiny):
+    heights = write(tmp_path / "heights.tif", flat(5, shape=(40, 40)))
+    scene = write_scene(
+        tmp_path / "a.tif", flat(4000, 500, 1000, 800, shape=(40, 40)), names=("nir", "blue", "red", "green")
+    )
+    train_tiny(tmp_path / "model", image=scene, height=heights, steps=1)
+    inputs = read_description(tmp_path / "model").inputs
+    expected = {"red": 0.1, "green": 0.08, "blue": 0.05, "nir": 0.4}
+    assert dict(zip(inputs.bands, inputs.mean, strict=True)) == pytest.approx(expected)
+    three = write_scene(tmp_path / "b.tif", flat(500, 800, 1000, shape=(40, 40)), names=BGRN[:3])
+    with pytest.raises(LandgaugeError, match="no band known as nir"):
+        train_tiny(tmp_path / "other", image=three, height=heights, steps=1)
+
+
+def test_the_ground_around_a_small_label_is_not_learned(tmp_path, train_tiny, monkeypatch):
+    """Crops are larger than the image, and the image than its 10 x 10 labels, one of which is NaN."""
+    heights = flat(7, shape=(10, 10), dtype="float32")
+    heights[0, 5, 5] = np.nan
+    scene, made = write_scene(tmp_path / "scene.tif", shape=(20, 20)), []
+    monkeypatch.setattr(calculator, "Crops", lambda *given: made.append(crops.Crops(*given)) or made[0])
+    monkeypatch.setattr("landgauge.training.split._LEAST_BLOCK_PIXELS", 2)
+    result = train_tiny(tmp_path / "model", image=scene, height=write(tmp_path / "heights.tif", heights), steps=2)
+    for labels in made[0][0].targets["height"]:
+        assert labels[~labels.isnan()].tolist() == [7] * result["training_pixels"]
+    assert 70 < result["training_pixels"] < 99 and np.isfinite(result["validation"]["height"]["mae"])
 
 
 def test_a_spent_budget_still_gives_a_model(train_tiny, tmp_path):

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from filelock import FileLock
-
 from landgauge import parsing
 from landgauge.api.evaluate import evaluate
 from landgauge.api.inputs import require_one_subject
@@ -15,6 +13,7 @@ from landgauge.api.train import train
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import check_output, write_whole
 from landgauge.reporting.tables import as_csv
+from landgauge.training.plans.locks import locked
 from landgauge.training.plans.plan import read_plan, within
 
 _FILES = {"markdown": "results.md", "csv": "results.csv", "runs_csv": "runs.csv"}
@@ -53,7 +52,7 @@ def benchmark(
     for trial, seeds in islice(runs.shares(), place - 1, None, count):
         runner.complete(trial, seeds)
 
-    with FileLock(records / "tables.lock"):  # so that the last shard to write has seen the most
+    with locked(records / "tables"):  # so that the last shard to write has seen the most
         summary, rows = tables.summary_rows(runs), tables.run_rows(runs)
         write_whole(files["markdown"], tables.markdown(stated.title, runs, summary).encode())
         write_whole(files["csv"], _csv(summary))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from landgauge import parsing
-from landgauge.api.inputs import MAX_YEARS, Dates, open_pairs, require_one_subject, require_pairs_fit
+from landgauge.api.inputs import MAX_YEARS, Dates, arguments, open_pairs, require_one_subject, require_pairs_fit
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.classes import parse_classes
 from landgauge.models.description import read_description
@@ -53,13 +53,13 @@ def evaluate(
     precision: str | None = None,
 ) -> dict[str, Any]:
     """Score a model against measured heights, beside always predicting the training median; or on a task."""
-    given = dict(locals())
+    given = arguments(locals())
     require_one_subject(evaluate, given, with_task=("archive", "split", "frames", "devices", "nodes"))
     if task:
         return _evaluate_on_task(given)
     path = parsing.path(model)
     description = read_description(path)
-    codes = parse_classes(classes, has_mask=bool(mask))
+    codes = parse_classes(given["classes"], has_mask=bool(mask))
 
     with reading(_CACHE_BYTES):
         pairs, notes = open_pairs(given, ("test",))
@@ -69,7 +69,7 @@ def evaluate(
         for raster in (pair.heights for pair in pairs if isinstance(pair.heights, TargetRaster)):
             if raster.unit and (learned_in := description.unit_of(raster.name)) not in ("", raster.unit):
                 raise LandgaugeError(f"{raster} is in {raster.unit}, and {path} learned {learned_in}. Convert it.")
-        masks = [RasterFile(file) for file in raster_paths(mask or ())]
+        masks = [RasterFile(file) for file in raster_paths(given["mask"] or ())]
         for file in masks:
             require_georeferencing(file.grid, file)
 

@@ -1,7 +1,7 @@
 """Opening and checking the inputs that several commands share."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,11 @@ _SET_BY_OPEN_CANOPY = (
 Dates = str | tuple[parsing.SomeDate, parsing.SomeDate]
 
 
+def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's own, in a form that can be read twice and sent to its other processes, as `Path.glob`'s cannot."""
+    return {name: list(value) if isinstance(value, Iterator | Set) else value for name, value in given.items()}
+
+
 def require_one_subject(command: Callable[..., object], given: Mapping[str, Any], with_task: Sequence[str]) -> None:
     """A task, Open-Canopy, or images and labels; and no option that belongs to another."""
     if given.get("task"):
@@ -69,9 +74,10 @@ def require_pairs_fit(pairs: Sequence["Pair"], description: "Description", model
         require_fit(imagery, description, model)
 
 
-def files_of(pairs: Sequence["Pair"]) -> list[Path]:
-    sources = {id(source): source for pair in pairs for source in (pair.imagery, pair.heights)}
-    return [path for source in sources.values() for path in source.paths]
+def files_of(pairs: Sequence["Pair"]) -> Iterator[Path]:
+    """Listed only on demand, since a mosaic has thousands."""
+    for source in {id(source): source for pair in pairs for source in (pair.imagery, pair.heights)}.values():
+        yield from source.paths
 
 
 def scene_notes(imagery: Imagery) -> list[str]:
@@ -95,6 +101,8 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list["P
     from landgauge.training.pairs import pair_up, pair_with_points, point_sources, raster_paths, stack_up
     from landgauge.vector.height_points import HeightOptions
 
+    if not given["max_years"] >= 0:
+        raise LandgaugeError(f"--max-years is {given['max_years']}. Give a number of years, from 0 up.")
     period = parsing.period(given["dates"])
     flown = None if given["height_date"] is None else parsing.date(given["height_date"], "--height-date")
     points = point_sources(given["height"] or ())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from landgauge import parsing
-from landgauge.api.inputs import MAX_YEARS, Dates, files_of, open_pairs, require_one_subject
+from landgauge.api.inputs import MAX_YEARS, Dates, arguments, files_of, open_pairs, require_one_subject
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import BiomassOptions
 from landgauge.outputs import atomic_folder
@@ -48,7 +48,7 @@ def pairs(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write a folder of four-band images, each beside its five indices, height, biomass and carbon."""
-    given, folder = dict(locals()), parsing.path(output)
+    given, folder = arguments(locals()), parsing.path(output)
     require_one_subject(pairs, given, with_task=())
     if size not in _SIZES:
         raise LandgaugeError(f"--size is {size}. Give {_SIZES[0]} to {_SIZES[-1]} pixels.")

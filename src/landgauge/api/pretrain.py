@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from landgauge import parsing
+from landgauge.api.inputs import arguments
 from landgauge.archive.archive import Archive
 from landgauge.errors import LandgaugeError
 from landgauge.models.series_description import read_ground, read_series_description
@@ -37,7 +38,7 @@ def pretrain(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Pretrain an encoder without labels, or add a temporal module to one. Repeat the call to resume."""
-    given = dict(locals())
+    given = arguments(locals())
     options = Options.parse(given)
     if (stage := stage.lower()) not in _STAGES:
         raise LandgaugeError(f"--stage is {stage!r}. Choose from {', '.join(_STAGES)}.")
@@ -47,7 +48,7 @@ def pretrain(
     if picture == options.output:
         raise LandgaugeError(f"{output} would be a model, with its picture beside it. End its name in .safetensors.")
     whole = Archive(archive)
-    excluded = [Task(path) for path in parsing.expanded(exclude)]
+    excluded = [Task(path) for path in parsing.expanded(given["exclude"])]
     read = [whole.root, *(task.folder for task in excluded)]
     check_output(options.output, overwrite=overwrite, inputs=filter(None, [options.encoder]), data_sets=read)
     check_output(picture, overwrite=overwrite, inputs=filter(None, [options.encoder]))
@@ -61,7 +62,7 @@ def pretrain(
     with team.joined("pretrain", given) as where:
         run = pretraining.pretrain_temporal if encoder else pretraining.pretrain_masked
         description = run(selected, options, where, picture)
-    notes = [] if exclude else ["No ground was left out. For test scores on unseen ground, pass --exclude TASK."]
+    notes = [] if excluded else ["No ground was left out. For test scores on unseen ground, pass --exclude TASK."]
     return {
         "output": str(options.output),
         "picture": str(picture),

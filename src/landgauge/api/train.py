@@ -1,6 +1,7 @@
 """`landgauge train`."""
 
 import time
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from landgauge import parsing
 from landgauge.api.inputs import (
     MAX_YEARS,
     Dates,
+    arguments,
     files_of,
     open_pairs,
     refuse_options,
@@ -95,7 +97,7 @@ def train(
 
     `from_` is a model to adapt to these heights, or to add the variable of `target` to.
     """
-    given = dict(locals())
+    given = arguments(locals())
     options = Options.parse(given)
     require_one_subject(train, given, with_task=("archive",))
     if task:
@@ -111,7 +113,7 @@ def train(
             "--temporal and --frames need an encoder as the backbone. Pass --encoder, or --backbone conv."
         )
     earlier = read_description(parsing.path(from_)) if from_ else None
-    if weights and not (Path(weights).suffix == ".safetensors" and Path(weights).is_file()):
+    if weights and not (parsing.path(weights).suffix == ".safetensors" and parsing.path(weights).is_file()):
         raise LandgaugeError(f"--weights is {weights}. Give an existing .safetensors file; pickles are not loaded.")
 
     with reading(_CACHE_BYTES):
@@ -121,8 +123,8 @@ def train(
         if biomass.types:
             raise LandgaugeError(f"`train` takes one forest type by name. Pass {forest_type} to `map` instead.")
         pairs, notes = open_pairs(given, ("train", "val"))
-        inputs = files_of(pairs)
-        inputs += [parsing.path(path) for path in (weights, wavelengths, from_, encoder) if path]
+        named = [parsing.path(path) for path in (weights, wavelengths, from_, encoder) if path]
+        inputs = chain(named, files_of(pairs))
         check_output(options.output, overwrite=overwrite, inputs=inputs, data_sets=parsing.paths(open_canopy or ()))
 
         from landgauge.training import team

@@ -1,6 +1,5 @@
 """Training the calculator on image and height pairs, from survey to saved model."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,13 +16,13 @@ from landgauge import __version__
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.mapping.prediction import Predictor
+from landgauge.models.baseline_table import least_share
 from landgauge.models.calculator import Calculator
 from landgauge.models.description import Description, Split, checksum
 from landgauge.models.encoder_backbone import EncoderBackbone
 from landgauge.models.hardware import choose_precision
 from landgauge.models.inference import WindowedNetwork
-from landgauge.models.series_description import GROUND, read_ground
-from landgauge.models.storage import save_model
+from landgauge.models.series_description import read_ground
 from landgauge.raster.blocks import block_ids
 from landgauge.raster.grid import Grid
 from landgauge.sensors.composite import scenes_of
@@ -47,6 +46,7 @@ from landgauge.training.validation import score_pieces, validation_pieces
 
 _LEAST_EPOCH_STEPS = {True: 4, False: 50}  # a plateau cannot be judged on a handful of steps
 _INITIAL_BATCHES = 4
+_PASSES_FOR_INTERVALS = 3  # measuring them takes about as long as this many validations
 
 
 def train_calculator(
@@ -58,7 +58,7 @@ def train_calculator(
     origin: Origin | None = None,
 ) -> tuple[Description, list[str]]:
     """The description of what was trained, and notes on the run."""
-    weights, output = Path(run.weights) if run.weights else run.pretrained, run.output
+    weights = Path(run.weights) if run.weights else run.pretrained
     if origin:
         scale, size_m = origin.description.inputs.nominal_scale, origin.description.inputs.pixel_size_m
     else:
@@ -79,6 +79,7 @@ def train_calculator(
         recipe, architecture, tiling = encoder.recipe, encoder.architecture, encoder.tiling
     else:
         recipe, architecture, tiling = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
+    team.require_shares(recipe.batch_size, least_share(architecture.baseline))
     dates = sorted({scene.date for pair in pairs for scene in scenes_of(pair.imagery) if scene.date})
     description = describe(
         recipe, architecture, tiling, ground, in_training, split,
@@ -97,7 +98,7 @@ def train_calculator(
         **({"encoder": run.encoder.name, "encoder_sha256": checksum(run.encoder)} if run.encoder else {}),
     }
     identity = f"{description.model_dump_json()}{settings}{run.minutes}{run.steps}{run.epochs}"
-    checkpoint = Checkpoint(Checkpoint.path_for(output), hashlib.sha256(identity.encode()).hexdigest())
+    checkpoint = Checkpoint.of(run.output, identity.encode())
     resume = checkpoint.is_resumable(overwrite=run.overwrite)
 
     torch.manual_seed(run.seed)
@@ -106,7 +107,9 @@ def train_calculator(
     else:
         network = Calculator(architecture, description.inputs, description.outputs, weights)
     if encoder and isinstance(network.backbone, EncoderBackbone):
-        notes += encoder.start(network.backbone, run)
+        on_weights, start = encoder.start(network.backbone, run)
+        notes += on_weights
+        settings["pretrained"] = start != "scratch" and settings["pretrained"]
     if recipe.freeze:
         network.freeze_backbone()
 
@@ -150,18 +153,16 @@ def train_calculator(
         settings["loss_weights"] = loss_weights = balanced_weights(settings["initial_losses"])
 
     trainer = Trainer(network, crops, loss, validate, recipe.optimisation, device, run.seed)
-    progress = trainer.run(_budget(run, recipe, crops.ground_pixels), checkpoint, resume=resume)
+    progress = trainer.run(_budget(run, recipe, crops.ground_pixels, description), checkpoint, resume=resume)
     record = {"landgauge": __version__, "timm": version("timm"), "pixels": round(labels.sum()), **settings}
     record |= {"steps": progress.step, "best_step": progress.best_step}
-    if any(len(output.quantiles) > 1 for output in description.outputs):
+    if description.has_quantiles:
         uncertainty = measure_uncertainty(predictor(network), pieces, crops)
         description = description.model_copy(update={"uncertainty": uncertainty})
     trained = description.model_copy(update={"training": record, "validation": validation_metrics(network)})
-    if team.rank() == 0:
-        earlier = origin.path if origin else run.encoder
-        seen = {GROUND + name: torch.from_numpy(rows) for name, rows in read_ground(earlier).items()} if earlier else {}
-        save_model(output, network, origin.completed(network, trained) if origin else trained, seen)
-        checkpoint.path.unlink(missing_ok=True)
+    earlier = origin.path if origin else run.encoder
+    whole = origin.completed(network, trained) if origin else trained
+    checkpoint.finish(network, whole, read_ground(earlier) if earlier else {})
     return trained, notes + ["The run was resumed from its checkpoint."] * resume
 
 
@@ -177,7 +178,7 @@ def _split(
     return split_as_published(ground.positions, in_training, size_m, footprints, sides, pairs[0].heights), in_training
 
 
-def _budget(run: Options, recipe: Recipe, ground_pixels: float) -> Budget:
+def _budget(run: Options, recipe: Recipe, ground_pixels: float, description: Description) -> Budget:
     """An epoch is as many crops as would cover the training ground once."""
     settings = recipe.optimisation
     covering = math.ceil(ground_pixels / (recipe.batch_size * recipe.crop**2))
@@ -188,4 +189,5 @@ def _budget(run: Options, recipe: Recipe, ground_pixels: float) -> Budget:
         epoch_steps,
         60 * (minutes or math.inf),
         run.started,
+        _PASSES_FOR_INTERVALS * description.has_quantiles,
     )

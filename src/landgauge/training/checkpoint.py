@@ -1,17 +1,24 @@
 """The whole state of a run, saved so that a killed run continues where it stopped."""
 
+import hashlib
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
+from torch import nn
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.storage import save_tensors
+from landgauge.models.records import Record
+from landgauge.models.series_description import GROUND
+from landgauge.models.storage import save_model, save_tensors
+from landgauge.training import team
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,13 +39,24 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    model: Path
     fingerprint: str
     """Of the data and settings. A checkpoint with another one belongs to another run."""
 
-    @staticmethod
-    def path_for(model: Path) -> Path:
-        return model.with_name(model.name + ".checkpoint")
+    @classmethod
+    def of(cls, model: Path, *identity: bytes) -> "Checkpoint":
+        return cls(model, hashlib.sha256(b"".join(identity)).hexdigest())
+
+    @property
+    def path(self) -> Path:
+        return self.model.with_name(self.model.name + ".checkpoint")
+
+    def finish(self, network: nn.Module, description: Record, ground: Mapping[str, np.ndarray]) -> None:
+        """The checkpoint outlives a model that cannot be written, so the run can still be resumed."""
+        if team.rank() == 0:
+            seen = {GROUND + stage: torch.from_numpy(rows) for stage, rows in ground.items()}
+            save_model(self.model, network, description, seen)
+            self.path.unlink(missing_ok=True)
 
     def save(self, progress: Progress, groups: dict[str, Tensors]) -> None:
         tensors = {f"{group}/{name}": value for group, members in groups.items() for name, value in members.items()}

@@ -5,7 +5,7 @@ from typing import get_args
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
-from landgauge.models.baseline_table import BASELINES
+from landgauge.models.baseline_table import BASELINES, LEARNING_RATE
 from landgauge.models.description import Decoder
 from landgauge.training.options import Options
 from landgauge.training.recipes import COMPACT, PAPER, Recipe
@@ -29,13 +29,15 @@ def chosen_recipe(recipe: Recipe, options: Options) -> Recipe:
         )
     if options.variables is not None:
         recipe = replace(recipe, loss_weights=_weights_of(options.variables))
-    rate = options.learning_rate or recipe.optimisation.learning_rate
+    rate = recipe.optimisation.learning_rate
+    if options.baseline and (options.pretrained or options.weights):
+        rate = min(rate, LEARNING_RATE)
     return replace(
         recipe,
         backbone=options.backbone or recipe.backbone,
         freeze=recipe.freeze if options.freeze is None else options.freeze,
         batch_size=options.batch_size or recipe.batch_size,
-        optimisation=replace(recipe.optimisation, learning_rate=rate),
+        optimisation=replace(recipe.optimisation, learning_rate=options.learning_rate or rate),
         balances=options.loss_weights == "initial",
         decoder=options.decoder or recipe.decoder,
         decoder_depth=options.decoder_depth or recipe.decoder_depth,
@@ -66,5 +68,3 @@ def _require_meaningful(options: Options) -> None:
             raise LandgaugeError(f"--decoder-depth is the MLP's. Leave it out with --decoder {options.decoder}.")
     if options.baseline and (options.decoder or options.decoder_depth):
         raise LandgaugeError(f"--baseline {options.baseline} has its own decoder. Leave the decoder's options out.")
-    if options.baseline == "deeplabv3" and options.batch_size == 1:
-        raise LandgaugeError("DeepLabv3 normalises one value for each crop. Give a --batch-size of 2 or more.")

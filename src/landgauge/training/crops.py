@@ -1,7 +1,6 @@
 """Training batches of random crops. A batch depends only on the seed and its step, so a run can be resumed."""
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,9 @@ from landgauge.models.description import BANDS, Description
 from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import Window
 from landgauge.raster.resample import mirror_into_gaps
+from landgauge.training.gains import random_gains
 from landgauge.training.ground import CELL, Cell
+from landgauge.training.recent import Recent
 from landgauge.training.recipes import Recipe
 from landgauge.training.targets import true_values
 
@@ -55,7 +56,6 @@ class Crops(Dataset[Batch]):
     biomass: Biomass
     recipe: Recipe
     seed: int
-    _cache: OrderedDict[int, _Loaded] = field(default_factory=OrderedDict)
 
     def __post_init__(self) -> None:
         self._measured = self.cells[0].pair.measured
@@ -66,6 +66,7 @@ class Crops(Dataset[Batch]):
         self._margin = int(self.recipe.crop * self.recipe.zoom) // 2 + 1
         side = min(CELL, max(max(cell.window.shape) for cell in self.cells)) + 2 * self._margin
         self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (self._layers + len(self._measured))), 4)
+        self._cache: Recent[int, _Loaded] = Recent(self._capacity)
         self._order = np.random.default_rng(self.seed).permutation(len(self.cells))
 
     @property
@@ -86,11 +87,11 @@ class Crops(Dataset[Batch]):
         image, measured = crops[: self._layers], dict(zip(self._measured, crops[self._layers :], strict=True))
         broad, scale = image[: len(BANDS)], self.description.inputs.nominal_scale
         targets = true_values(self.description.learned, broad, measured, scale)
-        if jitter := self.recipe.jitter:
-            shared, each = (random.normal(size=(count, len(chosen), 1, 1)) for count in (1, len(BANDS)))
-            broad *= np.exp(jitter * (shared + each / 4), dtype=np.float32)
+        if self.recipe.jitter:
+            shared, each = random_gains(random, self.recipe.jitter, broad.shape[:2], band_axis=0)
+            broad *= each
             if self._encoding:
-                image[len(BANDS) :][: self._encoding.band_layers] *= np.exp(jitter * shared, dtype=np.float32)
+                image[len(BANDS) :][: self._encoding.band_layers] *= shared
         return Batch(torch.from_numpy(image).transpose(0, 1), {k: torch.from_numpy(v) for k, v in targets.items()})
 
     def _pool(self, step: int) -> np.ndarray:
@@ -101,7 +102,7 @@ class Crops(Dataset[Batch]):
         return self._order.take(range(start, start + self._capacity * 3 // 4), mode="wrap")
 
     def _crop(self, position: int, random: np.random.Generator) -> np.ndarray:
-        cell, loaded, size = self.cells[position], self._load(position), self.recipe.crop
+        cell, loaded, size = self.cells[position], self._cache.get(position, self._load, lambda _: 1), self.recipe.crop
         row, col = divmod(int(random.choice(loaded.centres)), cell.window.width)
         zooms = self.recipe.zoom > 1 and random.random() < 0.5
         side = round(size * self.recipe.zoom ** random.uniform(-1, 1)) if zooms else size
@@ -112,19 +113,11 @@ class Crops(Dataset[Batch]):
         return np.rot90(crop, int(random.integers(4)), (1, 2)) if self.recipe.turns else crop
 
     def _load(self, position: int) -> _Loaded:
-        if position not in self._cache:
-            cell, split = self.cells[position], self.description.split
-            held = cell.window.padded(self._margin)
-            image, measured = cell.read(held, self.biomass, self._encoding)
-            in_training = np.isin(block_ids(ground_positions(cell.grid[held]), split.block_m), split.training)
-            np.copyto(measured, np.nan, where=~in_training)
-            centres = np.flatnonzero(~np.isnan(cell.window.view(measured[0], held))).astype(np.int32)
-            self._cache[position] = _Loaded(
-                np.concatenate([mirror_into_gaps(image, len(BANDS)), measured]),
-                held,
-                centres if len(centres) else np.zeros(1),
-            )
-            if len(self._cache) > self._capacity:
-                self._cache.popitem(last=False)
-        self._cache.move_to_end(position)
-        return self._cache[position]
+        cell, split = self.cells[position], self.description.split
+        held = cell.window.padded(self._margin)
+        image, measured = cell.read(held, self.biomass, self._encoding)
+        in_training = np.isin(block_ids(ground_positions(cell.grid[held]), split.block_m), split.training)
+        np.copyto(measured, np.nan, where=~in_training)
+        centres = np.flatnonzero(~np.isnan(cell.window.view(measured[0], held))).astype(np.int32)
+        layers = np.concatenate([mirror_into_gaps(image, len(BANDS)), measured])
+        return _Loaded(layers, held, centres if len(centres) else np.zeros(1))

@@ -1,7 +1,6 @@
 """Archives and tasks as torch datasets. They hold no open file, so they are safe in worker processes."""
 
 import datetime as dt
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,9 +14,11 @@ from landgauge.archive.catalog import EPOCH, column
 from landgauge.archive.frames import evenly_spaced, missing_pixels, unseen_pixels
 from landgauge.archive.patches import Patch
 from landgauge.errors import LandgaugeError
+from landgauge.models.records import MOST_FRAMES
 from landgauge.parsing import SomePath
 from landgauge.raster.grid import Window
 from landgauge.tasks.task import IGNORE, Task
+from landgauge.training.recent import Recent
 
 Item = dict[str, Any]
 """`image` (frame, band, row, column), `present` and `day` (frame); for a task also `label` and `target_day`."""
@@ -27,13 +28,11 @@ class Patches:
     """An archive's patches, the latest of them kept decoded."""
 
     def __init__(self, archive: Archive, cache_bytes: int = 0) -> None:
-        self.archive, self._room = archive, cache_bytes
-        self._kept: OrderedDict[int | str, Patch] = OrderedDict()
+        self.archive = archive
+        self._kept: Recent[int | str, Patch] = Recent(cache_bytes)
 
     def read(self, name: int | str, window: Window | None = None) -> np.ndarray:
-        patch = self._kept[name] = self._kept.pop(name) if name in self._kept else self.archive.patch(name)
-        if len(self._kept) * patch.numbers.nbytes > self._room:
-            self._kept.popitem(last=False)
+        patch = self._kept.get(name, self.archive.patch, lambda patch: patch.numbers.nbytes)
         if window:
             patch = replace(patch, numbers=window.view(patch.numbers, Window(0, 0, 0, 0)))
         return patch.values()
@@ -111,9 +110,9 @@ class TaskDataset(Dataset[Item]):
 def frames_of(task: Task, asked: int | None) -> int:
     stated = task.description
     if asked is not None and (
-        not 1 <= asked <= 64 or (stated.horizon in ("static", "change") and asked != stated.frames)
+        not 1 <= asked <= MOST_FRAMES or (stated.horizon in ("static", "change") and asked != stated.frames)
     ):
-        allowed = stated.frames if stated.horizon in ("static", "change") else "1 to 64"
+        allowed = stated.frames if stated.horizon in ("static", "change") else f"1 to {MOST_FRAMES}"
         raise LandgaugeError(f"--frames is {asked}, and {task.path} is a {stated.horizon} task. Give {allowed}.")
     return asked or stated.frames
 

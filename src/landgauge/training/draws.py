@@ -1,6 +1,5 @@
 """Random batches from an archive or a task. A batch depends only on the seed and its step, however it is shared out."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,6 +15,8 @@ from landgauge.models.temporal import Dates
 from landgauge.raster.grid import Window
 from landgauge.training import team
 from landgauge.training.datasets import Item, Patches, TaskDataset
+from landgauge.training.gains import random_gains
+from landgauge.training.recent import Recent
 
 CACHE_BYTES = 1 << 30
 CONTEXT_FRAMES = 7
@@ -90,9 +91,8 @@ class TaskDraws(Dataset[Labelled]):
         items = []
         for position, random in self.drawing(step, len(self.dataset)):
             item, turn = self.dataset.item(position, random, self.drawing.window(random)), self.drawing.turn(random)
-            if jitter := self.drawing.jitter:
-                shared, each = (random.normal(size=(len(item["image"]), n, 1, 1)) for n in (1, item["image"].shape[1]))
-                item["image"] *= np.exp(jitter * (shared + each / 4), dtype=np.float32)
+            if self.drawing.jitter:
+                item["image"] *= random_gains(random, self.drawing.jitter, item["image"].shape[:2], band_axis=1)[1]
             items.append(item | {name: turn(item[name]) for name in ("image", "label")})
         return Labelled.of(items)
 
@@ -122,9 +122,9 @@ class SequenceDraws(Dataset[Forecast]):
     drawing: Drawing
     encode: Callable[[torch.Tensor], torch.Tensor]
     device: torch.device
-    _tokens: OrderedDict[int, torch.Tensor] = field(default_factory=OrderedDict)
 
     def __post_init__(self) -> None:
+        self._tokens: Recent[int, torch.Tensor] = Recent(_TOKEN_CACHE_BYTES)
         self.sequences = list(self.patches.archive.sequences.values())
         self.days = column(self.patches.archive.catalog, "date")
 
@@ -157,9 +157,7 @@ class SequenceDraws(Dataset[Forecast]):
         return Forecast(tokens, Dates(*(part.to(self.device) for part in dates)), truth.to(self.device))
 
     def tokens(self, row: int) -> torch.Tensor:
-        if (grid := self._tokens.pop(row, None)) is None:
-            grid = self.encode(torch.from_numpy(self.patches.read(row))[None].to(self.device))[0].cpu().contiguous()
-        self._tokens[row] = grid
-        if len(self._tokens) * grid.nbytes > _TOKEN_CACHE_BYTES:
-            self._tokens.popitem(last=False)
-        return grid
+        return self._tokens.get(row, self._encoded, lambda grid: grid.nbytes)
+
+    def _encoded(self, row: int) -> torch.Tensor:
+        return self.encode(torch.from_numpy(self.patches.read(row))[None].to(self.device))[0].cpu().contiguous()

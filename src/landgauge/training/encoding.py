@@ -9,27 +9,27 @@ from itertools import islice
 import numpy as np
 import torch
 
-from landgauge.archive.archive import band_statistics
 from landgauge.archive.cutting import archived_bands
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.frames import require_bands, require_frames, scenes_by_day
 from landgauge.models.description import Architecture, Encoding, Split, Tiling
 from landgauge.models.encoder_backbone import EncoderBackbone
 from landgauge.models.encoders.registry import build_encoder
-from landgauge.models.records import SensedBand, Sensing
+from landgauge.models.records import MOST_FRAMES, SensedBand, Sensing
 from landgauge.models.series_description import read_series_description
 from landgauge.raster.blocks import block_ids, ground_positions
 from landgauge.raster.grid import round_up
-from landgauge.sensors.composite import scenes_of
+from landgauge.sensors.composite import Imagery, scenes_of
 from landgauge.training.design import plan_network
 from landgauge.training.ground import Cell
 from landgauge.training.options import Options
 from landgauge.training.recipes import Recipe
-from landgauge.training.series_run import introduce, rate_for, usable_deviation
+from landgauge.training.series_run import rate_for
+from landgauge.training.spectra import Spectra
 from landgauge.training.starting import encoder_for, fusion_from, start_from
 
 _CROP, _CROP_STEP = 64, 16
-_USUAL_FRAMES, _MOST_FRAMES, _MOST_LAYERS = 8, 64, 4096
+_USUAL_FRAMES, _MOST_LAYERS = 8, 4096
 _SAMPLED_LOOKS, _PIXELS_A_LOOK = 48, 2048
 
 
@@ -38,12 +38,11 @@ class EncoderPlan:
     recipe: Recipe
     architecture: Architecture
     tiling: Tiling
-    examples: list[np.ndarray]
+    spectra: Spectra
 
-    def start(self, backbone: EncoderBackbone, options: Options) -> list[str]:
-        """Load the weights, and say what starts afresh."""
-        introduce(backbone, self.examples)
-        return start_from(backbone, backbone.encoding.temporal, options)[0]
+    def start(self, backbone: EncoderBackbone, options: Options) -> tuple[list[str], str]:
+        self.spectra.introduce(backbone)
+        return start_from(backbone, backbone.encoding.temporal, options)
 
 
 def plan_encoder(recipe: Recipe, options: Options, cells: Sequence[Cell], split: Split, size_m: float) -> EncoderPlan:
@@ -67,18 +66,17 @@ def plan_encoder(recipe: Recipe, options: Options, cells: Sequence[Cell], split:
 
     examples = list(islice(_training_spectra(cells, [band.name for band in bands], split), _SAMPLED_LOOKS))
     living = np.any([~np.isnan(example).all(axis=(1, 2)) for example in examples], axis=0)
-    examples = [example[living] for example in examples]
-    statistics = band_statistics(iter(examples))
-    mean, deviation = statistics.mean, usable_deviation(statistics)
+    spectra = Spectra.of(example[living] for example in examples)
+    mean, deviation = spectra.mean, spectra.deviation
     if source and keeps_normalisation:
         mean, deviation = (np.array(values)[living] for values in (source.sensing.mean, source.sensing.deviation))
     measured = {"mean": tuple(mean.tolist()), "deviation": tuple(deviation.tolist())}
     sensing = sensing.model_copy(update=measured | {"bands": tuple(bands[at] for at in np.flatnonzero(living))})
 
-    dates = max(len(scenes_by_day(stack)) for stack in stacks)
+    dates = max(_count_dates(stack) for stack in stacks)
     is_temporal = bool(options.temporal or options.frames or dates > 1)
-    frames = min(dates, _USUAL_FRAMES) if options.frames is None else options.frames
-    most = max(min(_MOST_FRAMES, _MOST_LAYERS // len(sensing.bands)), 1)
+    most = max(min(MOST_FRAMES, _MOST_LAYERS // len(sensing.bands)), 1)
+    frames = min(dates, _USUAL_FRAMES, most) if options.frames is None else options.frames
     if not 1 <= frames <= most:
         raise LandgaugeError(f"--frames is {frames}. With {len(sensing.bands)} bands, give 1 to {most}.")
     spec = encoder_for(sensing, source, options)
@@ -101,7 +99,17 @@ def plan_encoder(recipe: Recipe, options: Options, cells: Sequence[Cell], split:
         )
     largest = max(max(stack.grid.shape) for stack in stacks)
     recipe, architecture, tiling = plan_network(recipe, largest, period, encoder.width, size, is_local=is_local)
-    return EncoderPlan(recipe, architecture.model_copy(update={"encoding": encoding}), tiling, examples)
+    return EncoderPlan(recipe, architecture.model_copy(update={"encoding": encoding}), tiling, spectra)
+
+
+def _count_dates(stack: Imagery) -> int:
+    scenes = scenes_of(stack)
+    if len(scenes) > 1 and (undated := [scene for scene in scenes if not scene.date]):
+        raise LandgaugeError(
+            f"{undated[0]} has no date and overlaps another scene, and an encoder takes a frame for each date. Put "
+            "each scene's date in its name, as YYYY-MM-DD, or pass --date if all are from one day."
+        )
+    return len(scenes_by_day(stack))
 
 
 def _training_spectra(cells: Sequence[Cell], names: list[str], split: Split) -> Iterator[np.ndarray]:

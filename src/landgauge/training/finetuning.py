@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from landgauge.archive.archive import band_statistics
+from landgauge.archive.archive import Archive
 from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
 from landgauge.models.records import Fusion
@@ -25,15 +25,8 @@ from landgauge.training.draws import CACHE_BYTES, WIDEST_CROPPED, Drawing, Label
 from landgauge.training.options import Options
 from landgauge.training.recipes import Optimisation
 from landgauge.training.seen import Seen, require_unseen_future
-from landgauge.training.series_run import (
-    STATISTICS_PATCHES,
-    Job,
-    Schedule,
-    fit,
-    introduce,
-    is_same_input,
-    sensing_of,
-)
+from landgauge.training.series_run import Job, Schedule, fit, is_same_input
+from landgauge.training.spectra import SURVEYED_PATCHES, Spectra
 from landgauge.training.starting import encoder_for, fusion_from, start_from
 from landgauge.training.task_scores import Scores, deciding_score, score_split, task_loss
 
@@ -58,11 +51,12 @@ def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskM
         ground = earlier | {
             "training": (Seen(ground["training"]) + Seen(earlier.get("training", ground["training"]))).rows
         }
-    description = _describe(training, target, source, options)
+    spectra = Spectra.of(_examples(training))
+    description = _describe(task.archive, spectra, target, source, options)
 
     torch.manual_seed(options.seed)
     network = TaskNetwork(description)
-    introduce(network, _examples(training))
+    spectra.introduce(network)
     notes, start = start_from(network, description.temporal, options)
     if options.freeze:
         network.freeze_encoder()
@@ -125,14 +119,17 @@ def _survey(dataset: TaskDataset) -> tuple[Target, np.ndarray]:
 
 def _examples(dataset: TaskDataset) -> Iterator[np.ndarray]:
     paths = sorted({path for sample in dataset.samples for path in sample.paths})
-    return (dataset.patches.read(paths[at]) for at in evenly_spaced(len(paths), STATISTICS_PATCHES))
+    return (dataset.patches.read(paths[at]) for at in evenly_spaced(len(paths), SURVEYED_PATCHES))
 
 
 def _describe(
-    dataset: TaskDataset, target: Target, source: EncoderDescription | TaskModelDescription | None, options: Options
+    archive: Archive,
+    spectra: Spectra,
+    target: Target,
+    source: EncoderDescription | TaskModelDescription | None,
+    options: Options,
 ) -> TaskModelDescription:
-    archive, statistics = dataset.task.archive, band_statistics(_examples(dataset))
-    sensing = sensing_of(archive, statistics, paper=source.sensing.clipped if source else options.paper)
+    sensing = spectra.sensing(archive, clipped=source.sensing.clipped if source else options.paper)
     if source and is_same_input(source.sensing, archive):
         sensing = sensing.model_copy(update={"mean": source.sensing.mean, "deviation": source.sensing.deviation})
     spec = encoder_for(sensing, source, options)

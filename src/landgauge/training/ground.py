@@ -17,6 +17,7 @@ from landgauge.raster.loop import run_blocks
 from landgauge.raster.resample import read_mirrored, resample
 from landgauge.training.footprints import Footprints
 from landgauge.training.pairs import Pair
+from landgauge.training.target_raster import TargetRaster
 
 CELL = 256
 _MOST_SURVEYED_PIXELS = 1 << 21
@@ -110,5 +111,10 @@ def survey(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) -> Surv
         raise LandgaugeError(
             f"No pixel is valid in both {pairs[0].imagery} and {pairs[0].heights}: where they overlap, one is all "
             "cloud or nodata. Give heights under clear imagery."
+        )
+    if isinstance(pairs[0].heights, TargetRaster) and not np.ptp(found.measured):
+        raise LandgaugeError(
+            f"{pairs[0].heights} is {found.measured[0, 0]:g} on all of the imagery, so there is nothing to learn. "
+            "Give a raster that varies there. In 8 bits 255 is fill, so store a mask as 0 and 1."
         )
     return found

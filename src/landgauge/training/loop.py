@@ -5,18 +5,19 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.hardware import autocast, choose_precision
 from landgauge.progress import progress_bar
+from landgauge.raster.loop import run_blocks
 from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint, Progress, Tensors
 from landgauge.training.muon import Muon, hidden_weights
@@ -28,7 +29,8 @@ _TRAINING_PER_VALIDATION = 8
 _AVERAGED_SHARE = 0.08  # of the steps so far
 _PLATEAU_PATIENCE, _STOP_PATIENCE = 1, 3
 _CLOSING_SECONDS = 1.5  # for saving
-_MOST_LOADERS = 8
+_CLOSING_VALIDATIONS = 2  # the last one, and the chosen weights' scores
+_MOST_READERS = 6
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Budget:
     seconds: float
     started: float
     """On the monotonic clock. Reading the data counts against the budget too."""
-    closing_validations: int = 5
-    """Time kept back for the last one, and for measuring the model's errors."""
+    further_validations: int = 0
+    """Time kept back for whatever else is measured on the trained model."""
 
 
 class Trainer:
@@ -88,7 +90,7 @@ class Trainer:
             # Some weights are never used, such as a class token's under a dense head, and always the same ones.
             self.shared = nn.parallel.DistributedDataParallel(network, static_graph=True)
 
-    def run(self, budget: Budget, checkpoint: Checkpoint, *, resume: bool, loads_in_workers: bool = True) -> Progress:
+    def run(self, budget: Budget, checkpoint: Checkpoint, *, resume: bool, reads_ahead: bool = True) -> Progress:
         """Train, and leave the weights that validation chose in the network. SIGTERM saves the state and exits."""
         if resume:
             self._restore(checkpoint)
@@ -103,9 +105,10 @@ class Trainer:
             progress_bar(None if team.rank() else "Training") as report,
             torch.backends.cudnn.flags(enabled=True, deterministic=True),
             _noting_termination() as terminated,
+            closing(self._batches(budget.steps, reads_ahead)) as batches,
         ):
             asked = time.monotonic()
-            for batch in self._loader(budget.steps, loads_in_workers):
+            for batch in batches:
                 loading += time.monotonic() - asked
                 self._step(batch, share, precision)
                 stepping += time.monotonic() - asked
@@ -135,16 +138,16 @@ class Trainer:
 
     def _share(self, budget: Budget, setup: float) -> float:
         """How much of the budget is spent, keeping time back for the last validation and for saving."""
-        available = (
-            budget.seconds - setup - _CLOSING_SECONDS - budget.closing_validations * self.progress.validation_seconds
-        )
+        validating = (_CLOSING_VALIDATIONS + budget.further_validations) * self.progress.validation_seconds
+        available = budget.seconds - setup - _CLOSING_SECONDS - validating
         by_clock = max(self.progress.seconds - setup, 0) / available if available > 0 else 1.0
         return min(max(self.progress.step / budget.steps, by_clock), 1.0)
 
-    def _loader(self, steps: int, in_workers: bool) -> DataLoader[Any]:
-        # On a CPU, loading processes would only take cores from the network.
-        workers = min(torch.get_num_threads() - 1, _MOST_LOADERS) if in_workers and self.device.type != "cpu" else 0
-        return DataLoader(self.batches, None, sampler=range(self.progress.step, steps), num_workers=workers)
+    def _batches(self, steps: int, ahead: bool) -> Generator[Any, None, None]:
+        """Threads, since a DataLoader's workers die of a scheduler's SIGTERM before the checkpoint is saved."""
+        left, threads = range(self.progress.step, steps), _readers(self.device) if ahead else 0
+        draw = self.batches.__getitem__
+        yield from run_blocks(draw, left, threads=threads) if threads else map(draw, left)
 
     def _step(self, batch: Any, share: float, precision: torch.dtype) -> None:
         progress, self.share = self.progress, share
@@ -153,7 +156,9 @@ class Trainer:
             progress.learning_rate = self.settings.learning_rate * warm * (1 + math.cos(math.pi * share)) / 2
         for group in (group for each in self.optimisers for group in each.param_groups):
             group["lr"] = progress.learning_rate
-        torch.default_generator.manual_seed((self.seed * 1_000_003 + progress.step) * team.size() + team.rank())
+        # Dropout draws from the device's generator. Seeding every device's is slow where there is none.
+        reseed = torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed
+        reseed((self.seed * 1_000_003 + progress.step) * team.size() + team.rank())
         with autocast(self.device, precision):
             loss = self.loss(self.shared.train(), batch)
         self.network.zero_grad()
@@ -177,7 +182,7 @@ class Trainer:
 
     def _validate(self) -> None:
         progress, started = self.progress, time.monotonic()
-        score = self.validate(self.scored.eval())
+        (score,) = _agreed(self.validate(self.scored.eval()))  # each process has its own batch norm
         self._require_finite(score)
         progress.stale_validations += 1
         if score < progress.best_score + self.settings.tolerance * abs(score) or not self.best:
@@ -214,6 +219,11 @@ class Trainer:
             self._states[id(parameter)][parameter][name] = moment
 
 
+def _readers(device: torch.device) -> int:
+    """On a CPU they would only take cores from the network."""
+    return 0 if device.type == "cpu" else min(torch.get_num_threads() - 1, _MOST_READERS)
+
+
 def _agreed(*values: float) -> list[float]:
     """The mean over the processes, so that all of them take the same decisions."""
     return (team.summed([float(value) for value in values]) / team.size()).tolist()
@@ -227,7 +237,7 @@ def _noting_termination() -> Iterator[threading.Event]:
         yield terminated
     finally:
         if is_main:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)  # None stands for one set outside Python
 
 
 def _changing(network: nn.Module) -> Tensors:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from rasterio.features import geometry_mask
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import read_classes
 from landgauge.mapping.heights import HeightRaster
-from landgauge.raster.file import RasterFile
+from landgauge.raster.file import Header, RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
@@ -44,7 +45,7 @@ def open_tiles(
         if not (root / year).is_dir():
             continue
         (scene,) = open_scenes(_mosaic(root / year, "spot"), replace(overrides, bands=_BANDS))
-        heights = _heights(_mosaic(root / year, "lidar"))
+        heights = _Heights(_mosaic(root / year, "lidar"))
         scored = (
             Vegetation(RasterFile(_mosaic(root / year, "lidar_classification")), *forests).read if forests else None
         )
@@ -71,12 +72,19 @@ def _mosaic(folder: Path, name: str) -> Path:
     raise LandgaugeError(f"{folder} has no {name}.vrt or {name}.tif. Download that year again.")
 
 
-def _heights(path: Path) -> HeightRaster:
-    heights = HeightRaster(path, "dm")
-    header = heights.file.header
-    if header.bands[0].nodata == 0:  # inside a tile, 0 is bare ground
-        heights.file.header = replace(header, bands=(replace(header.bands[0], nodata=None),))
-    return heights
+class _Lidar(RasterFile):
+    """Inside a tile 0 is bare ground, even where the mosaic declares it as nodata."""
+
+    @cached_property
+    def header(self) -> Header:
+        stated = super().header
+        return replace(stated, bands=tuple(replace(band, nodata=band.nodata or None) for band in stated.bands))
+
+
+class _Heights(HeightRaster):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "dm")
+        self.file = _Lidar(path)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from landgauge.models.encoders.registry import encoder_names
 from landgauge.training.recipes import RECIPES
 
 _AMOUNTS = ("minutes", "steps", "epochs", "learning_rate", "batch_size")
+_MOST_STEPS, _LARGEST_BATCH = 10**9, 1024  # a batch for each process
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Options:
         for name in _AMOUNTS:
             if not 0 < values.get(name, 1) < math.inf:
                 raise LandgaugeError(f"--{name.replace('_', '-')} is {values[name]}. Give a number above 0.")
+        processes = max(given.get("devices", 1) * given.get("nodes", 1), 1)
+        for name, most in (("steps", _MOST_STEPS), ("epochs", _MOST_STEPS), ("batch_size", _LARGEST_BATCH * processes)):
+            if (count := values.get(name, 1)) > most or not isinstance(count, Integral):
+                raise LandgaugeError(f"--{name.replace('_', '-')} is {count}. Give a whole number up to {most:,}.")
         if not 0 <= options.seed < 2**32:
             raise LandgaugeError(f"--seed is {options.seed}. Give a whole number from 0 to {2**32 - 1}.")
         if options.encoder and (options.backbone or options.weights):

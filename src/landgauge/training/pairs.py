@@ -65,7 +65,7 @@ class Pair:
 def raster_paths(value: parsing.SomePaths) -> list[Path]:
     """The rasters in these files, folders and wildcards. A VRT stands for its own sources."""
     found = []
-    for path in parsing.expanded(value):
+    for path in _without_sidecars(value):
         if not path.is_dir():
             found.append(path)
             continue
@@ -82,7 +82,7 @@ def point_sources(value: parsing.SomePaths) -> list[str]:
     """The files of scattered heights among these. A folder that holds a raster stands for its rasters alone."""
     points, others = [], []
     layers = [path for path in parsing.paths(value) if split_layer(str(path))[1]]
-    for path in layers + parsing.expanded([path for path in parsing.paths(value) if path not in layers]):
+    for path in layers + _without_sidecars([path for path in parsing.paths(value) if path not in layers]):
         files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
         found = [str(file) for file in files if split_layer(str(file))[0].suffix.lower() in height_points.SUFFIXES]
         if found and not any(file.suffix.lower() in RASTER_SUFFIXES for file in files):
@@ -95,6 +95,16 @@ def point_sources(value: parsing.SomePaths) -> list[str]:
             "Train on one, then adapt to the other with --from."
         )
     return list(dict.fromkeys(points))
+
+
+def _without_sidecars(value: parsing.SomePaths) -> list[Path]:
+    """A wildcard that matches rasters stands for them alone, as their folder would."""
+    found = []
+    for named in parsing.paths(value):
+        matches = parsing.expanded(named)
+        rasters = [path for path in matches if path.suffix.lower() in RASTER_SUFFIXES]
+        found += rasters + [path for path in matches if path.is_dir() and path not in rasters] if rasters else matches
+    return found
 
 
 def stack_up(scenes: Sequence[Scene], period: parsing.Period | None, cloud_buffer_m: float) -> list[Imagery]:

@@ -16,6 +16,7 @@ from landgauge.models.encoders.base import Encoder
 from landgauge.models.series import Forecaster, MaskedModel
 from landgauge.models.series_description import EncoderDescription, read_ground
 from landgauge.models.storage import load_series_model
+from landgauge.raster.loop import run_blocks
 from landgauge.training import team
 from landgauge.training.datasets import Patches
 from landgauge.training.draws import CACHE_BYTES, WIDEST_CROPPED, Drawing, Forecast, PatchDraws, SequenceDraws
@@ -23,15 +24,8 @@ from landgauge.training.options import Options
 from landgauge.training.pretext import Pretext, patch_moments
 from landgauge.training.recipes import Optimisation
 from landgauge.training.seen import Seen
-from landgauge.training.series_run import (
-    STATISTICS_PATCHES,
-    Job,
-    Schedule,
-    fit,
-    introduce,
-    is_same_input,
-    sensing_of,
-)
+from landgauge.training.series_run import Job, Schedule, fit, is_same_input
+from landgauge.training.spectra import SURVEYED_PATCHES, Spectra
 from landgauge.training.starting import encoder_for, fusion_for
 
 LEAST_DATES = 3
@@ -48,12 +42,13 @@ _VALIDATED = 64
 
 def pretrain_masked(archive: Archive, options: Options, device: torch.device, picture: Path) -> EncoderDescription:
     training, validation = _hold_out(archive, options.seed)
-    sensing = sensing_of(archive, training.statistics(STATISTICS_PATCHES), paper=options.paper)
+    spectra = Spectra.of(run_blocks(training.read, evenly_spaced(len(training), SURVEYED_PATCHES)))
+    sensing = spectra.sensing(archive, clipped=options.paper)
     spec = encoder_for(sensing, None, options)
     description = EncoderDescription(preset=options.preset, sensing=sensing, encoder=spec)
     torch.manual_seed(options.seed)
     network = MaskedModel(description)
-    introduce(network, map(training.read, evenly_spaced(len(training), STATISTICS_PATCHES)))
+    spectra.introduce(network)
     schedule, drawing = _plan("static", network.autoencoder.encoder, options)
     pretext = Pretext(Patches(validation, CACHE_BYTES), device, _VALIDATED)
 
@@ -95,7 +90,7 @@ def pretrain_temporal(archive: Archive, options: Options, device: torch.device, 
     seen = Seen.of_archive(sequences)
     ground["pretraining"] = (seen + Seen(ground.get("pretraining", seen.rows))).rows
     samples = len(training.sequences) * drawing.repeats
-    job = Job(network, batches, forecast_loss(network), pretext.scores, _error, samples, ground, loads_in_workers=False)
+    job = Job(network, batches, forecast_loss(network), pretext.scores, _error, samples, ground, reads_ahead=False)
     return _finish(job, description, schedule, options, pretext, picture)
 
 

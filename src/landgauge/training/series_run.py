@@ -1,9 +1,8 @@
 """What pretraining and fine-tuning share: settings, describing the input, and running the loop to a saved model."""
 
-import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
@@ -14,15 +13,12 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from landgauge import __version__
-from landgauge.archive.archive import Archive, BandStatistics
+from landgauge.archive.archive import Archive
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import checksum
-from landgauge.models.encoder_backbone import EncoderBackbone
 from landgauge.models.encoders.spec import EncoderSpec
 from landgauge.models.records import Sensing
-from landgauge.models.series import MaskedModel, TaskNetwork
-from landgauge.models.series_description import GROUND, EncoderDescription, TaskModelDescription
-from landgauge.models.storage import save_model
+from landgauge.models.series_description import EncoderDescription, TaskModelDescription
 from landgauge.training import team
 from landgauge.training.checkpoint import Checkpoint
 from landgauge.training.loop import Budget, Trainer
@@ -30,8 +26,6 @@ from landgauge.training.options import Options
 from landgauge.training.recipes import Optimisation
 
 Described = TypeVar("Described", EncoderDescription, TaskModelDescription)
-STATISTICS_PATCHES = 200
-_PIXELS_A_PATCH = 256
 _MOST_EPOCHS = 100_000
 
 
@@ -46,31 +40,12 @@ class Schedule:
         """A recipe with no rate of its own lowers it as the encoder widens."""
         rate = options.learning_rate or self.optimisation.learning_rate or rate_for(width)
         batch_size = options.batch_size or self.batch_size
-        if batch_size < team.size():
-            raise LandgaugeError(f"A batch of {batch_size} cannot be shared by {team.size()}. Raise --batch-size.")
+        team.require_shares(batch_size)
         return replace(self, optimisation=replace(self.optimisation, learning_rate=rate), batch_size=batch_size)
 
 
 def rate_for(width: int) -> float:
     return min(0.1 / width, 3e-3)
-
-
-def usable_deviation(statistics: BandStatistics) -> np.ndarray:
-    return np.where(statistics.deviation > 1e-6 * np.abs(statistics.mean), statistics.deviation, 1)
-
-
-def sensing_of(archive: Archive, statistics: BandStatistics, *, paper: bool) -> Sensing:
-    stated, deviation = archive.description.model_dump(), usable_deviation(statistics)
-    return Sensing(**stated, mean=tuple(statistics.mean.tolist()), deviation=tuple(deviation.tolist()), clipped=paper)
-
-
-def introduce(network: MaskedModel | TaskNetwork | EncoderBackbone, images: Iterable[np.ndarray]) -> None:
-    """Show the encoder a spread of the valid training pixels."""
-    spectra = []
-    for image in images:
-        scaled, valid = network.normaliser(torch.from_numpy(image))
-        spectra.append(scaled.flatten(1).T[valid.flatten()][:: valid.numel() // _PIXELS_A_PATCH | 1].clone())
-    network.encoder.meet(torch.cat(spectra))
 
 
 def is_same_input(sensing: Sensing, archive: Archive) -> bool:
@@ -110,7 +85,7 @@ class Job:
     samples: int
     """In an epoch."""
     ground: Mapping[str, np.ndarray]
-    loads_in_workers: bool = True
+    reads_ahead: bool = True
 
 
 def fit(job: Job, description: Described, schedule: Schedule, options: Options, device: torch.device) -> Described:
@@ -119,7 +94,7 @@ def fit(job: Job, description: Described, schedule: Schedule, options: Options, 
     has_budget = options.minutes or options.steps or options.epochs
     epochs = options.epochs or (None if options.steps else schedule.epochs) or _MOST_EPOCHS
     minutes = options.minutes if has_budget else schedule.optimisation.default_minutes
-    budget = Budget(options.steps or epochs * epoch_steps, epoch_steps, 60 * (minutes or math.inf), options.started, 2)
+    budget = Budget(options.steps or epochs * epoch_steps, epoch_steps, 60 * (minutes or math.inf), options.started)
     settings = {
         "schedule": asdict(schedule),
         "seed": options.seed,
@@ -128,22 +103,17 @@ def fit(job: Job, description: Described, schedule: Schedule, options: Options, 
     }
     if options.encoder:
         settings |= {"encoder": options.encoder.name, "encoder_sha256": checksum(options.encoder)}
-    identity = hashlib.sha256(f"{description.model_dump_json()}{settings}{minutes}{budget.steps}".encode())
-    for rows in job.ground.values():
-        identity.update(rows.tobytes())
-    checkpoint = Checkpoint(Checkpoint.path_for(options.output), identity.hexdigest())
+    identity = f"{description.model_dump_json()}{settings}{minutes}{budget.steps}".encode()
+    checkpoint = Checkpoint.of(options.output, identity, *(rows.tobytes() for rows in job.ground.values()))
     resume = checkpoint.is_resumable(overwrite=options.overwrite)
 
     def validate(network: nn.Module) -> float:
         return job.badness(job.scores(network))
 
     trainer = Trainer(job.network, job.batches, job.loss, validate, schedule.optimisation, device, options.seed)
-    progress = trainer.run(budget, checkpoint, resume=resume, loads_in_workers=job.loads_in_workers)
+    progress = trainer.run(budget, checkpoint, resume=resume, reads_ahead=job.reads_ahead)
     record = {"landgauge": __version__, **settings, "samples": job.samples, "steps": progress.step}
     record |= {"best_step": progress.best_step, "resumed": resume, "loading_share": progress.loading_share}
     trained = description.model_copy(update={"training": record, "validation": job.scores(job.network)})
-    if team.rank() == 0:
-        ground = {GROUND + stage: torch.from_numpy(rows) for stage, rows in job.ground.items()}
-        save_model(options.output, job.network, trained, ground)
-        checkpoint.path.unlink(missing_ok=True)
+    checkpoint.finish(job.network, trained, job.ground)
     return trained

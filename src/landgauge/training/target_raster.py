@@ -12,8 +12,10 @@ from landgauge.raster.file import UNDECLARED_FILL, RasterFile, require_georefere
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
 from landgauge.sensors.dates import find_date
+from landgauge.vector import height_points
 
 SomeTargets = str | list[str] | dict[str, str | Path]
+_FILL_OR_VALUE = (255, 999, -99, -999)  # fill if no other value comes near them
 
 
 def parse_target(target: SomeTargets) -> tuple[str, list[str]]:
@@ -37,6 +39,8 @@ class TargetRaster:
     """Stands where a `HeightRaster` would in a pair."""
 
     def __init__(self, path: Path, name: str) -> None:
+        if path.suffix.lower() in height_points.SUFFIXES:
+            raise LandgaugeError(f"{path} holds points or shapes, and --target takes rasters. Rasterise it first.")
         self.file, self.name = RasterFile(path), name
         header = self.file.header
         require_georeferencing(header.grid, path)
@@ -47,6 +51,9 @@ class TargetRaster:
         self.grid, self.paths = header.grid, self.file.paths
         self.unit, self.date = self._band.unit, find_date(path.name, header.tags)
         self.notes: list[str] = []
+        self._fill = (*UNDECLARED_FILL, *[255] * (self._band.dtype == "uint8"))
+        self._met: set[int] = set()
+        self._approached: set[int] = set()
 
     def __str__(self) -> str:
         return str(self.file)
@@ -55,7 +62,17 @@ class TargetRaster:
         return {self.name: resample(self._read, 1, self.file.grid, grid)[0]}
 
     def verify(self) -> None:
-        """Any value is possible."""
+        """Refuse the file if, in what has been read, a usual code for fill stands far from every other value."""
+        if alone := self._met - self._approached:
+            raise LandgaugeError(
+                f"{self} holds {min(alone)} and no value near it, so that is probably fill. Declare it as nodata "
+                f"(gdal_edit -a_nodata {min(alone)}), or rescale the raster if it is a measurement."
+            )
 
     def _read(self, window: Window) -> np.ndarray:
-        return self.file.read_values([self._band.index], window, UNDECLARED_FILL) * self._band.scale + self._band.offset
+        stored = self.file.read_values([self._band.index], window, self._fill)
+        for code in set(_FILL_OR_VALUE) - self._approached:
+            near = stored[np.abs(stored - code) < abs(code) / 2]
+            if len(near):
+                (self._met if (near == code).all() else self._approached).add(code)
+        return stored * self._band.scale + self._band.offset

@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,9 @@ import torch
 from torch import distributed
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.hardware import choose_device
+from landgauge.models.hardware import choose_device, within_memory
 from landgauge.raster.loop import usable_cores
 
-MOST_DEVICES = 64
 _PLACE, _MEETING = "LANDGAUGE_LOCAL_RANK", "LANDGAUGE_RENDEZVOUS"
 # The first process reports what is wrong with the input, since all of them meet the same fault.
 _FOLLOWER = """
@@ -32,16 +32,28 @@ except (landgauge.LandgaugeError, KeyboardInterrupt):
 
 
 def size() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+    return distributed.get_world_size() if _is_joined() else 1
 
 
 def rank() -> int:
-    return distributed.get_rank() if distributed.is_initialized() else 0
+    return distributed.get_rank() if _is_joined() else 0
+
+
+def _is_joined() -> bool:
+    return distributed.is_available() and distributed.is_initialized()  # some builds of torch have none of it
 
 
 def part() -> slice:
     """This process's items of any sequence. None is repeated to even the parts out."""
     return slice(rank(), None, size())
+
+
+def require_shares(batch_size: int, least: int = 1) -> None:
+    if batch_size < least * size():
+        raise LandgaugeError(
+            f"A batch of {batch_size} is too small: this network needs {least} for each process, and the run has "
+            f"{size()}. Give a --batch-size of {least * size()} or more."
+        )
 
 
 def total(value: torch.Tensor) -> torch.Tensor:
@@ -71,52 +83,102 @@ def summed(values: np.ndarray | Sequence[float]) -> np.ndarray:
 def joined(command: str, arguments: Mapping[str, Any]) -> Iterator[torch.device]:
     """Start this machine's other processes on the same call, meet all of them, and yield this one's device."""
     devices, nodes, device = arguments["devices"], arguments["nodes"], choose_device(arguments["device"])
-    if not (1 <= devices <= MOST_DEVICES and nodes >= 1):
-        raise LandgaugeError(f"--devices is {devices} and --nodes {nodes}. Give 1 to {MOST_DEVICES}, and 1 or more.")
-    if devices * nodes == 1:
+    with within_memory("Lower --batch-size or --frames, or choose a smaller --backbone."), ExitStack() as stack:
+        if (devices, nodes) != (1, 1):
+            stack.enter_context(_explaining_losses())
+            device = _meet(stack, command, arguments, device)
         yield device
-        return
-    if device.type == "cuda" and devices > torch.cuda.device_count():
-        raise LandgaugeError(f"--devices is {devices}, but there are {torch.cuda.device_count()} GPUs. Give fewer.")
-    place, node = int(os.environ.get(_PLACE, 0)), os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID")
-    if nodes > 1 and not (node and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
+
+
+def _meet(stack: ExitStack, command: str, arguments: Mapping[str, Any], device: torch.device) -> torch.device:
+    devices, nodes, place = arguments["devices"], arguments["nodes"], int(os.environ.get(_PLACE, 0))
+    _require_room(devices, nodes, device)
+    position = _node(nodes) * devices + place
+    folder = Path(os.environ[_MEETING] if place else stack.enter_context(tempfile.TemporaryDirectory()))
+    followers = {
+        other: stack.enter_context(_follower(command, arguments, {_PLACE: str(other), _MEETING: str(folder)}))
+        for other in (() if place else range(1, devices))
+    }
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(min(max(usable_cores() // devices, 1), torch.get_num_threads()))
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", (device.index or 0) + place))
+
+    # torch would wait half an hour for a process that has already died.
+    (folder / str(place)).touch()
+    for other, process in followers.items():
+        while not (folder / str(other)).exists():
+            if process.poll() is not None:
+                raise LandgaugeError(
+                    f"Process {other + 1} of {devices} stopped as it started. Check that there is memory for all of "
+                    "them, or give fewer --devices."
+                )
+            time.sleep(0.05)
+
+    # A file:// address would not survive a space in the temporary folder's name.
+    store = None if nodes > 1 else distributed.FileStore(str(folder / "store"), devices)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, world_size=devices * nodes, rank=position, store=store)
+    stack.callback(distributed.destroy_process_group)
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # of axes of length 1, whose strides mean nothing
+    return device
+
+
+def _require_room(devices: int, nodes: int, device: torch.device) -> None:
+    if nodes < 1:
+        raise LandgaugeError(f"--nodes is {nodes}. Give 1 or more.")
+    if device.type == "cuda":
+        most, units = torch.cuda.device_count() - (device.index or 0), f"GPUs from {device} on"
+    else:
+        most, units = max(usable_cores(), 2), "cores"
+    if not 1 <= devices <= most:
+        raise LandgaugeError(f"--devices is {devices}. With this machine's {units}, give 1 to {most}.")
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and not distributed.is_nccl_available()):
+        raise LandgaugeError(f"This torch cannot join several {device.type} devices. Leave --devices and --nodes out.")
+
+
+def _node(nodes: int) -> int:
+    if nodes == 1:
+        return 0
+    node = os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID") or ""
+    if not (node.isdecimal() and int(node) < nodes and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
         raise LandgaugeError(
-            "--nodes needs MASTER_ADDR, MASTER_PORT and NODE_RANK (or Slurm's SLURM_NODEID). Set them."
+            f"--nodes needs MASTER_ADDR, MASTER_PORT and a NODE_RANK (or Slurm's SLURM_NODEID) from 0 to {nodes - 1}. "
+            "Set them."
         )
-    with ExitStack() as stack:
-        meeting = "env://" if nodes > 1 else os.environ.get(_MEETING)
-        meeting = meeting or Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri()
-        for other in () if place else range(1, devices):
-            stack.enter_context(_follower(command, arguments, {_PLACE: str(other), _MEETING: meeting}))
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(max(usable_cores() // devices, 1))
-        if device.type == "cuda":
-            torch.cuda.set_device(device := torch.device("cuda", place))
-        position = (int(node or 0) if nodes > 1 else 0) * devices + place
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, meeting, world_size=devices * nodes, rank=position)
-        stack.callback(distributed.destroy_process_group)
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings(
-            "ignore", "Grad strides do not match"
-        )  # of axes of length 1, whose strides mean nothing
-        try:
-            yield device
-        except RuntimeError as error:
-            if not isinstance(error, distributed.DistError) and "gloo" not in str(error):
-                raise
-            raise LandgaugeError("Another process of this run has stopped. Repeat the command to resume.") from error
+    return int(node)
 
 
 @contextmanager
-def _follower(command: str, arguments: Mapping[str, Any], variables: Mapping[str, str]) -> Iterator[None]:
+def _explaining_losses() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, distributed.DistError) and "gloo" not in str(error):
+            raise
+        raise LandgaugeError(
+            "Another process of this run has stopped or cannot be reached. Repeat the command to resume."
+        ) from error
+
+
+@contextmanager
+def _follower(
+    command: str, arguments: Mapping[str, Any], variables: Mapping[str, str]
+) -> Iterator["subprocess.Popen[str]"]:
     program = [sys.executable, "-c", _FOLLOWER, command]
     with subprocess.Popen(program, stdin=subprocess.PIPE, env=os.environ | variables, text=True) as process:
         assert process.stdin is not None
-        with process.stdin:
-            json.dump(arguments, process.stdin, default=str)
+        with suppress(BrokenPipeError), process.stdin:
+            json.dump(arguments, process.stdin, default=_plain)
         try:
-            yield
+            yield process
         except BaseException:
             process.kill()
             raise
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

@@ -20,7 +20,7 @@ def inference_cost(model: Path, device: str | None, precision: str | None) -> di
     predictor = Predictor.load(model, None, device, precision)
     windowed, tiling = predictor.network, predictor.description.tiling
     side = tiling.stride + 2 * tiling.margin if tiling.fixed else round_up(_SIDE, tiling.stride)
-    image = torch.zeros(1, len(predictor.description.inputs.bands), side, side, device=windowed.device)
+    image = torch.zeros(1, predictor.description.architecture.input_layers, side, side, device=windowed.device)
 
     @torch.inference_mode()
     def timed() -> float:

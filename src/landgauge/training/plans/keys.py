@@ -9,8 +9,6 @@ from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 
-from filelock import FileLock
-
 import landgauge
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import checksum
@@ -22,6 +20,7 @@ from landgauge.raster.file import reading
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.tasks.task import Task
+from landgauge.training.plans.locks import locked
 from landgauge.training.plans.plan import HEIGHT_DATA
 from landgauge.training.plans.trials import Trial
 
@@ -32,7 +31,7 @@ def digest(*values: object) -> str:
 
 def trial_keys(trials: Iterable[Trial], ledger: Path) -> dict[Trial, str]:
     """No name or place counts, so data can be moved and a plan reworded. Shards take turns, and share one reading."""
-    with FileLock(ledger.with_suffix(".lock")), reading():
+    with locked(ledger), reading():
         contents = _Contents(ledger)
         keys = {trial: digest(code_key(), _plug_ins(trial), contents.of_settings(trial)) for trial in trials}
         write_whole(ledger, json.dumps(contents.known).encode())

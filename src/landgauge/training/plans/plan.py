@@ -15,7 +15,7 @@ from landgauge.errors import LandgaugeError
 
 Settings = dict[str, Any]
 Command = Callable[..., dict[str, Any]]
-MOST_FRAMES = 8
+MOST_FRAMES, MOST_RUNS = 8, 2000
 SWEPT = {
     "seeds": Annotated[int, Field(ge=0, lt=2**32)],
     "learning_rate": Annotated[float, Field(gt=0, allow_inf_nan=False)],
@@ -49,7 +49,7 @@ def read_plan(path: Path, commands: Iterable[Command]) -> Plan:
         stated = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
         raise LandgaugeError(f"Cannot read {path}: {error.strerror}. Give a plan, as in docs/benchmark.md.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LandgaugeError(f"{path} is not TOML in UTF-8: {error}. Correct it.") from error
     kinds = {key: kind for each in commands for key, kind in get_type_hints(each).items() if key not in _NOT_PLANNED}
     kinds |= {key: kinds[like] for key, like in _TEST_DATA.items()} | SWEPT
@@ -104,9 +104,15 @@ def located(value: str, folder: Path) -> list[Path]:
         raise LandgaugeError(f"{path} does not exist. {remedy}") from None
 
 
+def require_few(runs: int, cause: str) -> None:
+    if runs > MOST_RUNS:
+        raise LandgaugeError(f"{cause}, which takes the plan past {MOST_RUNS} runs. Shorten its lists, or split it.")
+
+
 def _sections(path: Path, group: str, sections: Settings, kinds: Mapping[str, Any]) -> dict[str, Settings]:
     if not sections or not all(isinstance(section, dict) for section in sections.values()):
         raise LandgaugeError(f"{path} does not list its {group}. Give each a section, as in [{group}.NAME].")
+    require_few(len(sections), f"{path} has {len(sections)} {group}")
     checked = {}
     for name, section in sections.items():
         with within(path, f"{group}.{name}"):
@@ -119,11 +125,13 @@ def _settings(section: Settings, kinds: Mapping[str, Any]) -> Settings:
     for key, value in section.items():
         require_known(key, kinds, "setting")
         values = value if key in SWEPT and isinstance(value, list) else [value]
+        require_few(len(values), f"{key} has {len(values)} values")
         if value == [] or any(values.count(each) > 1 for each in values):
             raise LandgaugeError(f"{key} is {value!r}. Give at least one value, and each only once.")
         try:
+            adapter = TypeAdapter(kinds[key])
             for each in values:
-                TypeAdapter(kinds[key]).validate_python(each, strict=True)
+                adapter.validate_python(each, strict=True)
         except ValidationError as error:
             raise LandgaugeError(f"{key} is {value!r}. {error.errors()[0]['msg']}.") from error
         checked[key] = values if key in SWEPT else value

@@ -1,5 +1,6 @@
 """Running trials. Each run leaves a small record under its key, and nothing that has one is done again."""
 
+import errno
 import inspect
 import json
 import sys
@@ -8,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import checksum
 from landgauge.models.storage import load_model, load_series_model
 from landgauge.outputs import write_whole
 from landgauge.training.plans.cost import inference_cost
 from landgauge.training.plans.keys import digest
+from landgauge.training.plans.locks import locked
 from landgauge.training.plans.plan import Command, Settings
 from landgauge.training.plans.trials import Trial
 from landgauge.training.task_scores import deciding_score
@@ -99,13 +99,15 @@ class Runner:
 
     def _advance(self, run: Run, part: str, step: Callable[[Run], Record]) -> bool:
         """Add a part to the run's record, or else the error, which the next attempt clears."""
-        with FileLock(run.path.with_suffix(".lock")):
+        with locked(run.path):
             record = run.record()
             if part not in record:
                 record.pop("error", None)
                 try:
                     record |= step(run)
                 except Exception as error:  # a plug-in's fault, or a full GPU, must not cost the other runs
+                    if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                        raise  # each of them would train, and then fail in the same way
                     record["error"] = str(error) if isinstance(error, LandgaugeError) else repr(error)
                 write_whole(run.path, json.dumps({"run": str(run), **record}, indent=1).encode())
         return part in record
@@ -118,10 +120,11 @@ class Runner:
         self.trained += 1
         task = run.trial.task
         network, description = load_series_model(run.model) if task else load_model(run.model)
+        start = result["start"] if task else "published weights" if description.training["pretrained"] else "scratch"
         return {
             "validation": result["validation"][task.description.name] if task else _headline(result["validation"]),
             "backbone": result["backbone"] if task else description.model_dump()["architecture"]["backbone"],
-            "weights": _weights(settings, result.get("start")),
+            "weights": _weights(settings, start),
             "parameters": sum(parameter.numel() for parameter in network.parameters()),
             **{key: result.get(key) for key in ("temporal", "steps", "seconds", "notes")},
         }
@@ -151,8 +154,8 @@ def _headline(metrics: Record) -> Record:
     return metrics.get("height") or next(iter(metrics.values()))
 
 
-def _weights(settings: Settings, start: str | None) -> str:
+def _weights(settings: Settings, start: str) -> str:
     source = settings.get("encoder") or settings.get("from_") or settings.get("weights")
     if isinstance(source, Path):
         return f"{source.name} (SHA-256 {checksum(source)[:12]})"
-    return source or start or ("published weights" if settings.get("pretrained", True) else "scratch")
+    return source or start

@@ -21,12 +21,20 @@ from landgauge.tasks.task import Task
 from landgauge.training.choices import chosen_recipe
 from landgauge.training.datasets import frames_of
 from landgauge.training.options import Options
-from landgauge.training.plans.plan import HEIGHT_DATA, SWEPT, Plan, Settings, located, require_known, within
+from landgauge.training.plans.plan import (
+    HEIGHT_DATA,
+    SWEPT,
+    Plan,
+    Settings,
+    located,
+    require_few,
+    require_known,
+    within,
+)
 from landgauge.training.recipes import COMPACT, PAPER, RECIPES
 from landgauge.training.seen import require_unseen_future
 from landgauge.training.starting import encoder_for, load_any_published
 
-MOST_RUNS = 2000
 PAPER_RATES = [1e-5, 3e-5, 5e-5, 8e-5, 1e-4]  # appendix G
 _HUB_NAME = re.compile(r"(\w[\w-]*)/(?![\w.-]+\.(safetensors|pth?|bin|ckpt)$)[\w.-]+(/.+\.safetensors)?")
 
@@ -69,7 +77,6 @@ def spread(plan: Plan) -> list[Trial]:
     """A task's settings override the plan's, and a model's override both."""
     trials: list[Trial] = []
     opened: dict[tuple[Path, Path | None], Task] = {}
-    built: set[tuple[str, ...]] = set()
     runs = 0
     for (task_name, of_task), (model_name, of_model) in product(plan.tasks.items(), plan.models.items()):
         if task_name not in of_model.get("tasks", plan.tasks):
@@ -86,22 +93,28 @@ def spread(plan: Plan) -> list[Trial]:
                 task = opened[place] = opened.get(place) or _audited(Task(*place))
             rates = swept["learning_rate"] or (PAPER_RATES if task and settings["preset"] == "paper" else [None])
             seeds, variants = swept["seeds"] or [0], _over_time(task, swept, of_task)
-            if (runs := runs + len(variants) * (len(rates) + len(seeds) - 1)) > MOST_RUNS:
-                raise LandgaugeError(f"This takes the plan past {MOST_RUNS} runs. Shorten its lists, or split it.")
-            options = Options.parse(settings | {"output": plan.path})
-            if task:
-                if shown:
-                    raise LandgaugeError("metrics and scored are for heights. Move them to those tasks.")
-                _check_task(task, settings)
-                _check_start(task, options, [each.get("temporal") for each in variants], built)
-            else:
-                _check_height_model(options, shown.get("scored", ()))
+            runs += len(variants) * (len(rates) + len(seeds) - 1)
+            require_few(runs, f"This makes {runs} so far")
         trials += [
             Trial(task_name, model_name, table, task, settings | each, list(rates), seeds, **shown) for each in variants
         ]
     if twice := _repeated(trials):
         raise LandgaugeError(f"{plan.path} runs {twice} twice. Rename one of the models.")
+    built: set[tuple[str, ...]] = set()
+    for trial in trials:  # only once the plan is known to be of a sane size, since this builds networks
+        with within(plan.path, f"{trial.model_name} on {trial.task_name}"):
+            _check(trial, Options.parse(trial.settings | {"output": plan.path}), built)
     return trials
+
+
+def _check(trial: Trial, options: Options, built: set[tuple[str, ...]]) -> None:
+    if not trial.task:
+        _check_height_model(options, trial.scored)
+    elif trial.metrics or trial.scored:
+        raise LandgaugeError("metrics and scored are for heights. Move them to those tasks.")
+    else:
+        _check_task(trial.task, trial.settings)
+        _check_start(trial.task, options, built)
 
 
 def _repeated(trials: list[Trial]) -> str | None:
@@ -153,9 +166,9 @@ def _audited(task: Task) -> Task:
     return task
 
 
-def _check_start(task: Task, options: Options, temporal: list[str | None], built: set[tuple[str, ...]]) -> None:
+def _check_start(task: Task, options: Options, built: set[tuple[str, ...]]) -> None:
     source = read_series_description(options.encoder) if options.encoder else None
-    if "pretrained" in temporal and not (isinstance(source, EncoderDescription) and source.temporal):
+    if options.temporal == "pretrained" and not (isinstance(source, EncoderDescription) and source.temporal):
         raise LandgaugeError("temporal is pretrained. Give this model an encoder from `pretrain --stage temporal`.")
     spec = encoder_for(_sensing(task.archive), source, options)
     if options.encoder:
