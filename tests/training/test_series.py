@@ -219,6 +219,12 @@ def test_what_cannot_work_stops_early(task_of, tmp_path, options, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_huge_decoder_is_refused(series, tmp_path, monkeypatch):
+    monkeypatch.setattr("landgauge.models.size._MOST_BY_OPTIONS", 10**7)  # the encoder alone has a tenth of this
+    with pytest.raises(LandgaugeError, match="Lower its width or depth"):
+        landgauge.pretrain(series / "archive", tmp_path / "e", backbone="spectralvit:decoder_width=8192", steps=1)
+
+
 def test_labels_of_one_class(task_of, tmp_path):
     shutil.copytree(task_of("static"), tmp_path / "t")
     for path in (tmp_path / "t").rglob("*.tif"):

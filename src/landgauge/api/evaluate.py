@@ -12,8 +12,8 @@ from landgauge.models.description import read_description
 from landgauge.models.series_description import read_ground
 from landgauge.raster.file import RasterFile, reading, require_georeferencing
 from landgauge.sensors.composite import CLOUD_BUFFER_M
+from landgauge.training.label_files import raster_paths
 from landgauge.training.metrics import HEIGHT_CLASSES_M
-from landgauge.training.pairs import raster_paths
 from landgauge.training.target_raster import SomeTargets, TargetRaster
 
 _CACHE_BYTES = 128 << 20

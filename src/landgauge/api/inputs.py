@@ -98,7 +98,8 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list["P
 
         return open_tiles(parsing.path(given["open_canopy"]), splits, overrides, masked=list(splits) == ["test"])
     from landgauge.models.description import BANDS
-    from landgauge.training.pairs import pair_up, pair_with_points, point_sources, raster_paths, stack_up
+    from landgauge.training.label_files import point_sources, raster_paths
+    from landgauge.training.pairs import pair_up, pair_with_points, stack_up
     from landgauge.vector.height_points import HeightOptions
 
     if not given["max_years"] >= 0:

@@ -11,6 +11,7 @@ from landgauge.models.encoders.base import Encoder, Reconstruction
 from landgauge.models.encoders.registry import build_encoder
 from landgauge.models.records import Sensing
 from landgauge.models.series_description import EncoderDescription, TaskModelDescription
+from landgauge.models.size import within_reason
 from landgauge.models.temporal import Dates, build_fusion
 from landgauge.models.upernet import UPerNet
 
@@ -77,7 +78,8 @@ class MaskedModel(nn.Module):
     def __init__(self, description: EncoderDescription) -> None:
         super().__init__()
         self.normaliser = Normaliser(description.sensing)
-        self.autoencoder = build_encoder(description.encoder).autoencoder(paper=description.paper)
+        with within_reason(description.encoder):
+            self.autoencoder = build_encoder(description.encoder).autoencoder(paper=description.paper)
 
     @property
     def encoder(self) -> Encoder:

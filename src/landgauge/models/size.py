@@ -1,7 +1,7 @@
 """A ceiling on the weights of a network, held while it is built."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -9,8 +9,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from landgauge.errors import LandgaugeError
+from landgauge.models.encoders.spec import EncoderSpec
 from landgauge.models.hardware import within_memory
 
+_MOST_BY_OPTIONS = 10**9
 _LEAST_COUNTED = 4096  # for each tensor, since a million tiny layers would take as long as large ones
 
 
@@ -32,6 +34,12 @@ def at_most(weights: int, refusal: str) -> Iterator[None]:
             yield
     finally:
         _CEILINGS.reset(before)
+
+
+def within_reason(spec: EncoderSpec) -> AbstractContextManager[None]:
+    """For an encoder or its decoder. A size that has a name is taken as meant."""
+    refusal = f"{spec.name} with the options {spec.options} has over a billion weights. Lower its width or depth."
+    return at_most(_MOST_BY_OPTIONS, refusal) if spec.options else nullcontext()
 
 
 def _count(_module: nn.Module, _name: str, weight: nn.Parameter) -> None:

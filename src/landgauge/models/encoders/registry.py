@@ -1,7 +1,6 @@
 """Encoders by name: ours, and those that other packages offer through an entry point."""
 
 import difflib
-from contextlib import nullcontext
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,6 @@ if TYPE_CHECKING:
     from landgauge.models.encoders.base import Encoder
 
 ENTRY_POINT_GROUP = "landgauge.backbones"
-_MOST_WEIGHTS = 10**9
 _FAMILIES = {  # a family's bare name means its first size
     "conv": ("convolutional:ConvolutionalEncoder", ()),
     "spectralvit": ("spectralvit:SpectralViT", ("nano", "tiny", "small", "base", "large")),
@@ -31,7 +29,7 @@ def encoder_names() -> list[str]:
 def build_encoder(spec: EncoderSpec) -> "Encoder":
     """With random weights."""
     from landgauge.models.encoders.base import Encoder
-    from landgauge.models.size import at_most
+    from landgauge.models.size import within_reason
 
     builders = _builders()
     if spec.name not in builders:
@@ -50,8 +48,7 @@ def build_encoder(spec: EncoderSpec) -> "Encoder":
             f"The backbone {spec.name} cannot be imported from {source.value} ({error}). "
             "Reinstall the package that provides it."
         ) from error
-    refusal = f"{spec.name} with the options {spec.options} has over a billion weights. Lower its width or depth."
-    with at_most(_MOST_WEIGHTS, refusal) if spec.options else nullcontext():
+    with within_reason(spec):
         encoder = builder(spec)
     if not isinstance(encoder, Encoder):
         raise LandgaugeError(
