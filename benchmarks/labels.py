@@ -79,7 +79,8 @@ def agreement(path: Path, work: Path) -> tuple[float, int]:
     method = ["-r", "near", "-et", "0", "-dstnodata", "-1", "-overwrite", "-q"]
     subprocess.run(["gdalwarp", *target, *method, path, work / "warped.tif"], check=True, capture_output=True)
     with rasterio.open(work / "warped.tif") as warped, reading():
-        expected, windows = warped.read(1), CELLS.cells(covering, epsg)
+        expected = warped.read(1)
+        windows = dict(zip(CELLS.within(covering, epsg), covering.window.split(CELLS.size, CELLS.size), strict=True))
         labels = RasterLabels([path], Ground(CELLS, *np.array(list(windows)).T), "segmentation", None)
         found = np.full_like(expected, -1)
         for cell in labels.reach[0]:

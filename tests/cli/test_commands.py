@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import typer
 from rasterio.shutil import copy
@@ -39,6 +40,8 @@ def test_work_with_no_model_never_loads_torch(tmp_path, model):
     assert json.loads(mapped.stdout)["statistics"]["ndvi"]["mean"] == pytest.approx(0.6)
     for path, text in [(scene, "reflectance"), (tmp_path / "map.tif", "t C/ha"), (model, "compact")]:
         assert text in run("info", path, before=no_torch).stdout
+    slow_to_load = "import sys; sys.modules.update(dict.fromkeys(['pyogrio', 'scipy', 'matplotlib', 'pyarrow']))"
+    assert run("map", scene, "-o", tmp_path / "indices.tif", before=slow_to_load).returncode == 0
     assert "evaluate" in run("--help", before="import sys; sys.modules['numpy'] = None").stdout
 
 
@@ -69,7 +72,7 @@ def test_a_truncated_file(site, tmp_path, kept):
 def test_an_option_takes_all_the_names_from_a_wildcard(line, expected):
     name, *words = line.split()
     given = typer.main.get_command(commands.app).commands[name].make_context(name, words).params
-    assert {key: "".join(given[key]) for key in expected} == expected
+    assert {key: "".join(map(str, np.atleast_1d(given[key]))) for key in expected} == expected
 
 
 def test_a_wildcard_that_the_shell_left_is_expanded(tmp_path):

@@ -66,3 +66,10 @@ def test_unusable_areas(tmp_path):
         with pytest.raises(LandgaugeError, match=message):
             landgauge.map(scene, tmp_path / "map.tif", aoi=area)
     assert landgauge.map(scene, tmp_path / "map.tif", aoi=f"{tmp_path}/two.gpkg|layername=b")["width"] == 5
+
+
+def test_a_scene_past_the_limit_of_pixels_is_refused(tmp_path):
+    layout = {"count": 4, "dtype": "uint8", "tiled": True, "blockxsize": 4096, "blockysize": 4096, "sparse_ok": True}
+    rasterio.open(tmp_path / "a.tif", "w", "GTiff", 316_228, 316_228, crs=UTM, transform=placed(1), **layout).close()
+    with pytest.raises(LandgaugeError, match=r"316228 x 316228 pixels; the limit is 1e\+11"):
+        landgauge.map(tmp_path / "a.tif", tmp_path / "map.tif", bands="blue,green,red,nir")

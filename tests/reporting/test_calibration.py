@@ -123,6 +123,9 @@ def test_unusable_surveys_and_allometries(surveyed, tmp_path):
         landgauge.calibrate(**given, plots=write_shapes(tmp_path / "few.gpkg", shapes[:3], fields={"agb": agb[:3]}))
     with pytest.raises(LandgaugeError, match="does not follow"):
         landgauge.calibrate(**given, plots=write_shapes(tmp_path / "odd.gpkg", shapes, fields={"agb": 300 - agb}))
+    steep = write_shapes(tmp_path / "steep.gpkg", shapes, fields={"agb": 500 * (agb / agb.max()) ** 6})
+    with pytest.raises(LandgaugeError, match="varies far more than the mapped heights"):
+        landgauge.calibrate(**given, plots=steep)
     with pytest.raises(LandgaugeError, match="as an allometry"):
         landgauge.map(**inputs, output=tmp_path / "other.tif", allometry=tmp_path / "few.gpkg")
     landgauge.calibrate(**given, plots=write_shapes(tmp_path / "plots.gpkg", shapes, fields={"agb": agb}))

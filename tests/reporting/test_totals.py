@@ -185,6 +185,11 @@ def test_unusable_zones_leave_no_report(stand, report, tmp_path, shapes, options
     assert not [*tmp_path.glob("report.html"), *tmp_path.glob("report.csv")]
 
 
+def test_too_many_zones_are_refused(stand, report):
+    with pytest.raises(LandgaugeError, match="200,001 zones; the limit is 200,000"):
+        report(stand, [square(0, 0, 5)] * 200_001)
+
+
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "count"),

@@ -55,6 +55,14 @@ def test_float_fill_is_never_a_value(tmp_path, fill, nodata):
     assert_array_equal(open_scene(path).read("band1"), [[1, 3, np.nan]])
 
 
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_fill_that_nobody_declared_is_not_mapped(tmp_path, dtype):
+    bands = [1000, -9999], [3000, 3000]
+    scene = write_raster(tmp_path / "a.tif", *bands, dtype=dtype, shape=(1, 2), descriptions=("red", "nir"))
+    found = landgauge.map(scene, tmp_path / "map.tif", variables="ndvi", index="both=nir+red")["statistics"]["both"]
+    assert (found["valid_percent"], found["mean"]) == (50, 4000)
+
+
 def test_a_south_up_raster_is_turned_north_up(tmp_path):
     path = write_raster(tmp_path / "a.tif", [[1, 2], [3, 4]], shape=(2, 2), transform=Affine.scale(10, 10))
     scene = open_scene(path)

@@ -133,7 +133,7 @@ def test_hyperion_averages_reflectance_over_the_broad_range(tmp_path, level):
 def test_hyperion_opens_only_the_files_that_it_reads(tmp_path, monkeypatch):
     products.hyperion(tmp_path)
     opened, original = set(), rasterio.open
-    monkeypatch.setattr(rasterio, "open", lambda uri: opened.add(Path(uri).name[23:27]) or original(uri))
+    monkeypatch.setattr(rasterio, "open", lambda uri, **_: opened.add(Path(uri).name[23:27]) or original(uri))
     open_scene(tmp_path).read("red")
     assert opened == {"B012", "B020", "B030", "B031", "B032", "B044"}  # red, and the first of each range for its grid
 

@@ -12,7 +12,6 @@ from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.sampling import require_stated_scaling
-from landgauge.training.target_raster import TargetRaster, parse_target
 
 if TYPE_CHECKING:
     from landgauge.models.description import Description
@@ -100,6 +99,7 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list["P
     from landgauge.models.description import BANDS
     from landgauge.training.label_files import point_sources, raster_paths
     from landgauge.training.pairs import pair_up, pair_with_points, stack_up
+    from landgauge.training.target_raster import TargetRaster, parse_target
     from landgauge.vector.height_points import HeightOptions
 
     if not given["max_years"] >= 0:

@@ -12,12 +12,13 @@ from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import in_period
 from landgauge.errors import LandgaugeError
+from landgauge.models.records import MOST_FRAMES
 from landgauge.outputs import atomic_folder, explained
 from landgauge.raster.file import reading
 from landgauge.reporting.task_summary import summarise_task
 from landgauge.tasks.builder import Builder
 from landgauge.tasks.class_table import read_class_table
-from landgauge.tasks.description import DEFAULT_FRAMES, MOST_FRAMES, Horizon, Kind
+from landgauge.tasks.description import DEFAULT_FRAMES, Horizon, Kind
 from landgauge.tasks.filters import Filters
 from landgauge.tasks.finding import find_labels, is_vector
 from landgauge.tasks.folder import check_folder

@@ -70,9 +70,6 @@ class CellGrid:
         cols, rows = range(col, col + covering.width // self.size), range(row, row - covering.height // self.size, -1)
         return [Cell(epsg, col, row) for row in rows for col in cols]
 
-    def cells(self, covering: Grid, epsg: int) -> dict[Cell, Window]:
-        return dict(zip(self.within(covering, epsg), covering.window.split(self.size, self.size), strict=True))
-
     def window(self, cell: Cell) -> Window:
         """In pixels from the origin of its zone."""
         return Window(-cell.row * self.size, cell.col * self.size, self.size, self.size)

@@ -10,19 +10,15 @@ import numpy as np
 from landgauge.archive.cells import Cell, CellGrid
 from landgauge.archive.patches import Calibration, Patch, stored_type
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import UNDECLARED_FILL
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
 from landgauge.raster.resample import is_finer, resample, smooth
 from landgauge.sensors.bands import Band
-from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.vendors.envi import ENVI
 
 Cut = Callable[[], Patch | None]
 """Makes a cell's patch, on any thread; None if the scene has nothing there."""
 
-_NEGATIVE_FILL = tuple(code for code in UNDECLARED_FILL if code < 0)
 _PROBED_BANDS = 5
 _PROBE_SLACK = 0.05
 _MOST_BROAD_BANDS = 40
@@ -44,9 +40,7 @@ def archived_bands(scene: Scene) -> list[Band]:
 
 class Cutter:
     def __init__(self, scene: Scene, bands: Sequence[Band], cells: CellGrid, epsg: int, threads: int | None) -> None:
-        # Rasters that declare no fill still have it, as zeros in every band or as -9999 and its like.
-        if scene.sensor in (PLAIN, ENVI):
-            bands = [replace(band, fill=(*band.fill, *_NEGATIVE_FILL)) for band in bands]
+        # Rasters that declare no fill still have it, as zeros in every band.
         undeclared = scene.joint_fill is None and len(bands) > 1
         self.scene = replace(scene, joint_fill=0) if undeclared else scene
         self.bands, self.cells, self.epsg, self.threads = bands, cells, epsg, threads

@@ -19,7 +19,7 @@ from landgauge.models.hardware import choose_device, choose_precision
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.storage import load_model
 from landgauge.physics.allometry import expectation
-from landgauge.physics.intervals import Z90, Stretch, novelty, widening
+from landgauge.physics.intervals import Z90, novelty, widening
 from landgauge.physics.variables import STRUCTURE_NAMES, UNCERTAINTY, Variable
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
@@ -101,8 +101,8 @@ class Predictor:
         if "agb" in layers or "height" not in layers:
             return layers
         quantiles, uncertainty = quantiles_of(layers), self.description.uncertainty
-        low, high = (uncertainty.distribution if uncertainty else Stretch()).apply(quantiles)
-        at_quantiles = self.biomass.choose(self.biomass.candidates(np.stack([low, quantiles[1], high])), grid)
+        spread = np.stack(self.description.spread_of(quantiles))
+        at_quantiles = self.biomass.choose(self.biomass.candidates(spread), grid)
         agb = expectation(at_quantiles)
         result = {"agb": agb, "carbon": agb * self.biomass.carbon_fraction} | layers
         if uncertainty:

@@ -38,7 +38,9 @@ def select_variables(
         elif variable.needs_reflectance and not imagery.unit.is_reflectance:
             unscaled.append(name.upper())
         else:
-            imagery.require(variable.bands, name)
+            imagery.require(
+                variable.bands, name if asked or variable in own else f"{name} (one of the default --variables)"
+            )
             chosen.append(variable)
 
     why = (

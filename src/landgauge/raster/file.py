@@ -23,6 +23,7 @@ RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc")
 UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
 """What rasters of measurements use for no data without saying so."""
 _HUGE = 1e30
+_SHARED_LANE = 0
 _OPEN_FILES = 128  # below macOS's default limit of 256
 _LEAST_CACHE_BYTES = 16 << 20
 _MOST_CACHE_BYTES = 1 << 30
@@ -122,7 +123,7 @@ class RasterFile:
 
     def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
         """Stored numbers as (band, row, column). The window must lie inside the file."""
-        with self.dataset(private=self._on_whole_blocks(window)) as source:
+        with self.dataset(threading.get_ident() if self._on_whole_blocks(window) else _SHARED_LANE) as source:
             dtypes = {self.header.bands[index - 1].dtype for index in indexes}
             if len(dtypes) == 1:
                 return source.read(list(indexes), window=window.ranges)
@@ -162,14 +163,14 @@ class RasterFile:
         return (rows + self.header.block_shape[0]) * self.grid.width * pixel_bytes
 
     @contextmanager
-    def dataset(self, *, private: bool = False) -> Iterator[rasterio.DatasetReader]:
-        """An open dataset for this thread alone, for the length of the block.
+    def dataset(self, lane: int | None = None) -> Iterator[rasterio.DatasetReader]:
+        """An open dataset for this thread alone, for the length of the block. One with a `lane` is only for pixels.
 
-        GDAL caches decoded blocks per handle. Reads that share blocks therefore take turns on one handle,
-        and only reads of whole blocks get a `private` one and decode in parallel.
+        GDAL caches decoded blocks per handle. Reads that share blocks therefore take turns in one lane,
+        and only reads of whole blocks get a lane of their own and decode in parallel.
         """
         try:
-            source, lock = _open(self, threading.get_ident() if private else 0)
+            source, lock = _open(self, lane if lane != _SHARED_LANE or self.header.driver == "GTiff" else None)
             with lock:
                 yield source
         except (RasterioError, CPLE_BaseError, UnicodeDecodeError) as error:
@@ -217,8 +218,10 @@ def close_files() -> None:
 
 
 @lru_cache(maxsize=_OPEN_FILES)
-def _open(file: RasterFile, lane: int) -> tuple[rasterio.DatasetReader, threading.Lock]:
-    return rasterio.open(file.uri), threading.Lock()
+def _open(file: RasterFile, lane: int | None) -> tuple[rasterio.DatasetReader, threading.Lock]:
+    unplaced = lane is not None and file.header.driver == "GTiff"  # looking up its CRS is most of opening a file
+    options = {"driver": "GTiff", "GEOREF_SOURCES": "NONE"} if unplaced else {}
+    return rasterio.open(file.uri, **options), threading.Lock()
 
 
 def _stored_block_shape(source: rasterio.DatasetReader) -> tuple[int, int]:

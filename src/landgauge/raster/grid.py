@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -213,6 +213,7 @@ class Grid:
         return f"x {west:.9g} to {east:.9g}, y {south:.9g} to {north:.9g} in {crs_name(self.crs)}"
 
 
+@lru_cache
 def crs_name(crs: CRS | None) -> str:
     if crs is None:
         return "no CRS"

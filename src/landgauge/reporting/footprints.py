@@ -1,7 +1,10 @@
 """The mapped heights inside each plot."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate, repeat
 
 import numpy as np
 import shapely
@@ -19,6 +22,7 @@ from landgauge.vector.plots import Plots
 EXPONENTS = np.linspace(0.1, 6, 60)
 _LEAST_MAPPED_SHARE = 0.9
 _MOST_PIXELS = 1 << 20
+_NEIGHBOURHOOD = 512
 _CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
 _BANDS = ("height", "height_low", "height_high", "unfamiliar", "remoteness")
 
@@ -36,36 +40,53 @@ class Footprint:
 def read_footprints(source: MapFile, plots: Plots) -> list[Footprint | str]:
     """For each plot its footprint, or why it has none."""
     outlines = _outlines(source, plots)
-
-    def read(position: int) -> Footprint | str:
-        outline = outlines[position]
-        left, top, right, bottom = np.nan_to_num(outline.bounds)
-        around = Window(math.floor(top), math.floor(left), math.ceil(bottom - top) + 1, math.ceil(right - left) + 1)
-        window = None if outline.is_empty else around.intersection(source.grid.window)
-        if window and window.area > _MOST_PIXELS:
-            return "larger than a million pixels"
-        for _, part, shares in cover(outlines[position : position + 1], window) if window else ():
-            layers = source.read(_BANDS, source.grid[part])
-            shares = shares * ~np.isnan(layers["height"])
-            if (mapped := shares.sum() / outline.area) < _LEAST_MAPPED_SHARE:
-                return f"only {mapped:.0%} of it is mapped"
-            inside = shares > 0
-            weights = shares[inside] / shares.sum()
-            heights = _distribution(source, {name: layer[inside].astype(float) for name, layer in layers.items()})
-            powers = np.array([heights**exponent @ weights for exponent in EXPONENTS]).T
-            area = outline.area * float(pixel_areas_ha(source.grid[part]).mean())
-            mean = float(layers["height"][inside] @ weights)
-            across, down = source.grid.pixel_size_m
-            centre = (left + right) / 2 * across, (top + bottom) / 2 * down
-            tallest = float(layers["height"][inside].max())
-            return Footprint(expectation(powers) if len(powers) > 1 else powers[0], mean, tallest, area, centre)
-        return "off the map"
-
+    found: list[Footprint | str] = ["off the map"] * len(outlines)
     # Neighbouring plots share the map's tiles, so they are read together.
-    corners = np.nan_to_num(shapely.bounds(outlines))[:, :2] // 256
-    order = np.lexsort(corners.T).tolist()
-    found = dict(zip(order, run_blocks(read, order, label="Reading plots"), strict=True))
-    return [found[position] for position in range(len(outlines))]
+    neighbours: dict[tuple[int, int], dict[int, Window]] = defaultdict(dict)
+    for position, (left, top, right, bottom) in enumerate(np.nan_to_num(shapely.bounds(outlines)).tolist()):
+        around = Window(math.floor(top), math.floor(left), math.ceil(bottom - top) + 1, math.ceil(right - left) + 1)
+        if window := around.intersection(source.grid.window):
+            if window.area > _MOST_PIXELS:
+                found[position] = "larger than a million pixels"
+            else:
+                neighbours[window.row // _NEIGHBOURHOOD, window.col // _NEIGHBOURHOOD][position] = window
+
+    def read(group: dict[int, Window]) -> dict[int, Footprint | str]:
+        held, positions = reduce(Window.union, group.values()), list(group)
+        layers = source.read(_BANDS, source.grid[held]) | {"hectares": pixel_areas_ha(source.grid[held])}
+        return {
+            positions[at]: _footprint(
+                source, outlines[positions[at]], shares, {name: part.view(each, held) for name, each in layers.items()}
+            )
+            for at, part, shares in cover(outlines[positions], held)
+        }
+
+    for each in run_blocks(read, [neighbours[place] for place in sorted(neighbours)], label="Reading plots"):
+        for position, footprint in each.items():
+            found[position] = footprint
+    return found
+
+
+def _footprint(
+    source: MapFile, outline: shapely.Geometry, shares: np.ndarray, layers: dict[str, np.ndarray]
+) -> Footprint | str:
+    shares, pixels = shares * ~np.isnan(layers["height"]), outline.area
+    if (mapped := shares.sum() / pixels) < _LEAST_MAPPED_SHARE:
+        return f"only {mapped:.0%} of it is mapped"
+    inside = shares > 0
+    weights = (shares[inside] / shares.sum()).astype(float)
+    layers = {name: layer[inside].astype(float) for name, layer in layers.items()}
+    # The exponents are multiples of the first, so each power is the last one times the first.
+    raised = accumulate(repeat(_distribution(source, layers) ** EXPONENTS[0], len(EXPONENTS)), np.multiply)
+    powers = np.array([each.dot(weights) for each in raised]).T
+    (left, top, right, bottom), (across, down) = outline.bounds, source.grid.pixel_size_m
+    return Footprint(
+        expectation(powers) if len(powers) > 1 else powers[0],
+        float(layers["height"] @ weights),
+        float(layers["height"].max()),
+        pixels * float(layers["hectares"][0]),
+        ((left + right) / 2 * across, (top + bottom) / 2 * down),
+    )
 
 
 def _distribution(source: MapFile, layers: dict[str, np.ndarray]) -> np.ndarray:

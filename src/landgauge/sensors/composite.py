@@ -3,7 +3,7 @@
 import datetime as dt
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
@@ -15,10 +15,12 @@ from landgauge.parsing import Period
 from landgauge.physics.units import Unit
 from landgauge.raster.file import RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.sheets import Sheets
 from landgauge.sensors.scene import Scene
 
 CLOUD_BUFFER_M = 60.0
 _MOST_BUFFER_PIXELS = 256
+_BEND_PIXELS = 8
 _MOST_DAYS_UNASKED = 366
 _MOST_STACKED_VALUES = 1 << 23
 _MOST_PIXELS_IF_SPARSE, _LEAST_COVER = 4_000_000_000, 0.01
@@ -54,32 +56,54 @@ class Composite:
 
     def read_counted(self, names: Sequence[str], window: Window) -> np.ndarray:
         """The bands, then the number of overpasses that saw each pixel clearly."""
-        passes = [
-            present
-            for overpass in self._overpasses
-            if (present := [scene for scene, reach in overpass if reach and reach.intersection(window)])
-        ]
+        passes, places = self._passes_in(window)
         result = np.full((len(names) + 1, *window.shape), np.nan, np.float32)
         result[-1] = 0
         if not passes:
             return result
-        rows = max(_MOST_STACKED_VALUES // (sum(map(len, passes)) * len(names) * window.width), 1)
-        for part in window.split(rows, window.width):
+
+        def look(position: int, part: Window) -> np.ndarray:
             # Tiles of one overpass repeat the same measurement where they overlap, so they count once.
-            looks = [
-                median([read_clear(scene, names, self.grid[part], self.cloud_buffer_m) for scene in overpass])
-                for overpass in passes
-            ]
-            target = part.view(result, window)
-            target[:-1], target[-1] = median(looks), sum(~np.isnan(look[0]) for look in looks)
+            scenes, sheets = passes[position]
+
+            def read(at: int, piece: Window) -> np.ndarray:
+                return read_clear(scenes[at], names, self.grid[piece], self.cloud_buffer_m)
+
+            return median(sheets.fill(read, part, len(names)))
+
+        sheets = Sheets(places)
+        depth = len(sheets) + max(len(each) for _, each in passes) - 1
+        for part in window.split(max(_MOST_STACKED_VALUES // (depth * len(names) * window.width), 1), window.width):
+            looks, target = sheets.fill(look, part, len(names)), part.view(result, window)
+            target[:-1], target[-1] = median(looks), sum(~np.isnan(each[0]) for each in looks)
         return result
 
+    def _passes_in(self, window: Window) -> tuple[list[tuple[list[Scene], Sheets]], list[Window]]:
+        """The scenes of each overpass that reach the window, and the part of it that each overpass spans."""
+        corners, sizes = np.split(self._reaches, 2, axis=1)
+        near = (corners < np.add(window[:2], window.shape)) & (corners + sizes > window[:2]) & (sizes > 0)
+        groups: dict[Hashable, dict[int, Window]] = defaultdict(dict)
+        for at in np.flatnonzero(near.all(axis=1)).tolist():
+            groups[self._overpasses[at]][at] = window.intersection(Window(*self._reaches[at].tolist())) or window
+        return (
+            [([self.scenes[at] for at in group], Sheets(list(group.values()))) for group in groups.values()],
+            [reduce(Window.union, group.values()) for group in groups.values()],
+        )
+
     @cached_property
-    def _overpasses(self) -> list[list[tuple[Scene, Window | None]]]:
-        groups = defaultdict(list)
-        for position, scene in enumerate(self.scenes):
-            groups[scene.sensor, solar_day(scene) or position].append((scene, self.grid.overlap(scene.grid)))
-        return list(groups.values())
+    def _overpasses(self) -> list[Hashable]:
+        return [(scene.sensor, solar_day(scene) or position) for position, scene in enumerate(self.scenes)]
+
+    @cached_property
+    def _reaches(self) -> np.ndarray:
+        """Each scene's window. In another CRS its edges bend, so it is padded."""
+        reaches = []
+        for scene in self.scenes:
+            reach = self.grid.aligned_window(scene.grid)
+            if reach is None and (reach := self.grid.overlap(scene.grid)):
+                reach = reach.padded(_BEND_PIXELS)
+            reaches.append(reach or (0, 0, 0, 0))
+        return np.array(reaches)
 
 
 Imagery = Scene | Composite
@@ -91,8 +115,8 @@ def scenes_of(imagery: Imagery) -> tuple[Scene, ...]:
 
 def read_clear(scene: Scene, names: Sequence[str], grid: Grid, cloud_buffer_m: float) -> np.ndarray:
     """NaN in every band where any is missing, or a cloud is near."""
-    buffer = min(math.ceil(cloud_buffer_m / min(scene.grid.pixel_size_m) - 0.05), _MOST_BUFFER_PIXELS)
-    values = scene.read_onto(names, grid, cloud_buffer=buffer)
+    buffer = math.ceil(cloud_buffer_m / min(scene.grid.pixel_size_m) - 0.05) if scene.quality else 0
+    values = scene.read_onto(names, grid, cloud_buffer=min(buffer, _MOST_BUFFER_PIXELS))
     np.copyto(values, np.nan, where=np.isnan(values).any(axis=0))
     return values
 
@@ -153,8 +177,8 @@ def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_
     if period is None and dated and (dated[-1][0] - dated[0][0]).days > _MOST_DAYS_UNASKED:
         (start, first), (end, last) = dated[0], dated[-1]
         raise LandgaugeError(
-            f"{first} ({start}) and {last} ({end}) are more than a year apart, so their median would blend "
-            f"different years. Choose a period with --dates, or ask for all of them with --dates {start}/{end}."
+            f"{first} ({start}) and {last} ({end}) are more than a year apart, and the land may have changed "
+            f"between them. Choose a period with --dates, or ask for all of them with --dates {start}/{end}."
         )
     crs = Counter(scene.grid.crs for scene in scenes).most_common(1)[0][0]
     finest = min(

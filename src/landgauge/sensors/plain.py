@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from landgauge.physics.units import Unit
-from landgauge.raster.file import BandHeader, RasterFile
+from landgauge.raster.file import UNDECLARED_FILL, BandHeader, RasterFile
 from landgauge.sensors.bands import Band, common_name
 from landgauge.sensors.dates import find_date
 from landgauge.sensors.folders import file_name
@@ -21,6 +21,7 @@ _SENTINEL2_NAMES = {"2": "blue", "3": "green", "4": "red", "8": "nir", "8a": "ni
 _LEAST_BANDS_WITH_ALPHA = 5  # GDAL tags the last of four 8-bit bands as alpha even when it is near-infrared
 _MOST_NAMED_BANDS = 40
 _LONGEST_NAME = 32
+_NEGATIVE_FILL = tuple(code for code in UNDECLARED_FILL if code < 0)  # no sensor measures these
 
 
 def open_plain(file: RasterFile, path: Path) -> Scene:
@@ -37,6 +38,7 @@ def open_plain(file: RasterFile, path: Path) -> Scene:
             _width_nm(layer),
             layer.scale or 1.0,
             layer.offset,
+            fill=() if layer.dtype.startswith("uint") else _NEGATIVE_FILL,
         )
         for name, layer in zip(band_names([layer.description for layer in layers]), layers, strict=True)
     )

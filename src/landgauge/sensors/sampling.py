@@ -21,13 +21,14 @@ _REFLECTANCE_RANGE = (-0.3, 2.0)
 
 def typical_value(scene: Scene, names: Sequence[str]) -> float | None:
     """The median over these bands at a few spots; None if no spot has data."""
-    found = []
+    found, whole = [], scene.grid.window
+    small = scene.read_window(names, whole) if whole.area <= 2 * _ENOUGH_SPOTS * _SIDE**2 else None
     for down, across in _SPOTS:
         row, col = scene.grid.height * (2 * down + 1) // 10, scene.grid.width * (2 * across + 1) // 10
-        spot = Window(row, col, _SIDE, _SIDE).intersection(scene.grid.window)
+        spot = Window(row, col, _SIDE, _SIDE).intersection(whole)
         assert spot is not None
-        values = scene.read_window(names, spot)
-        if (values := values[np.nan_to_num(values) != 0]).size:
+        values = scene.read_window(names, spot) if small is None else spot.view(small, whole)
+        if (values := values[np.abs(values) > 0]).size:
             found.append(values)
         if len(found) == _ENOUGH_SPOTS:
             break

@@ -70,7 +70,7 @@ class Scene:
             raise LandgaugeError(
                 f"{self} has no band known as {' or '.join(missing)}, which {purpose} needs; its bands are {listed}. "
                 "If it is there, name every band in file order, as in --bands blue,green,red,nir, "
-                "or give --wavelengths. If not, use a scene that has it, or map other --variables."
+                "or give --wavelengths. If not, use a scene that has it."
             )
 
     def calibration(self, name: str) -> list[tuple[float, float]]:

@@ -15,7 +15,6 @@ IGNORE = 255
 DESCRIPTION_FILE = "task.json"
 TABLE_SUFFIXES: dict[Horizon, str] = {"static": "static", "short": "sh", "long": "lh", "change": "change"}
 DEFAULT_FRAMES: dict[Horizon, int] = {"static": 1, "short": 4, "long": 4, "change": 2}
-MOST_FRAMES = 64
 SPLITS = ("train", "val", "test", "ood_temp_test", "ood_space_test", "ood_all_test", "ood_test")
 
 
