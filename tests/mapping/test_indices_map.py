@@ -87,6 +87,11 @@ def test_a_south_up_scene_is_mapped_north_up(tmp_path):
         np.testing.assert_allclose(result.read(1), [[0.8, 0.9], [0.5, 0.75]])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_sound_scene_raises_no_warning(tmp_path):
+    assert landgauge.map(write_scene(tmp_path / "a.tif"), tmp_path / "map.tif")["notes"] == []
+
+
 def test_a_rotated_scene_keeps_its_grid(tmp_path):
     turned = placed() @ Affine.rotation(45)
     landgauge.map(write_scene(tmp_path / "scene.tif", transform=turned), tmp_path / "map.tif")

@@ -1,5 +1,6 @@
 """A model's variables on a scene's grid. Mapping, validation and evaluation all predict through here."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -117,8 +118,10 @@ class Predictor:
 @contextmanager
 def one_window_a_core() -> Iterator[int]:
     """Yields the threads to run. Cores that each take a window wait less than cores that share every layer of one."""
-    threads, before = min(usable_cores(), _MOST_WINDOWS_AT_ONCE), torch.get_num_threads()
-    torch.set_num_threads(usable_cores() // threads)
+    before = torch.get_num_threads()
+    cores = min(usable_cores(), before) if "OMP_NUM_THREADS" in os.environ else usable_cores()
+    threads = min(cores, _MOST_WINDOWS_AT_ONCE)
+    torch.set_num_threads(cores // threads)
     try:
         yield threads
     finally:

@@ -38,9 +38,8 @@ def select_variables(
         elif variable.needs_reflectance and not imagery.unit.is_reflectance:
             unscaled.append(name.upper())
         else:
-            imagery.require(
-                variable.bands, name if asked or variable in own else f"{name} (one of the default --variables)"
-            )
+            is_default = asked is None and variable not in own
+            imagery.require(variable.bands, f"{name} (one of the default --variables)" if is_default else name)
             chosen.append(variable)
 
     why = (

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from landgauge.sensors.quality import grow
 from landgauge.sensors.scene import Scene
 
 _CACHE_BYTES = 256 << 20
+_BATCH_PIXELS = 1 << 16
 _LEAST_CLEAR = 0.9  # of the clearest date's valid pixels, as an archive keeps patches that are 90% valid
 _MOST_COARSER = 1.6
 _FORECAST_DAY = (7, 2)
@@ -116,24 +118,33 @@ class SeriesPredictor:
         parts = [Window(row, col, self.size, self.size) for row in starts[0] for col in starts[1]]
         ramp = np.minimum(np.arange(1, self.size + 1), np.arange(self.size, 0, -1)).astype(np.float32) ** 2
         sums = np.zeros((1 + (len(self.target.classes) or 1), *held.shape), np.float32)
-        for part in parts:
-            if (frames := self.frames(part)) is None:
-                continue
-            unseen = unseen_pixels(frames.images[0].numpy(), self.target.horizon)
-            # One pixel further, since resampling there and back loses some at the edge of the data.
-            weights, total = np.outer(ramp, ramp) * grow(np.pad(~unseen, 1), 1), part.view(sums, held)
-            total[0] += weights
-            total[1:] += weights * self._run(frames)
+        weight = np.outer(ramp, ramp)
+        for batch in self._batches(parts):
+            for (part, frames), output in zip(batch.items(), self._run(list(batch.values())), strict=True):
+                unseen = unseen_pixels(frames.images[0].numpy(), self.target.horizon)
+                # One pixel further, since resampling there and back loses some at the edge of the data.
+                weights = weight * grow(np.pad(~unseen, 1), 1) if unseen.any() else weight
+                total = part.view(sums, held)
+                total[0] += weights
+                total[1:] += weights * output
         core = window.view(sums, held)
         return core[1:] / np.where(core[0] > 0, core[0], np.nan)
 
+    def _batches(self, windows: Sequence[Window]) -> Iterator[dict[Window, Frames]]:
+        """Small windows that follow one another go through the network together, if they have as many dates."""
+        seen = ((window, frames) for window in windows if (frames := self.frames(window)))
+        for count, alike in groupby(seen, lambda each: each[1].images.shape[1]):
+            while batch := dict(islice(alike, max(_BATCH_PIXELS // (count * self.size**2), 1))):
+                yield batch
+
     @torch.inference_mode()
-    def _run(self, frames: Frames) -> np.ndarray:
+    def _run(self, batch: Sequence[Frames]) -> np.ndarray:
+        dates = Dates(*map(torch.cat, zip(*(each.dates for each in batch), strict=True)))
         with autocast(self.device, self.precision):
-            output = self.network(frames.to(self.device))[0]
+            output = self.network(Frames(torch.cat([each.images for each in batch]), dates).to(self.device))
         if self.target.kind == "multilabel":
-            output = output.sigmoid()[:, None, None]
-        return (output.softmax(0) if self.target.kind in ("segmentation", "change") else output).cpu().numpy()
+            output = output.sigmoid()[..., None, None]
+        return (output.softmax(1) if self.target.kind in ("segmentation", "change") else output).cpu().numpy()
 
     def frames(self, window: Window) -> Frames | None:
         """The dates that the model takes for a window, chosen as evaluation chooses them."""

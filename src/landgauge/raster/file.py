@@ -28,9 +28,6 @@ _OPEN_FILES = 128  # below macOS's default limit of 256
 _LEAST_CACHE_BYTES = 16 << 20
 _MOST_CACHE_BYTES = 1 << 30
 
-# A missing CRS is reported as an error where it matters; this warning also leaks from rasterio's threads.
-warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
-
 
 @dataclass(frozen=True)
 class BandHeader:
@@ -219,6 +216,9 @@ def close_files() -> None:
 
 @lru_cache(maxsize=_OPEN_FILES)
 def _open(file: RasterFile, lane: int | None) -> tuple[rasterio.DatasetReader, threading.Lock]:
+    # A missing CRS is an error where it matters. `catch_warnings` is not safe in threads, and callers reset filters.
+    if not warnings.filters or warnings.filters[0][:3] != ("ignore", None, NotGeoreferencedWarning):
+        warnings.simplefilter("ignore", NotGeoreferencedWarning)
     unplaced = lane is not None and file.header.driver == "GTiff"  # looking up its CRS is most of opening a file
     options = {"driver": "GTiff", "GEOREF_SOURCES": "NONE"} if unplaced else {}
     return rasterio.open(file.uri, **options), threading.Lock()
