@@ -91,10 +91,12 @@ def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterato
         else:
             container.write_metadata(finished)
         container.write_index(finished, writer.index)
-    for suffix in (".aux.xml", ".ovr"):  # QGIS would lay the old map's statistics and overviews over this one
-        path.with_name(path.name + suffix).unlink(missing_ok=True)
+    # QGIS would lay the old map's statistics and overviews over this one.
+    path.with_name(f"{path.name}.ovr").unlink(missing_ok=True)
     if names := container.category_names():
-        write_whole(path.with_name(path.name + ".aux.xml"), names)
+        write_whole(path.with_name(f"{path.name}.aux.xml"), names)
+    else:
+        path.with_name(f"{path.name}.aux.xml").unlink(missing_ok=True)
 
 
 def _with_statistics(container: Container, statistics: Sequence[Statistics]) -> Container:
