@@ -17,14 +17,26 @@ SomeWords = str | Iterable[str]
 SomeNumbers = float | str | Iterable[float]
 SomeDate = str | dt.date
 Period = tuple[dt.date, dt.date]
+JOIN_FILES = "Join rasters with gdalbuildvrt, and vector files with ogrmerge."
 
 
 def path(value: SomePath) -> Path:
-    return Path(value).expanduser()
+    """Of one file or folder."""
+    named = _spelled(value)
+    if "*" in str(named) and not os.path.lexists(named):
+        raise LandgaugeError(f"{named} is a wildcard, where one file is taken. Name the file. {JOIN_FILES}")
+    return named
 
 
 def paths(value: SomePaths) -> list[Path]:
-    return [path(each) for each in ([value] if isinstance(value, str | os.PathLike) else value)]
+    is_several = isinstance(value, Iterable) and not isinstance(value, str)
+    return [_spelled(each) for each in (value if is_several else [value])]  # type: ignore[union-attr]
+
+
+def _spelled(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise LandgaugeError(f"A {type(value).__name__} was given in place of a path. Give one file or folder's name.")
+    return Path(value).expanduser()
 
 
 def expanded(value: SomePaths) -> list[Path]:

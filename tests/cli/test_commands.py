@@ -10,6 +10,7 @@ from rasterio.shutil import copy
 
 import landgauge
 from landgauge.cli import benchmarks, commands, downloads, exports  # noqa: F401  (registers its command)
+from landgauge.cli.app import app
 from tests.rasters import flat, placed, read, write, write_scene
 
 
@@ -25,7 +26,7 @@ def assert_one_message(result, *parts):
     assert all(part in result.stderr for part in parts), result.stderr
 
 
-@pytest.mark.parametrize("command", commands.app.registered_commands, ids=lambda command: command.callback.__name__)
+@pytest.mark.parametrize("command", app.registered_commands, ids=lambda command: command.callback.__name__)
 def test_each_command_is_a_function_with_the_same_options(command):
     function = getattr(landgauge, command.callback.__name__)
     assert set(inspect.signature(command.callback).parameters) - {"as_json"} == set(
@@ -71,8 +72,35 @@ def test_a_truncated_file(site, tmp_path, kept):
 )
 def test_an_option_takes_all_the_names_from_a_wildcard(line, expected):
     name, *words = line.split()
-    given = typer.main.get_command(commands.app).commands[name].make_context(name, words).params
+    given = typer.main.get_command(app).commands[name].make_context(name, words).params
     assert {key: "".join(map(str, np.atleast_1d(given[key]))) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "map s --height a --height b -o m",
+        "map s --height a b -o m",
+        "calibrate m --plots a --plots=b -o c",
+        "report m --zones a b -o r",
+    ],
+)
+def test_a_second_file_is_never_dropped(line):
+    name, *words = line.split()
+    with pytest.raises(landgauge.LandgaugeError, match=f"{words[1]} takes one value"):
+        typer.main.get_command(app).commands[name].make_context(name, words)
+
+
+def test_what_is_not_one_path_is_refused(tmp_path):
+    scene, heights = write_scene(tmp_path / "a.tif"), write(tmp_path / "h.tif", flat(20))
+    for given, options, message in [
+        (scene, {"height": tmp_path / "h*.tif"}, "is a wildcard, where one file"),
+        (scene, {"height": [heights, heights]}, "A list was given in place of a path"),
+        ([landgauge.open_scene(scene)] * 2, {}, "A Scene was given in place of a path"),
+        ([scene, heights], {"height": heights, "variables": "carbon", "scale": 1e-4}, "h.tif has no band known as red"),
+    ]:
+        with pytest.raises(landgauge.LandgaugeError, match=message):
+            landgauge.map(given, tmp_path / "map.tif", **options)
 
 
 def test_a_wildcard_that_the_shell_left_is_expanded(tmp_path):

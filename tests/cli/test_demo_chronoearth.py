@@ -5,7 +5,8 @@ from typer.testing import CliRunner
 
 import landgauge
 from landgauge.api import demo_chronoearth
-from landgauge.cli.benchmarks import app
+from landgauge.cli import benchmarks  # noqa: F401  (registers its commands)
+from landgauge.cli.app import app
 
 
 def test_the_demo_goes_from_products_to_a_table_and_a_map(tmp_path, monkeypatch):

@@ -91,6 +91,18 @@ def test_a_full_disk_gives_a_message_and_leaves_nothing(inputs, tmp_path, comman
     assert not list(tmp_path.iterdir())
 
 
+def test_a_class_map_is_not_taken_for_carbon(inputs, tmp_path):
+    landgauge.map(inputs / "scenes", tmp_path / "cover.tif", model=inputs / "cover.safetensors")
+    with pytest.raises(LandgaugeError, match="a task's map, with no carbon"):
+        landgauge.report(tmp_path / "cover.tif", zones=inputs / "parcels.gpkg", output=tmp_path / "a.html")
+
+
+def test_a_wildcard_of_labels_passes_over_their_sidecars(inputs, tmp_path):
+    shutil.copy(inputs / "cover_2004.tif", tmp_path)
+    (tmp_path / "cover_2004.tif.xml").write_text("<metadata/>")
+    assert landgauge.task(inputs / "archive", tmp_path / "cover*", tmp_path / "task", buffer=0)["splits"]["train"]
+
+
 def test_other_commands_spare_their_inputs_too(inputs):
     before, model, archive = contents(inputs), inputs / "height.safetensors", inputs / "archive"
     for attempt in (

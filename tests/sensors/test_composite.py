@@ -65,10 +65,10 @@ def test_each_scene_brings_its_own_mask_to_a_mosaic(tmp_path):
 def test_scenes_too_far_apart_for_one_map(scene):
     here, near, far = (
         landgauge.open_scene(scene(f"at{metres}", 4000, transform=placed(1, 500_000 + metres, 5_000_000 + metres)))
-        for metres in (0, 63_000, 63_300)
+        for metres in (0, 19_900, 20_000)
     )
-    assert combine([here, near]).grid.shape == (63_008, 63_008)
-    with pytest.raises(LandgaugeError, match=r"63,308 x 63,308 pixels would be over 99% empty"):
+    assert combine([here, near]).grid.shape == (19_908, 19_908)
+    with pytest.raises(LandgaugeError, match=r"20,008 x 20,008 pixels would be over 99% empty"):
         combine([here, far])
 
 

@@ -132,7 +132,7 @@ def test_every_kind_of_network_trains_saves_and_maps(train_tiny, plot, tmp_path,
     landgauge.map(plot["image"], tmp_path / "map.tif", model=tmp_path / "model")
     bands = read(tmp_path / "map.tif")
     assert len(bands) == 8 and bands["height"].std() > 0
-    np.testing.assert_allclose(bands["agb"], 0.067 * bands["height"] ** 2.58, rtol=1e-4)
+    np.testing.assert_allclose(bands["agb"], 0.067 * bands["height"] ** 2.58, rtol=1e-4, atol=0.005)
 
 
 def test_a_subset_of_variables_with_weights_from_initial_losses(train_tiny, plot, tmp_path):

@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.api import benchmark as api
-from landgauge.cli.benchmarks import app
+from landgauge.cli import benchmarks  # noqa: F401  (registers its commands)
+from landgauge.cli.app import app
 from landgauge.models.encoders.registry import encoder_names
 from landgauge.outputs import explained
 from landgauge.simulation.seasons import Land

@@ -34,7 +34,7 @@ def calibrate(
 ) -> dict[str, Any]:
     """Fit an allometry to measured biomass against a map's heights, for `map --allometry`."""
     target = parsing.path(output)
-    check_output(target, overwrite=overwrite, inputs=[parsing.path(map), split_layer(str(plots))[0]])
+    check_output(target, overwrite=overwrite, inputs=[parsing.path(map), split_layer(str(parsing.path(plots)))[0]])
     with reading(_CACHE_BYTES):
         source = MapFile(parsing.path(map))
         needed = ["height", *(variable.name for variable in UNCERTAINTY if source.uncertainty)]

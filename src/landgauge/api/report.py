@@ -45,7 +45,7 @@ def report(
     if stable and not since:
         raise LandgaugeError("--stable is the unchanged ground between two maps. Pass the earlier one as --since.")
     files = {"output": page, "csv": page.with_suffix(".csv"), "geopackage": page.with_suffix(".gpkg")}
-    inputs = [split_layer(str(path))[0] for path in (map, zones, mask, since, stable) if path]
+    inputs = [split_layer(str(parsing.path(path)))[0] for path in (map, zones, mask, since, stable) if path]
     for path in files.values():
         check_output(path, overwrite=True, inputs=inputs)
     _spare_other_files(files)

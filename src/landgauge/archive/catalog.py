@@ -74,7 +74,8 @@ def read_catalog(root: Path, journal: Sequence[Path] | None = None) -> pa.Table:
 def read_table(path: Path, remedy: str = "Restore it from a copy.") -> pa.Table:
     try:
         with path.open("rb") as file:
-            return pq.ParquetFile(file).read()
+            # Arrow's threads can outlive a Python file, and then abort the process as it ends.
+            return pq.ParquetFile(file, pre_buffer=False).read(use_threads=False)
     except (OSError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or not a Parquet table"
         raise LandgaugeError(f"Cannot read {path}: {cause}. {remedy}") from error

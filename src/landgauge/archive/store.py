@@ -149,6 +149,9 @@ class Store:
 class Day:
     """The ledger of one day and zone. It only grows, so a run parses each entry once, however many tiles there are."""
 
+    _opening: bytes
+    _bounds: np.ndarray
+
     def __init__(self, root: Path, date: dt.date, epsg: int) -> None:
         self.root, self.date, self.name = root, date, f"{date:%Y%j}_{epsg}"
         self._forget()
@@ -170,7 +173,7 @@ class Day:
         self._opening = text[:-1]
         self._entries += new
         self.identities.update(entry.identity for entry in new)
-        self._bounds = np.vstack([self._bounds, *(entry.bounds for entry in new)])
+        self._bounds = np.vstack([self._bounds, np.reshape([entry.bounds for entry in new], (-1, 4))])
 
     def overlapping(self, bounds: tuple[float, float, float, float]) -> list[Entry]:
         overlaps = ((self._bounds[:, :2] < bounds[2:]) & (self._bounds[:, 2:] > bounds[:2])).all(axis=1)

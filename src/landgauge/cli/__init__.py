@@ -27,7 +27,7 @@ def main() -> None:
         os.environ.setdefault(name, value)
     # Loading torch makes a million objects that live to the end. Searching them for garbage costs over a second.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
     try:
         app(prog_name="landgauge", windows_expand_args=False)  # it would take a[1].tif for a1.tif; see parsing
@@ -37,3 +37,8 @@ def main() -> None:
         sys.exit(f"Error: cannot use {error.filename or 'a file'}: {error.strerror or error}. Check the path.")
     except MemoryError:
         sys.exit("Error: out of memory. Close other programs, or work on a smaller area or fewer scenes at a time.")
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would report its frozen objects as leaks
+        gc.freeze()

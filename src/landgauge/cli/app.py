@@ -9,7 +9,10 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import landgauge
+from landgauge.errors import LandgaugeError
+from landgauge.parsing import JOIN_FILES
 
+_JOINABLE = ("RASTER", "VECTOR", "PATH", "AREA")
 _JOURNEYS = "demo info map train evaluate calibrate report download ingest task audit pretrain benchmark export pairs"
 
 
@@ -27,9 +30,10 @@ app = typer.Typer(
 )
 
 
-class ManyValues(TyperCommand):
-    """Lets an option that may be repeated take all the names that a shell's wildcard gives, as in `--image *.tif`.
+class _Command(TyperCommand):
+    """Sees that no name from a shell's wildcard is dropped, or taken for something else.
 
+    An option that may be repeated takes them all, as in `--image *.tif`, and any other refuses a second value.
     A bare word is the command's argument first, if that is still missing.
     """
 
@@ -42,10 +46,18 @@ class ManyValues(TyperCommand):
             if not word.startswith("-") and (last is None or last.is_flag):
                 if missing:
                     missing -= 1
-                elif last is None and earlier and earlier.multiple:
+                elif last is None and earlier and (earlier.multiple or earlier.metavar in _JOINABLE):
                     spelled.append(spelled[-2])
             spelled.append(word)
+        _, _, used = self.make_parser(ctx).parse_args(list(spelled))
+        for option in options.values():
+            if used.count(option) > 1 and not (option.multiple or option.is_flag):
+                remedy = JOIN_FILES if option.metavar in _JOINABLE else "Give it once."
+                raise LandgaugeError(f"{option.opts[0]} takes one value, and was given several. {remedy}")
         return super().parse_args(ctx, spelled)
+
+
+command = app.command(cls=_Command)
 
 
 def run(name: str, show: Callable[[dict[str, Any]], str], given: dict[str, Any]) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from landgauge.cli import options as shared
-from landgauge.cli.app import app, run
+from landgauge.cli.app import command, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result, table
 
 
-@app.command()
+@command
 def ingest(
     scenes: Annotated[list[Path], typer.Argument(metavar="SCENE...")],
     output: Annotated[Path, option("The archive to make, or to add to.", "ARCHIVE", "--output", "-o")],

@@ -8,12 +8,12 @@ import typer
 
 from landgauge.cli import options as shared
 from landgauge.cli import printing
-from landgauge.cli.app import app, run
+from landgauge.cli.app import command, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result
 
 
-@app.command()
+@command
 def demo(
     name: Annotated[str | None, typer.Argument(metavar="chronoearth")] = None,
     output: Annotated[
@@ -27,7 +27,7 @@ def demo(
     run("demo", _show_chronoearth if name else printing.demo, locals())
 
 
-@app.command()
+@command
 def benchmark(
     plan: Annotated[Path, typer.Argument(metavar="PLAN.toml")],
     output: Annotated[

@@ -7,11 +7,11 @@ import typer
 
 from landgauge.cli import archives, encoders, printing, tasks
 from landgauge.cli import options as shared
-from landgauge.cli.app import ManyValues, app, run
+from landgauge.cli.app import command, run
 from landgauge.cli.options import option
 
 
-@app.command()
+@command
 def info(
     path: Annotated[Path, typer.Argument(metavar="PATH")],
     picture: Annotated[
@@ -36,7 +36,7 @@ def _show_info(result: printing.Result) -> str:
     return {"archive": archives.show_info, "task": tasks.show_info}.get(result["kind"], printing.info)(result)
 
 
-@app.command()
+@command
 def map(
     scenes: Annotated[list[Path], typer.Argument(metavar="SCENE...")],
     output: shared.Output,
@@ -77,7 +77,7 @@ def map(
     run("map", printing.map, locals())
 
 
-@app.command(cls=ManyValues)
+@command
 def train(
     output: shared.Output,
     image: shared.Images = None,
@@ -143,7 +143,7 @@ def train(
     run("train", encoders.show_training if task else printing.train, locals())
 
 
-@app.command(cls=ManyValues)
+@command
 def evaluate(
     model: Annotated[Path, typer.Argument(metavar="MODEL")],
     image: shared.Images = None,
@@ -184,7 +184,7 @@ def evaluate(
     run("evaluate", encoders.show_scores if task else printing.evaluate, locals())
 
 
-@app.command()
+@command
 def calibrate(
     map: Annotated[Path, typer.Argument(metavar="MAP")],
     plots: Annotated[str, option("Measured biomass: a CSV, Excel or vector file, or GEDI L4A.", "FILE")],
@@ -199,7 +199,7 @@ def calibrate(
     run("calibrate", printing.calibrate, locals())
 
 
-@app.command()
+@command
 def report(
     map: Annotated[Path, typer.Argument(metavar="MAP")],
     zones: Annotated[str, option("Parcels as GeoPackage, Shapefile, GeoJSON or KML, in any CRS.", "VECTOR")],

@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from landgauge.cli import options as shared
-from landgauge.cli.app import app, run
+from landgauge.cli.app import command, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result
 
 _MOST_FAILURES_LISTED = 20
 
 
-@app.command()
+@command
 def download(
     service: Annotated[str, typer.Argument(metavar="hyperion|stac")],
     output: Annotated[Path, option("The folder to fill. A second run resumes.", "DIR", "--output", "-o")],

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from landgauge.cli import options as shared
-from landgauge.cli.app import ManyValues, app, run
+from landgauge.cli.app import command, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result, table
 
 
-@app.command(cls=ManyValues)
+@command
 def pretrain(
     archive: Annotated[Path, typer.Argument(metavar="ARCHIVE")],
     output: shared.Output,

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from landgauge.cli import options as shared
-from landgauge.cli.app import ManyValues, app, run
+from landgauge.cli.app import command, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result
 
 
-@app.command()
+@command
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL")],
     output: shared.Output,
@@ -22,7 +22,7 @@ def export(
     run("export", _show_export, locals())
 
 
-@app.command(cls=ManyValues)
+@command
 def pairs(
     output: Annotated[Path, option("The folder to write.", "DIR", "--output", "-o")],
     image: shared.Images = None,

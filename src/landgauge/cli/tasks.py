@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from landgauge.cli import options as shared
-from landgauge.cli.app import ManyValues, app, run
+from landgauge.cli.app import command, run
 from landgauge.cli.options import option
 from landgauge.cli.printing import Result, table
 
 
-@app.command(cls=ManyValues)
+@command
 def task(
     archive: Annotated[Path, typer.Argument(metavar="ARCHIVE")],
     labels: Annotated[list[Path], option("Label rasters or polygons, or folders of them.", "PATH...", "--labels")],
@@ -44,7 +44,7 @@ def task(
     run("task", lambda result: f"Wrote {result['output']}.\n{show_info(result)}", locals())
 
 
-@app.command()
+@command
 def audit(task: Annotated[Path, typer.Argument(metavar="TASK")], as_json: shared.Json = False) -> None:
     """Check a task's splits for leaks. Exits with status 1 if it finds one."""
     if not run("audit", _show_audit, locals())["passed"]:

@@ -108,6 +108,7 @@ class Mapper:
         return layers if inside is None else {name: np.where(inside, layer, np.nan) for name, layer in layers.items()}
 
     def write(self, path: Path, *, cog: bool = False, scheduler: str | None = None) -> dict[str, Statistics]:
+        self.imagery.require(self._read_bands, "the map")
         whole = self.window
         bands = [MapBand(variable.name, variable.unit, {"long_name": variable.title}) for variable in self.outputs]
         container = Container(self.imagery.grid[whole], bands, self._tags())

@@ -43,7 +43,7 @@ def draw_map(source: Path, target: Path, title: str) -> None:
         variable = known.get(band.description) or Variable(band.description, band.description)
         draw_layer(figure.add_subplot(rows, cols, position), layer, variable, grid, grid.window)
     with atomic(target) as scratch:
-        figure.savefig(scratch, format="png", dpi=100)
+        figure.savefig(scratch, format="png", dpi=100, bbox_inches="tight")
 
 
 def _draw_classes(axes: Axes, layer: np.ndarray, file: RasterFile) -> None:

@@ -1,11 +1,12 @@
 """One raster file: its header, and stored numbers read safely from any thread."""
 
+import atexit
 import math
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -24,6 +25,7 @@ UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
 """What rasters of measurements use for no data without saying so."""
 _HUGE = 1e30
 _SHARED_LANE = 0
+_OPENING = threading.Lock()
 _OPEN_FILES = 128  # below macOS's default limit of 256
 _LEAST_CACHE_BYTES = 16 << 20
 _MOST_CACHE_BYTES = 1 << 30
@@ -167,7 +169,8 @@ class RasterFile:
         and only reads of whole blocks get a lane of their own and decode in parallel.
         """
         try:
-            source, lock = _open(self, lane if lane != _SHARED_LANE or self.header.driver == "GTiff" else None)
+            with _OPENING if lane == _SHARED_LANE else nullcontext():  # or each thread would open its own
+                source, lock = _open(self, lane if lane != _SHARED_LANE or self.header.driver == "GTiff" else None)
             with lock:
                 yield source
         except (RasterioError, CPLE_BaseError, UnicodeDecodeError) as error:
@@ -236,5 +239,7 @@ def _is_small_whole(code: float) -> bool:
     return float(code).is_integer() and abs(code) < 2**32
 
 
+atexit.register(close_files)  # closing needs modules that are gone when the cache itself is
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_OPENING.acquire, after_in_parent=_OPENING.release, after_in_child=_OPENING.release)
     os.register_at_fork(after_in_child=close_files)  # a forked handle shares its file position with the parent

@@ -28,6 +28,8 @@ class MapFile:
         self.grid = header.grid
         self.bands = {band.description.lower(): band for band in header.bands if band.description}
         self.tags = {key: decoded_tag(value) for key, value in header.tags.items()}
+        if "task" in self.tags:
+            raise LandgaugeError(f"{path} is a task's map, with no carbon. Give a map made from heights.")
         if not (self.bands.keys() & VARIABLES.keys() or "landgauge_version" in self.tags):
             raise LandgaugeError(f"{path} has no band named carbon, height or ndvi. Give a map from `landgauge map`.")
         try:

@@ -64,7 +64,7 @@ class Masking:
         return Path(self.source).name + (f", classes {codes}" if codes else "")
 
     def on(self, grid: Grid, map_name: object) -> Mask:
-        if self.source.lower().endswith(RASTER_SUFFIXES):
+        if self.source.lower().endswith(RASTER_SUFFIXES) or (self.classes and Path(self.source).is_dir()):
             return RasterMask(self.source, self.classes, grid, map_name)
         if self.classes:
             raise LandgaugeError(f"--classes selects from a raster, and {self.source} is not one. Leave --classes out.")

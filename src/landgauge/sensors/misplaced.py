@@ -33,6 +33,8 @@ def explain(file: File) -> LandgaugeError | None:
 def _kind(file: File) -> tuple[str, str] | None:
     if file.suffix in _TABLES:  # GDAL would open evenly spaced points as a raster
         return "a table", _USES_OF_TABLES
+    if file.suffix == ".onnx":
+        return "an exported model", "landgauge reads the safetensors file that it came from"
     if file.suffix in _VECTORS:
         return "a vector file", USES_OF_VECTORS
     if file.suffix not in _MAY_BE_RASTERS:

@@ -13,6 +13,7 @@ from landgauge.tasks.sources import named
 from landgauge.vector.features import split_layer
 
 _VECTOR_SUFFIXES = (".gpkg", ".shp", ".geojson", ".json", ".kml", ".kmz", ".fgb", ".gml", ".zip", ".gdb")
+_SIDECARS = (".xml", ".ovr", ".msk", ".prj", ".tfw", ".dbf", ".shx", ".cpg", ".md", ".txt", ".pdf", ".qml", ".clr")
 
 
 def is_vector(path: Path) -> bool:
@@ -26,6 +27,7 @@ def find_labels(labels: parsing.SomePaths, product: Product | None) -> list[Path
         for path in [given] if split_layer(str(given))[1] else parsing.expanded(given):
             for file in _inside(path) if path.is_dir() and not is_vector(path) else [path]:
                 files += _zipped_rasters(file) or [file]
+    files = [path for path in files if not path.name.lower().endswith(_SIDECARS)] or files  # as `folder/*` names
     if not files:
         raise LandgaugeError("--labels names no file. Give label rasters or polygons.")
     if product and product.other_layers:

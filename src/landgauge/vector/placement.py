@@ -141,7 +141,7 @@ def _stated_crs(text: str | None) -> CRS | None:
         return None
     try:
         with rasterio.Env():
-            crs = CRS.from_user_input(int(text) if text.isdigit() else text)
+            crs = CRS.from_user_input(int(text) if str(text).isdigit() else text)
         if crs.is_geographic or crs.is_projected:
             return crs
     except ValueError:
