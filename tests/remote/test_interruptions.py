@@ -12,7 +12,7 @@ import landgauge
 from tests.remote.servers import Reply
 
 resource = pytest.importorskip("resource")
-CONTENT = bytes(range(250)) * 400
+CONTENT = bytes(range(250)) * 2400  # half of it is more than a file's buffer holds
 NOBODY = 65534
 PATIENCE_S = 20  # less than a download waits on a silent host
 
@@ -76,7 +76,7 @@ def visible():
 def test_a_run_stopped_in_the_middle_of_a_file(offer, host, number, length, raised):
     download, served, saved = offer
     over = threading.Event()
-    reply = Reply(CONTENT, headers={"Content-Length": length}, cut=50_000, stall=lambda: over.wait(2 * PATIENCE_S))
+    reply = Reply(CONTENT, headers={"Content-Length": length}, cut=300_000, stall=lambda: over.wait(2 * PATIENCE_S))
     host.faults[served].append(reply)
     process, finish = start(download)
     while process.is_alive() and not any(part.stat().st_size for part in Path().rglob(f".{saved.name}.part")):

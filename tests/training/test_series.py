@@ -170,7 +170,7 @@ def test_other_kinds_train_score_and_map(series, tmp_path, kind):
     )
     labels = write(tmp_path / "2004-08-08.tif", values, transform=GRID)
     landgauge.task(series / "archive", labels=labels, output=tmp_path / "t", kind=kind)
-    landgauge.train(task=tmp_path / "t", output=tmp_path / "model", steps=80)
+    landgauge.train(task=tmp_path / "t", output=tmp_path / "model", steps=130)
     scores = landgauge.evaluate(tmp_path / "model", task=tmp_path / "t")["metrics"]["t"]
     assert scores["r2"] > 0.9 if kind == "regression" else scores["map"] > 0.75
     landgauge.map(scene, tmp_path / "map.tif", model=tmp_path / "model")

@@ -73,7 +73,7 @@ def days_of(stamps: np.ndarray) -> np.ndarray:
     """The dates of YYYYDDD numbers. Any other number is a ValueError."""
     years, days = np.divmod(np.where((stamps > 1_970_000) & (stamps < 2_100_000), stamps, 0).astype(np.int64), 1000)
     starts = (years - 1970).astype("datetime64[Y]")
-    dates = starts.astype("datetime64[D]") + (days - 1)
+    dates = starts.astype("datetime64[D]") + (days - 1).astype("timedelta64[D]")
     if (wrong := dates.astype("datetime64[Y]") != starts).any():
         raise ValueError(f"the timestamp {stamps[wrong][0]} is not YYYYDDD")
     return dates

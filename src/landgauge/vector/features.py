@@ -8,9 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 import numpy as np
-import pyogrio
 import shapely
-from pyogrio.errors import DataLayerError, DataSourceError
 from pyproj import Transformer
 from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
@@ -41,6 +39,9 @@ def read_features(
     source: str, *, with_fields: bool = True, areas_only: bool = False, most: int | None = None
 ) -> Features:
     """Flat shapes of any type, None where a feature has none. Reading stops after `most` of a layer."""
+    from pyogrio import raw  # it loads a second GDAL, and pandas if there is one
+    from pyogrio.errors import DataLayerError, DataSourceError
+
     path, layer = split_layer(source)
     if not path.exists():
         raise LandgaugeError(f"{path} does not exist. Check the path.")
@@ -48,9 +49,7 @@ def read_features(
         with warnings.catch_warnings(action="ignore"):
             name = _gdal_name(path)
             parts = [
-                pyogrio.raw.read(
-                    name, layer=each, columns=None if with_fields else [], force_2d=True, max_features=most
-                )
+                raw.read(name, layer=each, columns=None if with_fields else [], force_2d=True, max_features=most)
                 for each in ([layer] if layer else _layers(name, path, areas_only))
             ]
     except (DataSourceError, DataLayerError, ValueError, zipfile.BadZipFile) as error:
@@ -151,7 +150,9 @@ def _inside_zip(path: Path) -> str:
 
 def _layers(name: str, path: Path, areas_only: bool) -> list[str]:
     """The one layer to read, or all of a KML file's, which are only its folders."""
-    kinds = {layer: kind for layer, kind in pyogrio.list_layers(name) if kind}
+    from pyogrio import list_layers
+
+    kinds = {layer: kind for layer, kind in list_layers(name) if kind}
     areas = [layer for layer, kind in kinds.items() if "Point" not in kind and "Line" not in kind]
     layers = areas if areas and areas_only else list(kinds)
     if len(layers) > 1 and path.suffix.lower() not in (".kml", ".kmz"):

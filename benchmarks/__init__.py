@@ -1,0 +1,1 @@
+"""Measurements of speed and accuracy. docs/results.md says what each gives."""
