@@ -62,14 +62,15 @@ def test_each_scene_brings_its_own_mask_to_a_mosaic(tmp_path):
     np.testing.assert_allclose([red, count], [[0.35, 0.2125, np.nan], [1, 1, 0]], rtol=1e-6)
 
 
-def test_scenes_too_far_apart_for_one_map(scene):
+def test_scenes_too_far_apart_for_one_map_still_combine(scene, tmp_path):
     here, near, far = (
         landgauge.open_scene(scene(f"at{metres}", 4000, transform=placed(1, 500_000 + metres, 5_000_000 + metres)))
         for metres in (0, 19_900, 20_000)
     )
-    assert combine([here, near]).grid.shape == (19_908, 19_908)
+    combine([here, near]).require_compact()
+    assert combine([here, far]).grid.shape == (20_008, 20_008)
     with pytest.raises(LandgaugeError, match=r"20,008 x 20,008 pixels would be over 99% empty"):
-        combine([here, far])
+        landgauge.map([here.path, far.path], tmp_path / "map.tif")
 
 
 def test_scenes_in_two_utm_zones_share_a_map(scene, tmp_path):

@@ -16,7 +16,7 @@ from landgauge.outputs import check_output
 from landgauge.physics.formula import parse_index
 from landgauge.raster.file import reading
 from landgauge.raster.grid import crs_name
-from landgauge.sensors.composite import CLOUD_BUFFER_M, Imagery, combine, scenes_of, select
+from landgauge.sensors.composite import CLOUD_BUFFER_M, Composite, Imagery, combine, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
@@ -91,6 +91,8 @@ def map(
             select(opened, period), aoi, period if horizon in (None, "static") else _ANY_DATES, cloud_buffer
         )
         whole = outline.window if outline else imagery.grid.window
+        if isinstance(imagery, Composite) and not outline:
+            imagery.require_compact()
         if whole.area > MOST_PIXELS:
             raise LandgaugeError(
                 f"A map of {imagery} would be {whole.width} x {whole.height} pixels; the limit is "

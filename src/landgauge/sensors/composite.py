@@ -48,6 +48,16 @@ class Composite:
         for scene in self.scenes:
             scene.require(names, purpose)
 
+    def require_compact(self) -> None:
+        """For a map, which has to write the ground between the scenes too."""
+        grid = self.grid
+        if grid.window.area > max(_MOST_PIXELS_IF_SPARSE, self._reaches[:, 2:].prod(axis=1).sum() / _LEAST_COVER):
+            raise LandgaugeError(
+                f"{self.scenes[0]} and the other scenes lie so far apart that their map of {grid.width:,} x "
+                f"{grid.height:,} pixels would be over {1 - _LEAST_COVER:.0%} empty. Map each place on its own, or "
+                "choose one with --aoi."
+            )
+
     def files_for(self, names: Sequence[str]) -> list[RasterFile]:
         return [file for scene in self.scenes for file in scene.files_for(names)]
 
@@ -189,10 +199,4 @@ def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_
         if (window := finest.window_of(scene.grid)) is None:
             raise LandgaugeError(f"{scene} is too far from the other scenes to share a map. Map it on its own.")
         windows.append(window)
-    whole = reduce(Window.union, windows)
-    if whole.area > max(_MOST_PIXELS_IF_SPARSE, sum(window.area for window in windows) / _LEAST_COVER):
-        raise LandgaugeError(
-            f"{scenes[0]} and the other scenes lie so far apart that their map of {whole.width:,} x {whole.height:,} "
-            f"pixels would be over {1 - _LEAST_COVER:.0%} empty. Map each place on its own, or choose one with --aoi."
-        )
-    return Composite(tuple(scenes), finest[whole], cloud_buffer_m)
+    return Composite(tuple(scenes), finest[reduce(Window.union, windows)], cloud_buffer_m)
