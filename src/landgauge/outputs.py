@@ -13,6 +13,7 @@ from pathlib import Path
 
 from landgauge.errors import LandgaugeError
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
 
 
@@ -134,7 +135,7 @@ def explained(path: Path) -> Iterator[None]:
     except OSError as error:
         in_the_way = isinstance(error, FileExistsError | NotADirectoryError)
         cause = "a file stands where its folder should be" if in_the_way else error.strerror or error
-        lacks_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)
+        lacks_room = error.errno in (*NO_ROOM, None)
         is_held = isinstance(error, PermissionError) and error.filename2 is not None  # a refused rename
         remedy = "Close it in other programs, or write" if is_held else "Write"
         remedy = "Free some disk space, or write" if lacks_room else remedy

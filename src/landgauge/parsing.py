@@ -22,7 +22,7 @@ JOIN_FILES = "Join rasters with gdalbuildvrt, and vector files with ogrmerge."
 
 def path(value: SomePath) -> Path:
     """Of one file or folder."""
-    named = _spelled(value)
+    named = pattern(value)
     if "*" in str(named) and not os.path.lexists(named):
         raise LandgaugeError(f"{named} is a wildcard, where one file is taken. Name the file. {JOIN_FILES}")
     return named
@@ -30,10 +30,11 @@ def path(value: SomePath) -> Path:
 
 def paths(value: SomePaths) -> list[Path]:
     is_several = isinstance(value, Iterable) and not isinstance(value, str)
-    return [_spelled(each) for each in (value if is_several else [value])]  # type: ignore[union-attr]
+    return [pattern(each) for each in (value if is_several else [value])]  # type: ignore[union-attr]
 
 
-def _spelled(value: object) -> Path:
+def pattern(value: object) -> Path:
+    """A path that may hold a wildcard, for `expanded` to match later."""
     if not isinstance(value, str | os.PathLike):
         raise LandgaugeError(f"A {type(value).__name__} was given in place of a path. Give one file or folder's name.")
     return Path(value).expanduser()
@@ -50,8 +51,8 @@ def _matches(named: Path) -> list[Path]:
     if re.match(r"[a-z][a-z0-9]+:[/\\]|[/\\]vsi", str(named)):
         raise LandgaugeError(f"{named} is not a local path. Download it, and name the file or folder.")
     # Brackets are more often part of a name than a wildcard, so they are tried as written first.
-    for pattern in (str(named).replace("[", "[[]"), str(named)):
-        if matches := sorted(glob.glob(pattern, recursive=True)):  # noqa: PTH207
+    for spelling in (str(named).replace("[", "[[]"), str(named)):
+        if matches := sorted(glob.glob(spelling, recursive=True)):  # noqa: PTH207
             return [Path(match) for match in matches]
     raise LandgaugeError(f"{named} does not exist. Check the path.")
 

@@ -40,7 +40,7 @@ def info(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """What landgauge understands of a scene, a folder of scenes, a map, a model, an archive or a task."""
-    source = parsing.paths(path)[0] if isinstance(path, str | Path) else parsing.path(path)  # scenes may be a wildcard
+    source = parsing.pattern(path)
     if _is_safetensors(source):
         return _model(source)
     if source.suffix == ".parquet" or _is_task(source) or any(any(source.glob(name)) for name in _ARCHIVE_FILES):

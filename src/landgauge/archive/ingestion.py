@@ -15,6 +15,7 @@ from landgauge.archive.identity import digest, file_version, origin, scene_name
 from landgauge.archive.staging import Contributor, Staging
 from landgauge.archive.store import Entry, Store
 from landgauge.errors import LandgaugeError
+from landgauge.outputs import NO_ROOM
 from landgauge.parsing import Period
 from landgauge.raster.file import reading, require_georeferencing
 from landgauge.raster.grid import Grid
@@ -26,7 +27,6 @@ from landgauge.sensors.scene import Scene
 
 _MOST_CELLS = 1_000_000
 _MOST_ENLARGED = 20  # times along a pixel's side
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Ingestion:
         except LandgaugeError as error:
             cause = error.__cause__
             refused = isinstance(cause, PermissionError) and Path(cause.filename or "").is_relative_to(self.store.root)
-            if refused or getattr(cause, "errno", None) in _NO_ROOM:
+            if refused or getattr(cause, "errno", None) in (*NO_ROOM, errno.EROFS):
                 raise
             return Outcome(failures=[str(error)])
 

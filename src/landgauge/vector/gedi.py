@@ -1,6 +1,5 @@
 """Footprints from GEDI granules: heights from L2A, and biomass from L4A."""
 
-import errno
 import re
 import shutil
 import tempfile
@@ -14,6 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from landgauge.errors import LandgaugeError
+from landgauge.outputs import NO_ROOM
 from landgauge.raster.grid import LONLAT
 from landgauge.vector.placement import Extent
 
@@ -163,7 +163,7 @@ def _reading(source: object) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, LookupError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if getattr(error, "errno", None) in NO_ROOM:
             raise LandgaugeError(
                 f"{tempfile.gettempdir()} has no room to unpack {source}. Unpack it elsewhere, and name the file."
             ) from error

@@ -94,7 +94,7 @@ def require_known(name: str, known: Iterable[str], noun: str) -> None:
 
 def located(value: str, folder: Path) -> list[Path]:
     """The files that a name or a wildcard in a plan stands for."""
-    path = folder / parsing.paths(value)[0]
+    path = folder / parsing.pattern(value)
     try:
         return parsing.expanded(path)
     except LandgaugeError:
