@@ -64,7 +64,7 @@ def predicted_map(folder):
 
 @case
 def calibrated_map(folder):
-    model, allometry = folder / "height.safetensors", folder / "allometry.json"
+    model, allometry = folder / "height.safetensors", folder / "carbon/allometry.json"
     landgauge.map(folder / "scene.tif", folder / "new.tif", model=model, allometry=allometry, **FLOAT32)
     return {name: band for name, band in bands_of(folder / "new.tif").items() if name.startswith(("agb", "carbon"))}
 
@@ -96,23 +96,25 @@ def encoder_scores(folder):
 
 @case
 def calibration(folder):
-    result = landgauge.calibrate(folder / "map.tif", plots=folder / "plots.csv", output=folder / "new.json")
+    result = landgauge.calibrate(
+        folder / "carbon/map.tif", plots=folder / "carbon/plots.csv", output=folder / "new.json"
+    )
     return {key: result[key] for key in ("a", "b", "covariance", "scatter_t", "cross_validation")}
 
 
 @case
 def report(folder):
-    return report_on(folder, "map.tif", roots=0.25)
+    return report_on(folder, "carbon/map.tif", roots=0.25)
 
 
 @case
 def calibrated_report(folder):
-    return report_on(folder, "calibrated.tif")
+    return report_on(folder, "carbon/calibrated.tif")
 
 
 @case
 def change_report(folder):
-    return report_on(folder, "map.tif", since=folder / "earlier.tif")
+    return report_on(folder, "carbon/map.tif", since=folder / "carbon/earlier.tif")
 
 
 def flatten(value, path=""):

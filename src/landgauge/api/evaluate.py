@@ -10,7 +10,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.mapping.classes import parse_classes
 from landgauge.models.description import read_description
 from landgauge.models.series_description import read_ground
-from landgauge.raster.file import RasterFile, reading, require_georeferencing
+from landgauge.raster.file import RasterFile, reading
+from landgauge.raster.header import require_georeferencing
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.training.label_files import raster_paths
 from landgauge.training.metrics import HEIGHT_CLASSES_M

@@ -11,8 +11,9 @@ from landgauge.errors import LandgaugeError
 from landgauge.outputs import check_output
 from landgauge.physics.variables import INDICES
 from landgauge.raster.container import decoded_tag
-from landgauge.raster.file import RasterFile, reading, require_georeferencing
+from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.grid import Grid, crs_name
+from landgauge.raster.header import require_georeferencing
 from landgauge.sensors.bands import BROAD_BANDS_NM, bands_for
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides

@@ -66,14 +66,14 @@ def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Over
         require_stated_scaling(scene, bands, overrides)
 
 
-def require_pairs_fit(pairs: Sequence["Pair"], description: "Description", model: object) -> None:
+def require_pairs_fit(pairs: Sequence[Pair], description: Description, model: object) -> None:
     from landgauge.mapping.fit import require_fit
 
     for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
         require_fit(imagery, description, model)
 
 
-def files_of(pairs: Sequence["Pair"]) -> Iterator[Path]:
+def files_of(pairs: Sequence[Pair]) -> Iterator[Path]:
     """Listed only on demand, since a mosaic has thousands."""
     for source in {id(source): source for pair in pairs for source in (pair.imagery, pair.heights)}.values():
         yield from source.paths
@@ -89,7 +89,7 @@ def scene_notes(imagery: Imagery) -> list[str]:
     return notes
 
 
-def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list["Pair"], list[str]]:
+def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list[Pair], list[str]]:
     """From a command's arguments, the pairs and notes on what was left unpaired. `splits` are Open-Canopy's."""
     overrides = Overrides.parse(*(given[name] for name in ("bands", "wavelengths", "scale", "offset", "date")))
     if given["open_canopy"]:

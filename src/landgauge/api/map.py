@@ -176,7 +176,7 @@ def _horizon_of(model: parsing.SomePath | None) -> str | None:
 
 def _cut(
     scenes: list[Scene], aoi: parsing.SomePath | Sequence[float] | None, period: parsing.Period | None, buffer_m: float
-) -> tuple[Imagery, "Outline | None"]:
+) -> tuple[Imagery, Outline | None]:
     if aoi is None:
         return combine(scenes, period, buffer_m), None
     from landgauge.vector.aoi import Area

@@ -80,7 +80,7 @@ class Archive:
         dates: str | tuple[parsing.SomeDate, parsing.SomeDate] | None = None,
         uids: Iterable[str] | None = None,
         min_observations: int = 1,
-    ) -> "Archive":
+    ) -> Archive:
         """The patches that meet every condition. Observations are counted after the other conditions."""
         table = self.catalog
         if region is not None:
@@ -98,7 +98,7 @@ class Archive:
             table = table.filter(np.repeat(kept, np.diff(starts)))
         return self.with_catalog(table)
 
-    def with_catalog(self, table: pa.Table) -> "Archive":
+    def with_catalog(self, table: pa.Table) -> Archive:
         """The same archive with only these rows of its catalog."""
         selected = copy.copy(self)
         vars(selected).pop("sequences", None)

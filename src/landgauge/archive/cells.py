@@ -36,7 +36,7 @@ class Cell(NamedTuple):
         return self.uid.replace(":", "_")
 
     @classmethod
-    def parse(cls, uid: str) -> "Cell":
+    def parse(cls, uid: str) -> Cell:
         if not (found := _UID.fullmatch(uid)):
             raise LandgaugeError(f"{uid!r} is not a cell's UID. Write it as EPSG:column:row, as in 32658:134:1931.")
         return cls(*map(int, found.groups()))

@@ -21,7 +21,7 @@ class ArchiveBand(BaseModel):
     wavelength_nm: float | None = None
     width_nm: float | None = None
 
-    def matches(self, other: "ArchiveBand") -> bool:
+    def matches(self, other: ArchiveBand) -> bool:
         if not (self.wavelength_nm and other.wavelength_nm):
             return self.name == other.name
         allowed = min(_SAME_BAND * self.wavelength_nm, self.width_nm or self.wavelength_nm)

@@ -17,8 +17,9 @@ from landgauge.archive.store import Entry, Store
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import NO_ROOM
 from landgauge.parsing import Period
-from landgauge.raster.file import reading, require_georeferencing
+from landgauge.raster.file import reading
 from landgauge.raster.grid import Grid
+from landgauge.raster.header import require_georeferencing
 from landgauge.sensors.composite import solar_day
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
@@ -40,7 +41,7 @@ class Outcome:
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, other: "Outcome") -> None:
+    def add(self, other: Outcome) -> None:
         for name, value in vars(other).items():
             vars(self)[name] += value
 

@@ -39,7 +39,7 @@ class Patch:
     """The name and the identity of each scene in it."""
 
     @classmethod
-    def rounded(cls, values: np.ndarray, dtype: str, calibration: Calibration) -> "Patch":
+    def rounded(cls, values: np.ndarray, dtype: str, calibration: Calibration) -> Patch:
         """From floats with NaN, which are used up."""
         if dtype != "float32":
             limits = np.iinfo(dtype)
@@ -67,7 +67,7 @@ class Patch:
             np.copyto(values, np.nan, where=self.missing)
         return values
 
-    def filled_from(self, other: "Patch") -> "Patch":
+    def filled_from(self, other: Patch) -> Patch:
         """This patch with its gaps taken, all bands together, from the other."""
         numbers, own = other.numbers, self.calibration
         if (other.calibration, numbers.dtype) != (own, self.numbers.dtype):

@@ -39,7 +39,7 @@ _POLL_SECONDS = 0.05
 @dataclass(frozen=True)
 class Store:
     root: Path
-    _days: dict[str, "Day"] = field(default_factory=dict, compare=False, repr=False)
+    _days: dict[str, Day] = field(default_factory=dict, compare=False, repr=False)
 
     def require_usable(self) -> None:
         with explained(self.root):
@@ -78,7 +78,7 @@ class Store:
             return description
 
     @contextmanager
-    def day(self, day: dt.date, epsg: int) -> Iterator["Day"]:
+    def day(self, day: dt.date, epsg: int) -> Iterator[Day]:
         """Only scenes of one day and zone can share a patch, so others need not wait."""
         new = Day(self.root, day, epsg)
         opened = self._days.setdefault(new.name, new)

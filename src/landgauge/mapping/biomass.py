@@ -11,8 +11,9 @@ import numpy as np
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.physics.allometry import CARBON_FRACTION, FOREST_TYPES, Allometry
-from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid
+from landgauge.raster.header import require_georeferencing
 from landgauge.raster.resample import resample
 
 if TYPE_CHECKING:
@@ -28,10 +29,10 @@ class Biomass:
     carbon_fraction: float = CARBON_FRACTION
     types: RasterFile | None = None
     codes: Mapping[int, str] = field(default_factory=lambda: _STANDARD_CODES)
-    fitted: "FittedAllometry | None" = None
+    fitted: FittedAllometry | None = None
 
     @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> "Biomass":
+    def from_record(cls, record: Mapping[str, Any]) -> Biomass:
         """The scene-wide coefficients that a model was trained with."""
         return cls({name: Allometry(**pair) for name, pair in record["allometries"].items()}, record["carbon_fraction"])
 

@@ -9,8 +9,9 @@ import numpy as np
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import Biomass
 from landgauge.physics.heights import metres_in, require_canopy, require_length, screened
-from landgauge.raster.file import UNDECLARED_FILL, RasterFile, require_georeferencing
+from landgauge.raster.file import UNDECLARED_FILL, RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import require_georeferencing
 from landgauge.raster.resample import resample
 from landgauge.sensors.dates import find_date
 

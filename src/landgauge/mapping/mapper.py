@@ -60,7 +60,7 @@ class Mapper:
     imagery: Imagery
     variables: Sequence[Variable]
     source: Source | None = None
-    outline: "Outline | None" = None
+    outline: Outline | None = None
 
     @property
     def window(self) -> Window:

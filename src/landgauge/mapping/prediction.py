@@ -46,7 +46,7 @@ class Predictor:
     @classmethod
     def load(
         cls, path: Path, biomass: Biomass | None = None, device: str | None = None, precision: str | None = None
-    ) -> "Predictor":
+    ) -> Predictor:
         network, description = load_model(path)
         where = choose_device(device)
         arithmetic = choose_precision(where, precision)
@@ -54,7 +54,7 @@ class Predictor:
         file = {"model": path.name, "model_sha256": checksum(path)}
         return cls(windowed, description, biomass or Biomass.from_record(description.coefficients), file)
 
-    def for_imagery(self, imagery: Imagery) -> "Predictor":
+    def for_imagery(self, imagery: Imagery) -> Predictor:
         dates = [scene.date for scene in scenes_of(imagery)]
         least = remoteness_of_dates(dates, self.description.inputs.dates)
         return replace(

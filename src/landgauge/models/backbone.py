@@ -110,7 +110,7 @@ def inspect_backbone(name: str, coarsest: int) -> BackboneTraits:
         with torch.no_grad():
             is_local = not any(stage[..., 3 * stage.shape[-1] // 4].isnan().any() for stage in backbone(strip))
         required_size = None
-    except (RuntimeError, AssertionError):
+    except RuntimeError, AssertionError:
         is_local, required_size = False, backbone.body.pretrained_cfg["input_size"][-1]
     return BackboneTraits(options, tuple(stages), backbone.channels[-1], period, required_size, is_local)
 

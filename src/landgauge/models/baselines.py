@@ -20,7 +20,7 @@ _DEEPLAB_WIDTH, _DEEPLAB_RATES = 256, (12, 24, 36)
 _optional = partial(optional, purpose="This baseline", extra="baselines")
 
 
-def baseline_backbone(architecture: Architecture, pixel_size_m: float, weights: bool | Path) -> "Backbone | Converted":
+def baseline_backbone(architecture: Architecture, pixel_size_m: float, weights: bool | Path) -> Backbone | Converted:
     name, baseline = architecture.backbone, BASELINES[str(architecture.baseline)]
     if name != baseline.backbone or not baseline.pickled_at:
         return Backbone(name, architecture.stages, architecture.backbone_options, weights)

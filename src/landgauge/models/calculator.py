@@ -63,7 +63,7 @@ class Calculator(nn.Module):
         """Leave only the tasks' own layers to train."""
         self._frozen += [part.requires_grad_(False).eval() for part in (self.backbone, self.tokeniser)]
 
-    def train(self, mode: bool = True) -> "Calculator":
+    def train(self, mode: bool = True) -> Calculator:
         super().train(mode)
         for part in self._frozen:
             part.eval()

@@ -4,7 +4,7 @@ import datetime as dt
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 from safetensors import SafetensorError, safe_open
@@ -24,9 +24,6 @@ BANDS = ("red", "green", "blue", "nir")
 """In this order timm keeps ImageNet's three filters and gives near-infrared a copy of red's."""
 
 Decoder = Literal["mlp", "unet", "resnet", "transformer"]
-
-
-SomeRecord = TypeVar("SomeRecord", bound=Record)
 
 
 class _Kind(Record):
@@ -221,7 +218,7 @@ def read_description(path: Path) -> Description:
     return read_record(path, Description)
 
 
-def read_record(path: Path, record: type[SomeRecord]) -> SomeRecord:
+def read_record[SomeRecord: Record](path: Path, record: type[SomeRecord]) -> SomeRecord:
     if not path.is_file():
         raise LandgaugeError(
             f"There is no model file at {path}. Give the file that `landgauge train` or `pretrain` wrote."

@@ -23,7 +23,7 @@ class Frames(NamedTuple):
     """(batch, frame, band, row, column)"""
     dates: Dates
 
-    def to(self, device: torch.device) -> "Frames":
+    def to(self, device: torch.device) -> Frames:
         return Frames(self.images.to(device), Dates(*(part.to(device) for part in self.dates)))
 
 
@@ -62,7 +62,7 @@ class _Encoded(nn.Module):
         self._frozen = True
         self.encoder.freeze()
 
-    def train(self, mode: bool = True) -> "_Encoded":
+    def train(self, mode: bool = True) -> _Encoded:
         super().train(mode)
         self.encoder.train(mode and not self._frozen)
         return self

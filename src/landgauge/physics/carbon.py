@@ -26,7 +26,7 @@ class Roots:
     classes: tuple[tuple[float, float], ...]
 
     @classmethod
-    def parse(cls, value: str | float) -> "Roots":
+    def parse(cls, value: str | float) -> Roots:
         if (name := str(value).lower()) in _ROOT_TO_SHOOT:
             return cls(f"IPCC 2006, table 4.4, {name}", _ROOT_TO_SHOOT[name])
         with suppress(ValueError):

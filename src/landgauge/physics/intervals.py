@@ -40,7 +40,7 @@ class Stretch:
         return np.stack([median - below + _LEAST_REACH_M, median, median + above - _LEAST_REACH_M])
 
     @classmethod
-    def fit(cls, quantiles: np.ndarray, true: np.ndarray, *groups: np.ndarray) -> "Stretch":
+    def fit(cls, quantiles: np.ndarray, true: np.ndarray, *groups: np.ndarray) -> Stretch:
         """The least factors that leave at most 5% of each group of pixels beyond each bound."""
         below, above = _reaches(quantiles)
         usable = [group for group in groups if group.sum() >= _FEWEST_PIXELS] or [np.ones(true.shape, bool)]

@@ -15,6 +15,6 @@ class Unit(StrEnum):
     def is_reflectance(self) -> bool:
         return self in (Unit.SURFACE, Unit.TOP_OF_ATMOSPHERE, Unit.REFLECTANCE)
 
-    def matches(self, other: "Unit") -> bool:
+    def matches(self, other: Unit) -> bool:
         """Whether values in the two units can be mixed."""
         return self is other or (Unit.REFLECTANCE in (self, other) and self.is_reflectance and other.is_reflectance)

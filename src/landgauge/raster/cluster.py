@@ -3,24 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from landgauge.errors import LandgaugeError
 
-Block = TypeVar("Block")
-Result = TypeVar("Result")
 _CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Placed(Generic[Block, Result]):
+class Placed[Block, Result]:
     work: Callable[[Block], Result]
     threads: int | None = None
     """How many blocks to keep in flight, if not the loop's usual number."""
 
 
 @contextmanager
-def placed(work: Callable[[Block], Result], scheduler: str | None) -> Iterator[Placed[Block, Result]]:
+def placed[Block, Result](work: Callable[[Block], Result], scheduler: str | None) -> Iterator[Placed[Block, Result]]:
     """With a scheduler, each of the loop's threads hands its block to a worker and waits for it.
 
     The work goes to the cluster once, as a task's result and not as data, so Dask remakes it if a worker dies.
@@ -62,5 +60,5 @@ def _unwrapped(wrapped: _Opaque) -> Any:
     return wrapped.value
 
 
-def _call(work: Callable[[Block], Result], block: _Opaque) -> Result:
+def _call[Block, Result](work: Callable[[Block], Result], block: _Opaque) -> Result:
     return work(block.value)

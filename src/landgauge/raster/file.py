@@ -7,18 +7,17 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 import rasterio
 from rasterio._err import CPLE_BaseError
-from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import Header, read_header
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc")
 UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
@@ -29,32 +28,6 @@ _OPENING = threading.Lock()
 _OPEN_FILES = 128  # below macOS's default limit of 256
 _LEAST_CACHE_BYTES = 16 << 20
 _MOST_CACHE_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class BandHeader:
-    """What a file says about one of its bands."""
-
-    index: int
-    description: str
-    dtype: str
-    nodata: float | None
-    scale: float
-    offset: float
-    unit: str
-    tags: dict[str, str]
-    is_alpha: bool
-
-
-@dataclass(frozen=True)
-class Header:
-    driver: str
-    grid: Grid
-    bands: tuple[BandHeader, ...]
-    tags: dict[str, str]
-    block_shape: tuple[int, int]
-    has_mask_band: bool
-    files: tuple[str, ...]
 
 
 class RasterFile:
@@ -73,43 +46,7 @@ class RasterFile:
     @cached_property
     def header(self) -> Header:
         with self.dataset() as source:
-            located = source.crs and not source.transform.is_identity
-            properties = zip(
-                source.indexes,
-                source.descriptions,
-                source.dtypes,
-                source.nodatavals,
-                source.scales,
-                source.offsets,
-                source.units,
-                source.colorinterp,
-                strict=True,
-            )
-            bands = tuple(
-                BandHeader(
-                    index,
-                    description or "",
-                    dtype,
-                    nodata,
-                    scale,
-                    offset,
-                    unit or "",
-                    {**source.tags(index, ns="IMAGERY"), **source.tags(index)},
-                    colour == ColorInterp.alpha,
-                )
-                for index, description, dtype, nodata, scale, offset, unit, colour in properties
-            )
-            if not bands:
-                raise LandgaugeError(f"{self} holds no raster bands. Export the bands you want as a GeoTIFF.")
-            return Header(
-                source.driver,
-                Grid(source.crs if located else None, source.transform, source.height, source.width),
-                bands,
-                source.tags(),
-                _stored_block_shape(source),
-                source.mask_flag_enums[0] == [MaskFlags.per_dataset],
-                tuple(source.files),
-            )
+            return read_header(source, self)
 
     @property
     def grid(self) -> Grid:
@@ -194,14 +131,6 @@ class RasterFile:
         )
 
 
-def require_georeferencing(grid: Grid, name: object) -> None:
-    if grid.crs is None:
-        raise LandgaugeError(
-            f"{name} is not on a map grid: it has no CRS or no pixel size. Assign them (gdal_edit), "
-            "or orthorectify it from its control points (gdalwarp)."
-        )
-
-
 @contextmanager
 def reading(cache_bytes: int = 0) -> Iterator[None]:
     """Bound GDAL's block cache, unless the user has set it, and close every file afterwards."""
@@ -225,14 +154,6 @@ def _open(file: RasterFile, lane: int | None) -> tuple[rasterio.DatasetReader, t
     unplaced = lane is not None and file.header.driver == "GTiff"  # looking up its CRS is most of opening a file
     options = {"driver": "GTiff", "GEOREF_SOURCES": "NONE"} if unplaced else {}
     return rasterio.open(file.uri, **options), threading.Lock()
-
-
-def _stored_block_shape(source: rasterio.DatasetReader) -> tuple[int, int]:
-    """A VRT's own blocks say nothing of what must be decoded; its first source's do."""
-    sources = [name for name in source.files[1:] if name.lower().endswith((".tif", ".tiff", ".jp2"))]
-    if source.driver == "VRT" and sources and Path(sources[0]).is_file():
-        return RasterFile(sources[0]).header.block_shape
-    return source.block_shapes[0]
 
 
 def _is_small_whole(code: float) -> bool:

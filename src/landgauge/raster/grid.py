@@ -45,33 +45,33 @@ class Window(NamedTuple):
         """As shapely takes a box, in pixel coordinates."""
         return self.col, self.row, self.col + self.width, self.row + self.height
 
-    def padded(self, margin: int) -> "Window":
+    def padded(self, margin: int) -> Window:
         return Window(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
 
-    def snapped(self, stride: int) -> "Window":
+    def snapped(self, stride: int) -> Window:
         """The smallest window that holds this one and has its edges on multiples of `stride`."""
         row, col = self.row // stride * stride, self.col // stride * stride
         bottom, right = round_up(self.row + self.height, stride), round_up(self.col + self.width, stride)
         return Window(row, col, bottom - row, right - col)
 
-    def intersection(self, other: "Window") -> "Window | None":
+    def intersection(self, other: Window) -> Window | None:
         row, col = max(self.row, other.row), max(self.col, other.col)
         height = min(self.row + self.height, other.row + other.height) - row
         width = min(self.col + self.width, other.col + other.width) - col
         return Window(row, col, height, width) if height > 0 and width > 0 else None
 
-    def union(self, other: "Window") -> "Window":
+    def union(self, other: Window) -> Window:
         row, col = min(self.row, other.row), min(self.col, other.col)
         bottom = max(self.row + self.height, other.row + other.height)
         right = max(self.col + self.width, other.col + other.width)
         return Window(row, col, bottom - row, right - col)
 
-    def view(self, array: np.ndarray, held: "Window") -> np.ndarray:
+    def view(self, array: np.ndarray, held: Window) -> np.ndarray:
         """This window's part of an array whose last two axes hold the window `held`."""
         row, col = self.row - held.row, self.col - held.col
         return array[..., row : row + self.height, col : col + self.width]
 
-    def split(self, height: int, width: int) -> list["Window"]:
+    def split(self, height: int, width: int) -> list[Window]:
         """Blocks of at most this size that cover the window, row by row."""
         return [
             Window(self.row + row, self.col + col, min(height, self.height - row), min(width, self.width - col))
@@ -120,15 +120,15 @@ class Grid:
         xs, ys = self.outline()
         return float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())
 
-    def __getitem__(self, window: Window) -> "Grid":
+    def __getitem__(self, window: Window) -> Grid:
         return Grid(self.crs, self.transform @ Affine.translation(window.col, window.row), *window.shape)
 
-    def north_up(self) -> "Grid":
+    def north_up(self) -> Grid:
         if self.crs is None or self.transform.e <= 0 or self.transform.b or self.transform.d:
             return self
         return replace(self, transform=self.transform @ Affine(1, 0, 0, 0, -1, self.height))
 
-    def rescaled(self, across: float, down: float) -> "Grid":
+    def rescaled(self, across: float, down: float) -> Grid:
         """The same ground from the same corner, with pixels this many times as wide and as tall."""
         height, width = math.ceil(self.height / down - _SAME_PIXEL), math.ceil(self.width / across - _SAME_PIXEL)
         return Grid(self.crs, self.transform @ Affine.scale(across, down), max(height, 1), max(width, 1))
@@ -184,11 +184,11 @@ class Grid:
         bottom, right = math.ceil(rows.max() - _SAME_PIXEL), math.ceil(cols.max() - _SAME_PIXEL)
         return Window(row, col, max(bottom - row, 1), max(right - col, 1))
 
-    def window_of(self, other: "Grid") -> Window | None:
+    def window_of(self, other: Grid) -> Window | None:
         xs, ys = other.outline()
         return self.window_around(xs, ys, other.crs)
 
-    def overlap(self, other: "Grid") -> Window | None:
+    def overlap(self, other: Grid) -> Window | None:
         """The part of this grid that `other` reaches."""
         window = self.window_of(other)
         if window is not None:
@@ -197,7 +197,7 @@ class Grid:
         back = other.window_of(self)
         return self.window if back and back.intersection(other.window) else None
 
-    def aligned_window(self, other: "Grid") -> Window | None:
+    def aligned_window(self, other: Grid) -> Window | None:
         """`other` as a window of this grid, if their pixels coincide."""
         if other.crs is not self.crs and other.crs != self.crs:
             return None

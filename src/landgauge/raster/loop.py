@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -13,15 +12,13 @@ from threadpoolctl import threadpool_limits
 from landgauge.progress import progress_bar
 
 _REUSED_BYTES = 30 << 20
-Block = TypeVar("Block")
-Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_blocks(
+def run_blocks[Block, Result](
     work: Callable[[Block], Result], blocks: Sequence[Block], *, label: str | None = None, threads: int | None = None
 ) -> Iterator[Result]:
     """Yield `work(block)` in order. Only a few blocks are in flight, so memory does not grow with their number.

@@ -10,7 +10,10 @@ import numpy as np
 TILE = 256
 
 
-def encode(tile: np.ndarray) -> bytes | bytearray:
+type Encoded = bytes | bytearray | memoryview
+
+
+def encode(tile: np.ndarray) -> Encoded:
     words = tile.view(np.uint32)
     if words[0, 0] == words[-1, -1] == words[0, -1] and words.min() == words.max():
         return _encode_constant(int(words[0, 0]))
@@ -18,11 +21,11 @@ def encode(tile: np.ndarray) -> bytes | bytearray:
 
 
 @lru_cache(maxsize=256)
-def _encode_constant(word: int) -> bytes | bytearray:
+def _encode_constant(word: int) -> Encoded:
     return _encode_words(np.full((TILE, TILE), word, np.uint32))
 
 
-def _encode_words(words: np.ndarray) -> bytes | bytearray:
+def _encode_words(words: np.ndarray) -> Encoded:
     """ZSTD after TIFF's floating-point predictor, which NumPy applies several times as fast as imagecodecs."""
     padded = np.zeros(TILE * TILE + 1, np.uint32)
     padded[:-1].reshape(TILE, TILE)[:] = words
@@ -35,10 +38,10 @@ def _encode_words(words: np.ndarray) -> bytes | bytearray:
     differences = np.empty_like(rows)
     np.subtract(rows.ravel()[1:], rows.ravel()[:-1], out=differences.ravel()[1:])
     differences[:, 0] = rows[:, 0]
-    return imagecodecs.zstd_encode(differences, level=1)  # type: ignore[arg-type]
+    return imagecodecs.zstd_encode(differences, level=1)
 
 
-def encode_codes(tile: np.ndarray, codes: np.ndarray) -> bytes | bytearray:
+def encode_codes(tile: np.ndarray, codes: np.ndarray) -> Encoded:
     """From positions in `codes`, whose last is for nodata."""
     return imagecodecs.zstd_encode(codes[np.nan_to_num(tile, nan=-1).astype(np.intp)], level=1)
 
@@ -76,7 +79,7 @@ class Statistics:
     """Classes have no mean or range."""
 
     @classmethod
-    def of(cls, layer: np.ndarray) -> "Statistics":
+    def of(cls, layer: np.ndarray) -> Statistics:
         values = layer.ravel()
         least, most = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
         if math.isnan(least):
@@ -89,7 +92,7 @@ class Statistics:
         drift, spread = (float(np.vecdot(rows, other).sum(dtype=float)) for other in (np.ones_like(rows[0]), rows))
         return cls(int(count), least * count + drift, spread + 2 * least * drift + least**2 * count, least, most)
 
-    def __add__(self, other: "Statistics") -> "Statistics":
+    def __add__(self, other: Statistics) -> Statistics:
         return Statistics(
             self.count + other.count,
             self.total + other.total,

@@ -13,7 +13,7 @@ import numpy as np
 from landgauge.outputs import atomic, scratch_beside, write_whole
 from landgauge.raster.container import Container
 from landgauge.raster.grid import Window, round_up
-from landgauge.raster.tiles import TILE, Statistics, encode, encode_codes, halve, thin
+from landgauge.raster.tiles import TILE, Encoded, Statistics, encode, encode_codes, halve, thin
 
 _HALF = TILE // 2
 _Quarters = dict[tuple[int, int], list[np.ndarray]]
@@ -26,7 +26,7 @@ class MapWriter:
         self.index = container.empty_index()
         self.statistics = [Statistics(of_classes=bool(container.classes)) for _ in container.bands]
         self._file = file
-        self._encode: Callable[[np.ndarray], bytes | bytearray] = encode
+        self._encode: Callable[[np.ndarray], Encoded] = encode
         self._halve = thin if container.classes else halve
         if container.classes:
             codes = [*(each.code for each in container.classes), np.iinfo(container.dtype).max]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -19,8 +19,6 @@ from landgauge.remote.web import RemoteError, UnreachableError, Web
 _STAGING = ".partial"
 _TRANSFERS = 4
 _MOST_UNREACHABLE_IN_A_ROW = 20
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 
 class Job(NamedTuple):
@@ -80,7 +78,9 @@ def deliver(web: Web, plan: Plan, folder: Path) -> Delivery:
 
 
 @contextmanager
-def in_parallel(web: Web, work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Iterator[Result]]:
+def in_parallel[Task, Result](
+    web: Web, work: Callable[[Task], Result], tasks: Sequence[Task]
+) -> Iterator[Iterator[Result]]:
     """Unlike the loop over blocks, this breaks off running work when interrupted: a transfer can take an hour."""
     pool = ThreadPoolExecutor(_TRANSFERS)
     try:

@@ -43,7 +43,7 @@ class Query:
         region: parsing.SomeWords | None,
         max_cloud: float,
         limit: int | None,
-    ) -> "Query":
+    ) -> Query:
         if all(option is None for option in (dates, aoi, region, limit)):
             raise LandgaugeError("Nothing narrows the search. Pass --aoi, --region, --dates or --limit.")
         if not 0 < max_cloud <= 100:

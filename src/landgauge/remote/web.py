@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 import tenacity
@@ -25,7 +25,6 @@ _MOST_REDIRECTS = 10
 _SILENCE_S = 60
 _BACK_OFF = tenacity.wait_exponential(2, max=60) + tenacity.wait_random(0, 1)
 _LOGGERS_OF_URLS = ("httpx", "httpcore.http11")
-Result = TypeVar("Result")
 
 
 class RemoteError(LandgaugeError):
@@ -70,7 +69,7 @@ class Web:
         if self._stopping.is_set():
             raise RemoteError("The download was stopped. Run the command again to go on.")
 
-    def retried(self, attempt: Callable[[], Result]) -> Result:
+    def retried[Result](self, attempt: Callable[[], Result]) -> Result:
         retrying = tenacity.Retrying(
             sleep=self.pause,
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
@@ -101,7 +100,7 @@ class Web:
                             self._replies.discard(reply)
                         return
                     request = reply.next_request
-        except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError):
+        except httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError:
             raise RemoteError(f"The link to {host} is not a web address. Use another catalogue.") from None
         except httpx.RequestError as error:
             # The text of other errors can quote a header.
@@ -179,7 +178,7 @@ def expecting(kind: str, url: str) -> Iterator[None]:
     """Turn a reply of the wrong shape into one message."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except LookupError, TypeError, ValueError, AttributeError:
         raise RemoteError(f"The reply of {host_of(url)} is not that of {kind}. Check --url.") from None
 
 

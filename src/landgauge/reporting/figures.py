@@ -70,7 +70,11 @@ def height_scatter(uncertainty: Uncertainty) -> str:
     figure, axes = _comparison_axes("height (m)", uncertainty.scatter_top_m)
     counts = np.ma.masked_equal(np.transpose(uncertainty.scatter), 0)
     shown = axes.imshow(
-        counts, "viridis", LogNorm(1, max(counts.max(), 10)), origin="lower", extent=(0, uncertainty.scatter_top_m) * 2
+        counts,
+        "viridis",
+        LogNorm(1, max(int(counts.max()), 10)),
+        origin="lower",
+        extent=(0, uncertainty.scatter_top_m) * 2,
     )
     figure.colorbar(shown, label="validation pixels", shrink=0.8)
     return _uri(figure)

@@ -15,8 +15,9 @@ from landgauge.models.description import Uncertainty
 from landgauge.physics.allometry import CARBON_FRACTION
 from landgauge.physics.variables import CLEAR_COUNT, INDICES, STRUCTURE, UNCERTAINTY, VARIABLES
 from landgauge.raster.container import decoded_tag
-from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import require_georeferencing
 from landgauge.raster.resample import resample
 
 

@@ -10,8 +10,9 @@ import shapely
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import require_overlap
 from landgauge.mapping.classes import selected
-from landgauge.raster.file import RASTER_SUFFIXES, RasterFile, require_georeferencing
+from landgauge.raster.file import RASTER_SUFFIXES, RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import require_georeferencing
 from landgauge.raster.resample import resample
 from landgauge.vector.coverage import cover
 from landgauge.vector.features import in_pixels, read_polygons

@@ -89,7 +89,7 @@ def _draw(task: Task, shares: dict[str, np.ndarray], picture: Path, notes: list[
             figure.savefig(scratch, format="png", dpi=110)
 
 
-def _draw_shares(axes: "Axes", task: Task, shares: dict[str, np.ndarray], colours: dict[str, str]) -> None:
+def _draw_shares(axes: Axes, task: Task, shares: dict[str, np.ndarray], colours: dict[str, str]) -> None:
     description = task.description
     if description.kind == "regression":
         values = [np.stack([task.label(each) for each in _spread(task.listed_samples(s), 100)]) for s in colours]
@@ -114,7 +114,7 @@ def _draw_shares(axes: "Axes", task: Task, shares: dict[str, np.ndarray], colour
         axes.tick_params(axis="y", length=0, pad=20)
 
 
-def _draw_map(axes: "Axes", task: Task, colours: dict[str, str]) -> None:
+def _draw_map(axes: Axes, task: Task, colours: dict[str, str]) -> None:
     from matplotlib.collections import PolyCollection
     from matplotlib.patches import Patch
 
@@ -140,7 +140,7 @@ def _draw_map(axes: "Axes", task: Task, colours: dict[str, str]) -> None:
     axes.set(title="Splits", xlabel="longitude", ylabel="latitude")
 
 
-def _draw_sheet(sheet: "SubFigure", task: Task, colours: dict[str, str]) -> None:
+def _draw_sheet(sheet: SubFigure, task: Task, colours: dict[str, str]) -> None:
     """Each sample's image, or its first and last, and then its label."""
     width = 2 if task.description.horizon == "static" else 3
     count = -(-_SHEET_COLUMNS // width)
@@ -161,7 +161,7 @@ def _draw_sheet(sheet: "SubFigure", task: Task, colours: dict[str, str]) -> None
             last.set_title(sample.uid, size=8)
 
 
-def _draw_label(axes: "Axes", task: Task, label: np.ndarray, others: list[np.ndarray]) -> None:
+def _draw_label(axes: Axes, task: Task, label: np.ndarray, others: list[np.ndarray]) -> None:
     classes = task.description.classes
     if task.description.kind == "multilabel":
         names = ", ".join(classes[place].name for place in np.flatnonzero(label))

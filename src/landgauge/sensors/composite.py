@@ -13,8 +13,9 @@ import numpy as np
 from landgauge.errors import LandgaugeError
 from landgauge.parsing import Period
 from landgauge.physics.units import Unit
-from landgauge.raster.file import RasterFile, require_georeferencing
+from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import require_georeferencing
 from landgauge.raster.sheets import Sheets
 from landgauge.sensors.scene import Scene
 

@@ -19,7 +19,7 @@ from landgauge.raster.file import RasterFile
 
 @dataclass(frozen=True, eq=False)
 class File:
-    folder: "Folder"
+    folder: Folder
     name: str
 
     def __str__(self) -> str:
@@ -129,16 +129,16 @@ class Folder:
         return [entry for _, entry in sorted(self._entries.items()) if isinstance(entry, File)]
 
     @property
-    def folders(self) -> list["Folder"]:
+    def folders(self) -> list[Folder]:
         return [entry for _, entry in sorted(self._entries.items()) if isinstance(entry, Folder)]
 
     @property
-    def parent(self) -> "Folder":
+    def parent(self) -> Folder:
         if self._parent is None:
             self._parent = self if self.archive else self.at(self.path.resolve().parent)
         return self._parent
 
-    def at(self, path: Path) -> "Folder":
+    def at(self, path: Path) -> Folder:
         """Any folder on disk. Folders reached from one another share their listings, so each is made once."""
         if (key := path.absolute()) not in self._on_disk:
             self._on_disk[key] = Folder(path)
@@ -148,7 +148,7 @@ class Folder:
     def find(self, relative: str) -> File | None:
         return entry if isinstance(entry := self._entry(relative), File) else None
 
-    def subfolder(self, relative: str) -> "Folder | None":
+    def subfolder(self, relative: str) -> Folder | None:
         return entry if isinstance(entry := self._entry(relative), Folder) else None
 
     def starting_with(self, start: str) -> list[File]:
@@ -173,7 +173,7 @@ class Folder:
             folder = child
         folder._entries[parts[-1]] = Member(folder, parts[-1], packed)
 
-    def _entry(self, relative: str) -> "File | Folder | None":
+    def _entry(self, relative: str) -> File | Folder | None:
         entry: File | Folder | None = self
         for part in PurePosixPath(relative).parts:
             if not isinstance(entry, Folder):
@@ -181,14 +181,14 @@ class Folder:
             entry = entry.parent if part == ".." else entry._entries.get(part) or entry._folded.get(part.lower())
         return entry
 
-    def _child(self, name: str) -> "Folder":
+    def _child(self, name: str) -> Folder:
         child = Folder(self.path / name, self.archive, self.gdal_prefix) if self.archive else self.at(self.path / name)
         child._on_disk = self._on_disk
         child._parent = self
         return child
 
     @cached_property
-    def _entries(self) -> dict[str, "File | Folder"]:
+    def _entries(self) -> dict[str, File | Folder]:
         if self.archive:
             return {}
         try:
@@ -202,7 +202,7 @@ class Folder:
             raise LandgaugeError(f"Cannot list {self}: {error.strerror}. Check its permissions.") from error
 
     @cached_property
-    def _folded(self) -> dict[str, "File | Folder"]:
+    def _folded(self) -> dict[str, File | Folder]:
         return {name.lower(): entry for name, entry in self._entries.items()}
 
     @cached_property

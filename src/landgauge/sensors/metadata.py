@@ -26,10 +26,10 @@ class Metadata:
     kind: str
     element: Element
 
-    def all(self, path: str) -> list["Metadata"]:
+    def all(self, path: str) -> list[Metadata]:
         return [Metadata(self.file, self.kind, element) for element in self.element.iterfind(f".//{path}")]
 
-    def one(self, path: str) -> "Metadata":
+    def one(self, path: str) -> Metadata:
         if found := self.all(path):
             return found[0]
         raise self.invalid(f"it has no {path}")

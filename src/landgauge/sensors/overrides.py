@@ -4,7 +4,6 @@ import datetime as dt
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
@@ -16,7 +15,6 @@ from landgauge.sensors.wavelengths import read_wavelengths
 
 _SKIP = ("", "skip")  # `-` and `_` reduce to the empty name
 _LARGEST_OFFSET = 10  # reflectance runs from 0 to 1, so a larger offset was meant in stored numbers
-_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Overrides:
         scale: parsing.SomeNumbers | None = None,
         offset: parsing.SomeNumbers | None = None,
         date: parsing.SomeDate | None = None,
-    ) -> "Overrides":
+    ) -> Overrides:
         names = tuple(common_names(parsing.words(bands or ())))
         if repeated := [name for name, uses in Counter(names).items() if uses > 1 and name not in _SKIP]:
             raise LandgaugeError(
@@ -91,9 +89,9 @@ class Overrides:
         )
 
 
-def _per_band(
-    scene: Scene, option: str, values: tuple[_Value, ...], *, one_for_all: bool = False
-) -> dict[Band, _Value]:
+def _per_band[Value](
+    scene: Scene, option: str, values: tuple[Value, ...], *, one_for_all: bool = False
+) -> dict[Band, Value]:
     if not values or (one_for_all and len(values) == 1):
         return dict(zip(scene.bands, values * len(scene.bands), strict=False))
     if len(values) == len(scene.bands):

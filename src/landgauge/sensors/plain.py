@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from landgauge.physics.units import Unit
-from landgauge.raster.file import UNDECLARED_FILL, BandHeader, RasterFile
+from landgauge.raster.file import UNDECLARED_FILL, RasterFile
+from landgauge.raster.header import BandHeader
 from landgauge.sensors.bands import Band, common_name
 from landgauge.sensors.dates import find_date
 from landgauge.sensors.folders import file_name

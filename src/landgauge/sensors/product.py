@@ -21,7 +21,7 @@ from landgauge.sensors.scene import Scene
 class Reader:
     pattern: str
     """Matches the whole name, in any case, of each file of a product. Its group `id` tells products apart."""
-    open: Callable[["Product"], Scene]
+    open: Callable[[Product], Scene]
     owns_subfolders: bool = False
 
 

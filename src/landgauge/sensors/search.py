@@ -36,7 +36,7 @@ class Finds:
     """What a folder holds, before any raster is opened."""
 
     products: list[Product] = field(default_factory=list)
-    items: list["Item"] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
     rasters: dict[int, list[File]] = field(default_factory=lambda: defaultdict(list))
     """By how many folders down they lie."""
     others: list[File] = field(default_factory=list)
@@ -178,7 +178,7 @@ class Search:
             folder = folder.parent
         return None
 
-    def _product_listed_by(self, item: "Item") -> Product | None:
+    def _product_listed_by(self, item: Item) -> Product | None:
         """An item that lists a known vendor's files leaves the reading to that vendor's module."""
         product = next(filter(None, map(self._product_of, item.local.values())), None)
         if product:
@@ -200,13 +200,13 @@ class Search:
         return self._items[folder]
 
 
-def _read_item(file: File) -> "Item | None":
+def _read_item(file: File) -> Item | None:
     from landgauge.sensors.stac import read_item  # pydantic takes a tenth of a second to import
 
     return read_item(file)
 
 
-def _files_listed(items: list["Item"]) -> dict[Path, "Item"]:
+def _files_listed(items: list[Item]) -> dict[Path, Item]:
     owners: dict[Path, Item] = {}
     for item in items:
         for file in item.local.values():

@@ -7,8 +7,9 @@ from functools import cached_property, reduce
 import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import Header, RasterFile
+from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Window
+from landgauge.raster.header import Header
 
 
 class TiledFile(RasterFile):

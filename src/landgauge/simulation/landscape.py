@@ -103,5 +103,5 @@ def _light(height: np.ndarray) -> np.ndarray:
     horizon = np.zeros_like(height)
     for step in range(1, min(math.ceil(height.max() / _SUN_SLOPE), len(height))):
         np.maximum(horizon[:-step, :-step], height[step:, step:] - step * _SUN_SLOPE, out=horizon[:-step, :-step])
-    facing = 1 - 0.18 * np.tanh(sum(np.gradient(height)) / 3)
+    facing = 1 - 0.18 * np.tanh(np.add(*np.gradient(height)) / 3)
     return np.where((horizon > height + 0.3)[..., None], _SKYLIGHT, facing[..., None])

@@ -53,7 +53,7 @@ class Land:
     brightness: np.ndarray
 
     @classmethod
-    def simulate(cls, shape: tuple[int, int], seed: int) -> "Land":
+    def simulate(cls, shape: tuple[int, int], seed: int) -> Land:
         random = np.random.default_rng(seed)
         count = max(shape[0] * shape[1] // _FIELD_PIXELS**2, len(COVERS))
         sites = KDTree(random.uniform(0, shape, (count, 2)))

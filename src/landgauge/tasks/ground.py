@@ -41,7 +41,7 @@ class Ground:
     rows: np.ndarray
 
     @classmethod
-    def of(cls, catalog: pa.Table, cells: CellGrid) -> tuple["Ground", np.ndarray]:
+    def of(cls, catalog: pa.Table, cells: CellGrid) -> tuple[Ground, np.ndarray]:
         """A catalog's cells, and which of them each of its rows is."""
         epsgs, cols, rows = (catalog[name].to_numpy().astype(np.int64) for name in ("epsg", "col", "row"))
         # Row by row from the north, as label rasters are stored.

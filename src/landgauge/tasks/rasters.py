@@ -8,8 +8,9 @@ import numpy as np
 import shapely
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import UNDECLARED_FILL, RasterFile, require_georeferencing
+from landgauge.raster.file import UNDECLARED_FILL, RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import require_georeferencing
 from landgauge.raster.resample import resample
 from landgauge.tasks.align import Picks, Projection, paint
 from landgauge.tasks.description import Colour, Kind

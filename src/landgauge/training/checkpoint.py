@@ -44,7 +44,7 @@ class Checkpoint:
     """Of the data and settings. A checkpoint with another one belongs to another run."""
 
     @classmethod
-    def of(cls, model: Path, *identity: bytes) -> "Checkpoint":
+    def of(cls, model: Path, *identity: bytes) -> Checkpoint:
         return cls(model, hashlib.sha256(b"".join(identity)).hexdigest())
 
     @property

@@ -75,7 +75,7 @@ class Labelled(NamedTuple):
     label: torch.Tensor
 
     @classmethod
-    def of(cls, items: Sequence[Item]) -> "Labelled":
+    def of(cls, items: Sequence[Item]) -> Labelled:
         batch = default_collate(list(items))
         longest = int(batch["present"].sum(1).max())
         dates = Dates(batch["present"][:, :longest], batch["day"][:, :longest], batch["target_day"])

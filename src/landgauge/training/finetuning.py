@@ -108,7 +108,7 @@ def _survey(dataset: TaskDataset) -> tuple[Target, np.ndarray]:
         shares, varies = labels.mean(0, dtype=float), bool(labels.std(0).any())
     else:
         counts = np.bincount(labels[labels != IGNORE], minlength=len(target.classes))
-        shares, varies = counts / max(counts.sum(), 1), bool(np.count_nonzero(counts) > 1)
+        shares, varies = counts / max(int(counts.sum()), 1), bool(np.count_nonzero(counts) > 1)
     if not varies:
         raise LandgaugeError(
             f"The training labels of {task.path} hold only one class or value, so there is nothing to learn. "

@@ -143,7 +143,7 @@ class Trainer:
         by_clock = max(self.progress.seconds - setup, 0) / available if available > 0 else 1.0
         return min(max(self.progress.step / budget.steps, by_clock), 1.0)
 
-    def _batches(self, steps: int, ahead: bool) -> Generator[Any, None, None]:
+    def _batches(self, steps: int, ahead: bool) -> Generator[Any]:
         """Threads, since a DataLoader's workers die of a scheduler's SIGTERM before the checkpoint is saved."""
         left, threads = range(self.progress.step, steps), _readers(self.device) if ahead else 0
         draw = self.batches.__getitem__

@@ -51,7 +51,7 @@ class Scores:
                 (tree | guessed_tree).sum(),
             ]
 
-    def merge(self, other: "Scores") -> None:
+    def merge(self, other: Scores) -> None:
         for name, sums in other._sums.items():
             self._sums[name] += sums
 

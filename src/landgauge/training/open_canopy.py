@@ -16,8 +16,9 @@ from rasterio.features import geometry_mask
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import read_classes
 from landgauge.mapping.heights import HeightRaster
-from landgauge.raster.file import Header, RasterFile
+from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import Header
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.training.pairs import Pair, Tile

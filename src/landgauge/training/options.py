@@ -52,7 +52,7 @@ class Options:
         return bool(self.encoder) or (self.backbone or "").partition(":")[0] in encoder_names()
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any]) -> Options:
         """From a command's arguments."""
         values = {each.name: given[each.name] for each in fields(cls) if given.get(each.name) is not None}
         values |= {name: parsing.path(values[name]) for name in ("output", "encoder") if name in values}

@@ -135,7 +135,7 @@ def _candidates(first: Sequence[Grid], second: Sequence[Grid]) -> Iterator[tuple
 def lonlat_box(grid: Grid) -> shapely.Polygon:
     """A box that holds the grid. One across the antimeridian circles the globe, which is merely slower."""
     lons, lats = transform_points(grid.crs, LONLAT, *grid.outline())
-    if not np.isfinite([lons, lats]).all():
+    if not np.isfinite(np.stack([lons, lats])).all():
         return shapely.box(-180, -90, 180, 90)
     wraps = np.ptp(lons) > 180 or lons.max() > 180
     return shapely.box(-180 if wraps else lons.min(), lats.min(), 180 if wraps else lons.max(), lats.max())

@@ -3,17 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Generic, TypeVar
-
-Key = TypeVar("Key", bound=Hashable)
-Value = TypeVar("Value")
 
 
-class Recent(Generic[Key, Value]):
+class Recent[Key: Hashable, Value]:
     """Of values of about one size. It holds no lock, so it can be pickled; two threads may load one value twice."""
 
     def __init__(self, room: int) -> None:
-        self._room, self._kept = room, OrderedDict[Key, Value]()
+        self._room = room
+        self._kept: OrderedDict[Key, Value] = OrderedDict()
 
     def get(self, key: Key, load: Callable[[Key], Value], size: Callable[[Value], int]) -> Value:
         if (value := self._kept.pop(key, None)) is None:

@@ -24,26 +24,26 @@ class Seen:
     """(patch, 6): the cell's EPSG code, column and row; its size; its pixel's side in millimetres; the day."""
 
     @classmethod
-    def of(cls, cells: CellGrid, places: np.ndarray, days: np.ndarray) -> "Seen":
+    def of(cls, cells: CellGrid, places: np.ndarray, days: np.ndarray) -> Seen:
         sizes = np.tile([cells.size, round(cells.resolution * 1000)], (len(days), 1))
         return cls(np.column_stack([places.reshape(-1, 3), sizes, days]).astype(np.int32))
 
     @classmethod
-    def of_archive(cls, archive: Archive) -> "Seen":
+    def of_archive(cls, archive: Archive) -> Seen:
         places = np.column_stack([column(archive.catalog, name) for name in Cell._fields])
         return cls.of(archive.cells, places, column(archive.catalog, "date"))
 
     @classmethod
-    def of_samples(cls, task: Task, samples: Iterable[Sample]) -> "Seen":
+    def of_samples(cls, task: Task, samples: Iterable[Sample]) -> Seen:
         """Each with the day of its last frame. Samples that are not cells of a grid are left out."""
         rows = [(*Cell.parse(s.uid), (s.dates[-1] - EPOCH).days) for s in samples if s.uid.count(":") == 2]
         table = np.array(rows, np.int64).reshape(-1, 4)
         return cls.of(CellGrid(task.description.size, task.description.resolution), table[:, :3], table[:, 3])
 
-    def __add__(self, other: "Seen") -> "Seen":
+    def __add__(self, other: Seen) -> Seen:
         return Seen(np.unique(np.concatenate([self.rows, other.rows]), axis=0))
 
-    def latest_on(self, other: "Seen") -> np.ndarray:
+    def latest_on(self, other: Seen) -> np.ndarray:
         """For each of the other's rows, the last day seen on any of its ground, in any zone or cell size; else -1."""
         if not (len(self.rows) and len(other.rows)):
             return np.full(len(other.rows), _NEVER)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from landgauge.training.loop import Budget, Trainer
 from landgauge.training.options import Options
 from landgauge.training.recipes import Optimisation
 
-Described = TypeVar("Described", EncoderDescription, TaskModelDescription)
 _MOST_EPOCHS = 100_000
 
 
@@ -36,7 +35,7 @@ class Schedule:
     epochs: int | None = None
     """The budget, where the recipe counts in epochs rather than minutes."""
 
-    def adjusted(self, options: Options, width: int) -> "Schedule":
+    def adjusted(self, options: Options, width: int) -> Schedule:
         """A recipe with no rate of its own lowers it as the encoder widens."""
         rate = options.learning_rate or self.optimisation.learning_rate or rate_for(width)
         batch_size = options.batch_size or self.batch_size
@@ -88,7 +87,9 @@ class Job:
     reads_ahead: bool = True
 
 
-def fit(job: Job, description: Described, schedule: Schedule, options: Options, device: torch.device) -> Described:
+def fit[Described: (EncoderDescription, TaskModelDescription)](
+    job: Job, description: Described, schedule: Schedule, options: Options, device: torch.device
+) -> Described:
     """Train, resuming if there is a checkpoint of this very run, and save the model."""
     epoch_steps = math.ceil(job.samples / schedule.batch_size)
     has_budget = options.minutes or options.steps or options.epochs

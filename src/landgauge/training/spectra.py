@@ -25,7 +25,7 @@ class Spectra:
     """(band, pixel): a spread of the valid pixels."""
 
     @classmethod
-    def of(cls, images: Iterable[np.ndarray]) -> "Spectra":
+    def of(cls, images: Iterable[np.ndarray]) -> Spectra:
         samples = []
 
         def sampled(image: np.ndarray) -> np.ndarray:

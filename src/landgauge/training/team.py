@@ -165,7 +165,7 @@ def _explaining_losses() -> Iterator[None]:
 @contextmanager
 def _follower(
     command: str, arguments: Mapping[str, Any], variables: Mapping[str, str]
-) -> Iterator["subprocess.Popen[str]"]:
+) -> Iterator[subprocess.Popen[str]]:
     program = [sys.executable, "-c", _FOLLOWER, command]
     with subprocess.Popen(program, stdin=subprocess.PIPE, env=os.environ | variables, text=True) as process:
         assert process.stdin is not None

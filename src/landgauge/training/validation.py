@@ -32,7 +32,7 @@ def validation_pieces(cells: Sequence[Cell], predictor: Predictor) -> list[Piece
     description: Description = predictor.description
     pieces: list[Piece] = []
     pixels = 0
-    for position in np.random.default_rng(0).permutation(len(cells)):
+    for position in np.random.default_rng(0).permutation(len(cells)).tolist():
         cell = cells[position]
         ids = block_ids(ground_positions(cell.grid[cell.window]), description.split.block_m)
         held_out = np.isin(ids, description.split.validation)

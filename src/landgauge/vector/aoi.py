@@ -24,7 +24,7 @@ class Area:
     """None for a box given in the scene's own coordinates."""
 
     @classmethod
-    def parse(cls, value: parsing.SomePath | Sequence[float], option: str = "--aoi") -> "Area":
+    def parse(cls, value: parsing.SomePath | Sequence[float], option: str = "--aoi") -> Area:
         """A file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789+-.,; ")):
             found = read_polygons(str(value))
@@ -37,7 +37,7 @@ class Area:
             raise LandgaugeError(f"{option} is {value!r}. Give a vector file, or a box as west,south,east,north.")
         return cls(f"the box {value}", np.array([shapely.box(*box)]), LONLAT if in_degrees else None)
 
-    def on(self, grid: Grid) -> "Outline | None":
+    def on(self, grid: Grid) -> Outline | None:
         """The area in the pixels of a grid; None if it misses the grid."""
         shapes = shapely.intersection(in_pixels(self.shapes, self.crs, grid), shapely.box(*grid.window.bounds))
         shapes = shapes[shapely.area(shapes) > 1e-6]

@@ -51,14 +51,14 @@ class Encoder(nn.Module):
     def meet(self, spectra: Tensor) -> None:
         """Called once before training, with normalised (pixel, band) from the training ground."""
 
-    def autoencoder(self, *, paper: bool) -> "Autoencoder":
+    def autoencoder(self, *, paper: bool) -> Autoencoder:
         """This encoder with a fresh decoder: the published one, or the one that learns fastest."""
         raise LandgaugeError(
             f"{self.spec.name} has no masked autoencoder, so it cannot be pretrained here. "
             "Pretrain spectralvit or lessvit, or fine-tune this one directly."
         )
 
-    def adopt(self, other: "Encoder") -> list[str]:
+    def adopt(self, other: Encoder) -> list[str]:
         """Take the weights of the same encoder, pretrained on any bands or image size. Says what starts afresh."""
         if type(other) is not type(self) or other._architecture() != self._architecture():
             raise self._another_kind(other)
@@ -69,7 +69,7 @@ class Encoder(nn.Module):
         self.load_state_dict(fitting, strict=False)
         return notes + self._start_afresh(self, [key for key in own if key not in fitting])
 
-    def transferable(self, other: "Encoder") -> tuple[dict[str, Tensor], list[str]]:
+    def transferable(self, other: Encoder) -> tuple[dict[str, Tensor], list[str]]:
         """The weights of `other`, fitted to this encoder's bands and size, and notes on how. `adopt` loads them."""
         weights, theirs = other.state_dict(), other.spec.wavelengths_nm
         if self.spec.has_bands(theirs, within_nm=5) if theirs else self.spec.bands == other.spec.bands:
@@ -127,7 +127,7 @@ class Encoder(nn.Module):
             settings.model_dump(exclude=_FREE_TO_CHANGE) if isinstance(settings, Settings) else None,
         )
 
-    def _another_kind(self, other: "Encoder") -> LandgaugeError:
+    def _another_kind(self, other: Encoder) -> LandgaugeError:
         return LandgaugeError(
             f"The weights of {other.spec.name} with options {other.spec.options} do not fit {self.spec.name} with "
             f"options {self.spec.options}. Use the backbone and options that were pretrained."

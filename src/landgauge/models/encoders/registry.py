@@ -26,7 +26,7 @@ def encoder_names() -> list[str]:
     return list(_builders())
 
 
-def build_encoder(spec: EncoderSpec) -> "Encoder":
+def build_encoder(spec: EncoderSpec) -> Encoder:
     """With random weights."""
     from landgauge.models.encoders.base import Encoder
     from landgauge.models.size import within_reason

@@ -1,6 +1,6 @@
 """All that is needed to build an encoder again. Reading it does not load torch."""
 
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
@@ -30,9 +30,6 @@ class TransformerSettings(Settings):
         return self
 
 
-SomeSettings = TypeVar("SomeSettings", bound=Settings)
-
-
 class EncoderSpec(Record):
     name: str
     bands: int = Field(le=8192)
@@ -41,7 +38,7 @@ class EncoderSpec(Record):
     pixel_size_m: float
     options: dict[str, int | float | bool | str] = Field(default={})
 
-    def settings(self, sizes: dict[str, SomeSettings]) -> SomeSettings:
+    def settings[SomeSettings: Settings](self, sizes: dict[str, SomeSettings]) -> SomeSettings:
         """The size that the name ends in, or else the first, with the options applied."""
         defaults = sizes.get(self.name.rpartition("-")[2]) or next(iter(sizes.values()))
         try:

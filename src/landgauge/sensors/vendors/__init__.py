@@ -15,6 +15,6 @@ _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in p
 READERS: tuple[Reader, ...] = tuple(module.READER for module in _MODULES if hasattr(module, "READER"))
 
 
-def open_item(item: "Item") -> Scene:
+def open_item(item: Item) -> Scene:
     """A STAC item whose files no reader knows by name."""
     return (sentinel2_item if sentinel2_item.describes(item) else catalogued).open_item(item)

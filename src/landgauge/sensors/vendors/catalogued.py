@@ -19,7 +19,7 @@ CATALOGUED = "STAC item"
 PICTURES = {"thumbnail", "overview", "visual"}
 
 
-def open_item(item: "Item") -> Scene:
+def open_item(item: Item) -> Scene:
     bands: list[Band] = []
     units: dict[RasterFile, Unit] = {}
     for key, asset in item.rasters.items():
@@ -47,7 +47,7 @@ def open_item(item: "Item") -> Scene:
     return assemble(item.file, CATALOGUED, unit, bands, item.acquired, notes=[note])
 
 
-def _described(band: Band, stated: "BandFields", label: str) -> Band:
+def _described(band: Band, stated: BandFields, label: str) -> Band:
     return replace(
         band,
         name=stated.name or label,

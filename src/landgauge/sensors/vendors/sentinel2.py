@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import TypeVar
 
 from landgauge.physics.units import Unit
 from landgauge.sensors.bands import Band
@@ -35,7 +34,6 @@ FILL = (0, 65535)  # no data, and saturated
 FIRST_BASELINE_WITH_OFFSET = 4
 OFFSET = -0.1
 _LAYER = re.compile(r"(?:^|_)(B\d\d|B8A|SCL)(?:_(\d\d)m)?(?:\.jp2|\.tiff?|-jp2)?$", re.I)
-_Source = TypeVar("_Source")
 
 
 def _open_safe(product: Product) -> Scene:
@@ -82,7 +80,7 @@ def _open_safe(product: Product) -> Scene:
 READER = Reader(r"MTD_MSI(?P<id>L1C|L2A)\.xml", _open_safe, owns_subfolders=True)
 
 
-def finest(labelled: Iterable[tuple[str, _Source]]) -> dict[str, _Source]:
+def finest[Source](labelled: Iterable[tuple[str, Source]]) -> dict[str, Source]:
     """For each band and SCL, the first source whose label gives the smallest pixel."""
     found = [(match, source) for label, source in labelled if (match := _LAYER.search(label))]
     found.sort(key=lambda pair: int(pair[0][2] or 0))

@@ -30,11 +30,11 @@ _MOST_DARKER, _MOST_DARKER_AT_EARTH_SEARCH = 0.2, 0.02
 """Shares of the red band. Earth Search often says that it kept an offset that it removed, so it gets less credit."""
 
 
-def describes(item: "Item") -> bool:
+def describes(item: Item) -> bool:
     return bool(re.match(r"sentinel-?2", item.properties.platform or "", re.I) or re.match(r"S2[A-D]_", item.id))
 
 
-def open_item(item: "Item") -> Scene:
+def open_item(item: Item) -> Scene:
     level = "L1C" if "1C" in (item.properties.product_type or "") or "L1C" in item.id.upper() else "L2A"
     codes = {channel.name: code for code, channel in CHANNELS.items()}
     labels = [(codes.get(key.removesuffix("-jp2"), key), key) for key in item.rasters]
@@ -61,7 +61,7 @@ def open_item(item: "Item") -> Scene:
     )
 
 
-def _item_offset(item: "Item", key: str) -> tuple[float, str]:
+def _item_offset(item: Item, key: str) -> tuple[float, str]:
     """The offset still in an asset's pixels, and how that is known."""
     asset, properties = item.rasters[key], item.properties
     # Earth Search removes it from its own COGs only, and goes on declaring it.
@@ -79,7 +79,7 @@ def _item_offset(item: "Item", key: str) -> tuple[float, str]:
     return OFFSET if baseline >= FIRST_BASELINE_WITH_OFFSET else 0, f"baseline {baseline:05.2f}"
 
 
-def _offset_is_gone(item: "Item", bands: list[Band]) -> bool:
+def _offset_is_gone(item: Item, bands: list[Band]) -> bool:
     """Taking it off twice puts vegetation and water far below zero, where real red never is."""
     red = next((band for band in bands if band.name == "red" and not isinstance(band.file, AbsentFile)), None)
     if red is None or not red.offset or red.file.uri.lower().endswith(".jp2"):  # JPEG 2000 files are ESA's own

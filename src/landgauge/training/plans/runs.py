@@ -40,7 +40,7 @@ class Run:
         """Empty until the run has trained or failed."""
         try:
             return json.loads(self.path.read_bytes())
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return {}
 
     def __str__(self) -> str:

@@ -176,7 +176,7 @@ def _figure(row: Row) -> str:
 def _table(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in ruled)
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths, strict=False))} |" for line in ruled)
 
 
 def _grouped(remarks: dict[Trial, Iterable[str]]) -> str:
