@@ -7,6 +7,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +15,8 @@ from pathlib import Path
 from landgauge.errors import LandgaugeError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FLUSHING_THREADS = 16
+_CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)  # what some network and FUSE file systems answer
 _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
 
 
@@ -73,12 +76,44 @@ def _remove(scratch: Path) -> None:
         shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
 
 
+def flush(path: Path) -> None:
+    """Wait until a file's contents, or a folder's list of names, are on the disk.
+
+    A file that is renamed before it is flushed can be left by a power cut at its full length and full of zeros.
+    """
+    is_folder = path.is_dir()
+    try:
+        descriptor = os.open(path, os.O_RDONLY if is_folder or os.name == "posix" else os.O_RDWR)
+    except PermissionError:
+        if is_folder:  # Windows opens no folder, and a drop folder can be written to but not read
+            return
+        raise
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_FLUSH:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def flush_all(paths: Iterable[Path]) -> None:
+    """Flush many files or folders. Requests that wait together share the file system's journal commits.
+
+    To put many files in place, flush them all, rename them all, and then flush their folders.
+    """
+    with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
+        list(pool.map(flush, dict.fromkeys(paths), buffersize=4 * _FLUSHING_THREADS))
+
+
 @contextmanager
 def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
     """Yield a name to write to; it becomes `path` only if the block succeeds."""
     with scratch_beside(path, locked=locked) as scratch:
         yield scratch
+        flush(scratch)
         scratch.replace(path)
+        flush(path.parent)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -94,6 +129,7 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
         for path, new in written.items():
             with explained(path):
                 new.write_bytes(contents[path])
+                flush(new)
                 if path.exists():
                     shutil.copy2(path, copies[path])  # not moved, so that a kill at any moment leaves it in place
         for path, new in written.items():
@@ -101,6 +137,7 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
             with explained(path):
                 new.replace(path)
         undoing.pop_all()
+        flush_all(path.parent for path in contents)
 
 
 def _put_back(old: Path, new: Path, path: Path) -> None:
@@ -118,10 +155,12 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with scratch_beside(path) as new, scratch_beside(path) as discarded:
         new.mkdir()
         yield new
+        flush_all([new, *new.rglob("*")])
         try:
             if path.exists():
                 path.rename(earlier)
             new.rename(path)
+            flush(path.parent)
         finally:
             if earlier.exists():
                 earlier.rename(discarded if path.exists() else path)
