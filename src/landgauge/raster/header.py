@@ -1,10 +1,13 @@
 """What a raster file says about itself and its bands."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import rasterio
-from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.crs import CRS
+from rasterio.enums import MaskFlags
+from rasterio.errors import CRSError
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid
@@ -22,7 +25,12 @@ class BandHeader:
     offset: float
     unit: str
     tags: dict[str, str]
-    is_alpha: bool
+    colour: str
+    """GDAL's colour interpretation in lower case, such as `red`, `alpha`, `palette`, `gray` or `undefined`."""
+
+    @property
+    def is_alpha(self) -> bool:
+        return self.colour == "alpha"
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Header:
 
 def read_header(source: rasterio.DatasetReader, name: object) -> Header:
     """Return the header of an open dataset. `name` is what messages call it."""
-    located = source.crs and not source.transform.is_identity
+    crs = None if source.transform.is_identity else source.crs or _sidecar_crs(source)
     properties = zip(
         source.indexes,
         source.descriptions,
@@ -60,7 +68,7 @@ def read_header(source: rasterio.DatasetReader, name: object) -> Header:
             offset,
             unit or "",
             {**source.tags(index, ns="IMAGERY"), **source.tags(index)},
-            colour == ColorInterp.alpha,
+            colour.name.lower(),
         )
         for index, description, dtype, nodata, scale, offset, unit, colour in properties
     )
@@ -68,7 +76,7 @@ def read_header(source: rasterio.DatasetReader, name: object) -> Header:
         raise LandgaugeError(f"{name} holds no raster bands. Export the bands you want as a GeoTIFF.")
     return Header(
         source.driver,
-        Grid(source.crs if located else None, source.transform, source.height, source.width),
+        Grid(crs, source.transform, source.height, source.width),
         bands,
         source.tags(),
         _stored_block_shape(source),
@@ -80,9 +88,29 @@ def read_header(source: rasterio.DatasetReader, name: object) -> Header:
 def require_georeferencing(grid: Grid, name: object) -> None:
     if grid.crs is None:
         raise LandgaugeError(
-            f"{name} is not on a map grid: it has no CRS or no pixel size. Assign them (gdal_edit), "
-            "or orthorectify it from its control points (gdalwarp)."
+            f"{name} is not on a map grid: it has no CRS or no pixel size. Assign them (gdal_edit, or a world file "
+            "and a .prj of the same name), or orthorectify it from its control points (gdalwarp)."
         )
+
+
+def _sidecar_crs(source: rasterio.DatasetReader) -> CRS | None:
+    """Return the CRS in the `.prj` beside a raster. GDAL reads a TIFF's world file, but not its `.prj`."""
+    stem = os.path.splitext(source.name)[0]  # noqa: PTH122, since Path would fold the // of a name inside a zip
+    for sidecar in (f"{stem}.prj", f"{stem}.PRJ", f"{source.name}.prj"):
+        if not (sidecar.startswith("/vsi") or Path(sidecar).is_file()):
+            continue
+        try:
+            crs = CRS.from_user_input(sidecar if sidecar.startswith("/vsi") else str(Path(sidecar).absolute()))
+        except CRSError as error:
+            if sidecar.startswith("/vsi"):
+                continue
+            raise LandgaugeError(
+                f"{sidecar} does not hold a CRS. Export it again, or assign the raster's CRS (gdal_edit -a_srs)."
+            ) from error
+        # ESRI's wording has no EPSG code, without which it would not equal the same CRS in another file.
+        code = crs.to_epsg(confidence_threshold=100)
+        return CRS.from_epsg(code) if code else crs
+    return None
 
 
 def _stored_block_shape(source: rasterio.DatasetReader) -> tuple[int, int]:
