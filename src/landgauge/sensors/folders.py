@@ -14,6 +14,7 @@ import numpy as np
 import tifffile
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import is_hidden, is_one_file
 from landgauge.raster.file import RasterFile
 
 
@@ -163,10 +164,13 @@ class Folder:
 
     def add(self, packed: Packed) -> None:
         parts = PurePosixPath(packed.name.replace("\\", "/").lstrip("/")).parts
-        if not parts or any(map(_is_hidden, parts)):
+        if not parts or any(map(is_hidden, parts)):
             return
         folder = self
         for part in parts[:-1]:
+            if is_one_file(part):
+                folder._entries[part] = Member(folder, part, packed._replace(uri=None))
+                return
             child = folder._entries.get(part)
             if not isinstance(child, Folder):
                 child = folder._entries[part] = folder._child(part)
@@ -194,9 +198,11 @@ class Folder:
         try:
             with os.scandir(self.path) as listing:
                 return {
-                    entry.name: self._child(entry.name) if entry.is_dir() else File(self, entry.name)
+                    entry.name: self._child(entry.name)
+                    if entry.is_dir() and not is_one_file(entry.name)
+                    else File(self, entry.name)
                     for entry in listing
-                    if not _is_hidden(entry.name)
+                    if not is_hidden(entry.name)
                 }
         except OSError as error:
             raise LandgaugeError(f"Cannot list {self}: {error.strerror}. Check its permissions.") from error
@@ -212,7 +218,3 @@ class Folder:
 
 def file_name(raster: RasterFile) -> str:
     return Path(str(raster)).name
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "lost+found")

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import HDF5_SUFFIXES, TABLE_SUFFIXES, VECTOR_SUFFIXES
 from landgauge.sensors.folders import File
 
 USES_OF_VECTORS = "areas go to `map --aoi` or `report --zones`, and points to `train --height` or `calibrate --plots`"
@@ -14,13 +15,12 @@ _GEDI = {
     "GEDI04_A": ("a GEDI L4A granule of biomass", "it goes to `calibrate --plots`"),
 }
 _USES_OF_HDF5 = "GEDI L2A goes to `train --height`, and L4A to `calibrate --plots`; export imagery as a GeoTIFF"
-_TABLES = (".csv", ".tsv", ".tab", ".psv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_VECTORS = (".shp", ".shx", ".dbf", ".geojson", ".kml", ".fgb", ".gml")
 _MAY_BE_RASTERS = {
     **dict.fromkeys((".gpkg", ".kmz"), ("a vector file", USES_OF_VECTORS)),
-    **dict.fromkeys((".h5", ".hdf5"), ("an HDF5 file", _USES_OF_HDF5)),
+    **dict.fromkeys(HDF5_SUFFIXES, ("an HDF5 file", _USES_OF_HDF5)),
     ".txt": ("text", f"if it is a table, {_USES_OF_TABLES}"),
 }
+NEVER_RASTERS = tuple(suffix for suffix in VECTOR_SUFFIXES if suffix not in _MAY_BE_RASTERS)
 
 
 def explain(file: File) -> LandgaugeError | None:
@@ -31,16 +31,16 @@ def explain(file: File) -> LandgaugeError | None:
 
 
 def _kind(file: File) -> tuple[str, str] | None:
-    if file.suffix in _TABLES:  # GDAL would open evenly spaced points as a raster
+    if file.suffix in TABLE_SUFFIXES:  # GDAL would open evenly spaced points as a raster
         return "a table", _USES_OF_TABLES
     if file.suffix == ".onnx":
         return "an exported model", "landgauge reads the safetensors file that it came from"
-    if file.suffix in _VECTORS:
+    if file.suffix in (*NEVER_RASTERS, ".shx", ".dbf"):
         return "a vector file", USES_OF_VECTORS
     if file.suffix not in _MAY_BE_RASTERS:
         return None
     for prefix, kind in _GEDI.items():
-        if prefix in file.name.upper() and file.suffix in (".h5", ".hdf5"):
+        if prefix in file.name.upper() and file.suffix in HDF5_SUFFIXES:
             return kind
     with suppress(LandgaugeError):
         if file.raster.header:

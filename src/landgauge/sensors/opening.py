@@ -6,14 +6,13 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from landgauge import parsing
+from landgauge import inputs, parsing
 from landgauge.errors import LandgaugeError
+from landgauge.sensors import misplaced
 from landgauge.sensors.folders import file_name
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.search import Search, without_vrt_twins
-
-_SIDECARS = (".aux.xml", ".ovr", ".msk", ".prj", ".tfw", ".j2w", ".md", ".png", ".jpg", ".jpeg", ".pdf", ".csv")
+from landgauge.sensors.search import Search, is_metadata, without_vrt_twins
 
 
 def open_scene(
@@ -56,8 +55,10 @@ def named_paths(paths: parsing.SomePaths) -> list[Path]:
     named = parsing.expanded(paths)
     if not named:
         raise LandgaugeError("No scene was given. Name a product or a raster.")
-    # `folder/*` also names the sidecars.
-    return [path for path in named if not path.name.lower().endswith(_SIDECARS)] or named
+    named = inputs.without_sidecars(named, keep=is_metadata)
+    # `folder/*` also names the wavelengths, plots and parcels that lie beside the imagery.
+    not_imagery = (*inputs.TABLE_SUFFIXES, *misplaced.NEVER_RASTERS)
+    return [path for path in named if inputs.suffix_of(path) not in not_imagery] or named
 
 
 def require_one_day(scenes: Iterable[Scene], overrides: Overrides, source: Path) -> None:

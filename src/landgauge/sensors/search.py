@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import RASTER_SUFFIXES
+from landgauge.inputs import RASTER_SUFFIXES, is_folder
 from landgauge.sensors import misplaced
 from landgauge.sensors.archives import is_archive, open_archive
 from landgauge.sensors.folders import File, Folder, file_name
@@ -58,7 +58,7 @@ class Search:
         """What a path names. Locate every path before opening any, so that a product knows which files were named."""
         if not path.is_dir() and is_archive(path.name):
             return open_archive(path)
-        directory = path if path.is_dir() else path.parent
+        directory = path if is_folder(path) else path.parent
         folder = self._disk.at(directory)
         if directory is path:
             return folder
@@ -198,6 +198,12 @@ class Search:
                 except LandgaugeError as error:
                     finds.doubts.append(error)
         return self._items[folder]
+
+
+def is_metadata(path: Path) -> bool:
+    """Say whether a file that looks like a sidecar can stand for a scene."""
+    is_vendors = any(pattern.fullmatch(path.name) for _, pattern in _PATTERNS) or _INSIDE_SAFE.fullmatch(path.name)
+    return bool(is_vendors) or path.suffix.lower() in (".json", ".hdr")
 
 
 def _read_item(file: File) -> Item | None:

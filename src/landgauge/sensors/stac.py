@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import AliasChoices, BaseModel, Field, FiniteFloat, ValidationError
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import RASTER_SUFFIXES
+from landgauge.inputs import RASTER_SUFFIXES
 from landgauge.sensors.dates import utc
 from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import claiming, not_what_it_claims, read_bounded

@@ -1,0 +1,177 @@
+"""Which files a user's paths stand for. Every command treats folders, wildcards and sidecar files by these rules.
+
+- A suffix gives a file's kind, in any letter case. A `.zarr` or `.gdb` folder is one file.
+- A folder or a wildcard stands for its files of the kind that is wanted, apart from hidden ones.
+- Sidecars are left out when other files are named with them, as a shell does for `folder/*`.
+- A zip stands for the rasters in it, and a VRT for the rasters that it reads.
+"""
+
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from landgauge import parsing
+from landgauge.errors import LandgaugeError
+from landgauge.raster.file import RasterFile
+
+RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc", ".nc", ".nc4", ".zarr")
+VECTOR_SUFFIXES = (".shp", ".gpkg", ".geojson", ".kml", ".kmz", ".fgb", ".gml", ".gdb", ".parquet", ".geoparquet")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", *WORKBOOK_SUFFIXES)
+HDF5_SUFFIXES = (".h5", ".hdf5")
+SIDECAR_SUFFIXES = (
+    *(".xml", ".aux", ".ovr", ".rrd", ".msk", ".prj", ".tfw", ".tifw", ".j2w", ".wld", ".clr", ".qml"),  # of rasters
+    *(".dbf", ".shx", ".cpg", ".sbn", ".sbx", ".qix", ".qmd", ".gpkg-wal", ".gpkg-shm"),  # of vector files
+    *(".txt", ".md", ".pdf", ".html", ".log", ".png", ".jpg", ".jpeg"),  # documents and previews
+)
+
+_FOLDER_FORMATS = (".zarr", ".gdb")
+_SYSTEM_FILES = ("__macosx", "lost+found", "thumbs.db", "desktop.ini")
+_LAYER_MARK = "|layername="
+
+
+def split_layer(source: str) -> tuple[Path, str | None]:
+    """Separate a file from the layer or sheet that follows it, as QGIS writes them."""
+    name, _, layer = source.partition(_LAYER_MARK)
+    return Path(name), layer or None
+
+
+def suffix_of(path: parsing.SomePath) -> str:
+    """Return the file's suffix in lower case, without any layer."""
+    return split_layer(os.fspath(path))[0].suffix.lower()
+
+
+def is_raster(path: parsing.SomePath) -> bool:
+    return suffix_of(path) in RASTER_SUFFIXES
+
+
+def is_vector(path: parsing.SomePath) -> bool:
+    """Say whether a file holds features. A JSON file or a zip is taken to, since the user or `find_files` chose it."""
+    return suffix_of(path) in (*VECTOR_SUFFIXES, ".json", ".zip")
+
+
+def is_points(path: parsing.SomePath) -> bool:
+    """Say whether a file may hold scattered measurements: a table, a vector file or a GEDI granule."""
+    return is_vector(path) or suffix_of(path) in (*TABLE_SUFFIXES, *HDF5_SUFFIXES, ".txt")
+
+
+def is_hidden(name: str) -> bool:
+    """Say whether a file or folder is the operating system's, or one that an editor or a download left behind."""
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_FILES
+
+
+def is_one_file(name: str) -> bool:
+    """Say whether a folder of this name is a single raster or vector file."""
+    return name.lower().endswith(_FOLDER_FORMATS)
+
+
+def is_folder(path: Path) -> bool:
+    return path.is_dir() and not is_one_file(path.name)
+
+
+def without_sidecars(paths: Sequence[Path], keep: Callable[[Path], bool] | None = None) -> list[Path]:
+    """Leave out sidecars and hidden files, unless nothing else is named or `keep` accepts them."""
+    raster_stems = {path.with_suffix("") for path in paths if is_raster(path)}
+
+    def is_sidecar(path: Path) -> bool:
+        if path.name.startswith("._") or path.name.lower() in _SYSTEM_FILES:
+            return True
+        if keep and keep(path):
+            return False
+        if suffix_of(path) in (".json", ".hdr"):
+            return path.with_suffix("") in raster_stems or is_raster(path.stem)
+        return suffix_of(path) in SIDECAR_SUFFIXES and not path.is_dir()
+
+    return [path for path in paths if not is_sidecar(path)] or list(paths)
+
+
+def find_files(value: parsing.SomePaths, kinds: Sequence[Sequence[str]], what: str) -> list[Path]:
+    """List the files that paths, folders and wildcards stand for, once each.
+
+    `kinds` are groups of suffixes, best first: a folder stands for the first kind that it holds, and a wildcard for
+    the first kind that it matches. A file that is named outright is kept whatever its kind. `what` says in words what
+    is looked for.
+    """
+    named = []
+    for path in parsing.paths(value):
+        if split_layer(str(path))[1] or os.path.lexists(path):
+            named.append(path)
+            continue
+        matches = parsing.expanded(path)
+        wanted = _first_kind([match for match in matches if not is_folder(match)], kinds)
+        named += wanted + [match for match in matches if is_folder(match)] if wanted else matches
+
+    takes_text = any(".txt" in kind for kind in kinds) and not any(map(is_raster, named))
+    files = []
+    for path in without_sidecars(named, keep=lambda path: takes_text and suffix_of(path) == ".txt"):
+        inside = _first_kind(list(_walk(path, set())), kinds) if is_folder(path) else [path]
+        if not inside:
+            raise LandgaugeError(f"{path} holds no {what}. Check the path.")
+        for file in inside:
+            files += _zipped_rasters(file) or [file]
+    unique = {os.path.realpath(file): file for file in files}
+    return _without_vrt_sources(list(unique.values()))
+
+
+def find_rasters(value: parsing.SomePaths) -> list[Path]:
+    """List the rasters of heights, targets or masks in these files, folders, zips and wildcards."""
+    return find_files(value, (RASTER_SUFFIXES, (".zip",)), "rasters")
+
+
+def find_points(value: parsing.SomePaths) -> list[str]:
+    """List the files of scattered heights among these, or none if they are rasters."""
+    # Beside GEDI granules, a folder's tables are their metadata.
+    granules = (*HDF5_SUFFIXES, ".zip")
+    tables = (*TABLE_SUFFIXES, *VECTOR_SUFFIXES)
+    files = find_files(value, (RASTER_SUFFIXES, granules, tables, (".txt", ".json")), "rasters or points")
+    points = [str(file) for file in files if is_points(file)]
+    rasters = [file for file in files if not is_points(file)]
+    if points and rasters:
+        raise LandgaugeError(
+            f"--height has points ({points[0]}) and a raster ({rasters[0]}), which are different kinds of height. "
+            "Train on one, then adapt to the other with --from."
+        )
+    return points
+
+
+def _first_kind(files: Sequence[Path], kinds: Sequence[Sequence[str]]) -> list[Path]:
+    for suffixes in kinds:
+        if found := [file for file in files if suffix_of(file) in suffixes]:
+            return found
+    return []
+
+
+def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Yield the visible files at any depth. Links to folders are followed, each folder once."""
+    visited.add(folder.resolve())
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    except OSError as error:
+        raise LandgaugeError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+    for entry in entries:
+        if not is_folder(entry):
+            yield entry
+        elif entry.resolve() not in visited:
+            yield from _walk(entry, visited)
+
+
+def _zipped_rasters(path: Path) -> list[Path]:
+    """List the rasters in a zip, by the names under which GDAL reads them in place."""
+    if path.suffix.lower() != ".zip" or split_layer(str(path))[1]:
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [Path(name) for name in sorted(archive.namelist())]
+    except (zipfile.BadZipFile, OSError) as error:
+        raise LandgaugeError(f"Cannot read {path}: it is truncated, locked or not a zip. Download it again.") from error
+    rasters = [member for member in members if is_raster(member) and not any(map(is_hidden, member.parts))]
+    return [Path(f"/vsizip/{{{path.absolute()}}}", member) for member in rasters]
+
+
+def _without_vrt_sources(files: list[Path]) -> list[Path]:
+    if len(files) < 2:
+        return files
+    mosaics = [RasterFile(file) for file in files if suffix_of(file) == ".vrt"]
+    sources = {source.resolve() for mosaic in mosaics for source in mosaic.paths[1:]}
+    return [file for file in files if file.resolve() not in sources]
