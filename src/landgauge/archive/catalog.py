@@ -75,7 +75,7 @@ def read_table(path: Path, remedy: str = "Restore it from a copy.") -> pa.Table:
     try:
         with path.open("rb") as file:
             # Arrow's threads can outlive a Python file, and then abort the process as it ends.
-            return pq.ParquetFile(file, pre_buffer=False).read(use_threads=False)
+            return pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True).read(use_threads=False)
     except (OSError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or not a Parquet table"
         raise LandgaugeError(f"Cannot read {path}: {cause}. {remedy}") from error
@@ -83,7 +83,9 @@ def read_table(path: Path, remedy: str = "Restore it from a copy.") -> pa.Table:
 
 def write_table(path: Path, table: pa.Table) -> None:
     with path.open("wb") as file:
-        pq.write_table(table.combine_chunks(), file, use_dictionary=["region"], write_statistics=False)
+        pq.write_table(
+            table.combine_chunks(), file, use_dictionary=["region"], write_statistics=False, write_page_checksum=True
+        )
 
 
 def ordered(table: pa.Table) -> pa.Table:

@@ -7,6 +7,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from landgauge.archive.cells import CellGrid
+from landgauge.archive.patches import Calibration
 from landgauge.sensors.folders import file_name
 from landgauge.sensors.plain import PLAIN
 from landgauge.sensors.scene import Scene
@@ -30,6 +32,17 @@ def origin(scene: Scene) -> object:
         taken = scene.acquired if isinstance(scene.acquired, dt.datetime) else None
         return scene.sensor, scene.grid.transform[:6], file_name(first).lower(), taken
     return os.path.realpath(str(first)), file_version(Path(str(first)))
+
+
+def scene_identity(scene: Scene, calibration: Calibration, cells: CellGrid, max_nodata: float) -> str:
+    """The code by which patches name the scene. Archives store it, so this text must never change."""
+    text = (
+        f"({origin(scene)!r}, {scene.acquired!r}, "
+        f"Calibration(scales={calibration.scales!r}, offsets={calibration.offsets!r}, "
+        f"radiance_scales={calibration.radiance_scales!r}), "
+        f"(CellGrid(size={cells.size!r}, resolution={cells.resolution!r}), {float(max_nodata)!r}))"
+    )
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def file_version(path: Path) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from landgauge.archive import catalog
 from landgauge.archive.cells import CellGrid, zone_of
 from landgauge.archive.cutting import Cutter, archived_bands
 from landgauge.archive.description import ArchiveBand, ArchiveDescription, read_description
-from landgauge.archive.identity import digest, file_version, origin, scene_name
+from landgauge.archive.identity import digest, file_version, origin, scene_identity, scene_name
 from landgauge.archive.staging import Contributor, Staging
 from landgauge.archive.store import Entry, Store
 from landgauge.errors import LandgaugeError
@@ -169,7 +169,7 @@ class Ingestion:
                 "or ingest into a new archive."
             )
         cutter = Cutter(scene, [bands[position] for position in positions], self.cells, epsg, self.threads)
-        identity = digest(origin(scene), scene.acquired, cutter.calibration, self._cutting)
+        identity = scene_identity(scene, cutter.calibration, self.cells, self.max_nodata)
         return Contributor(scene_name(scene), identity, cutter)
 
     def _siblings(self, entries: Sequence[Entry], description: ArchiveDescription, epsg: int) -> Iterator[Contributor]:

@@ -1,10 +1,11 @@
 """One cell on one day: the sensor's own numbers in a GeoTIFF, with what turns them into physical values."""
 
 import datetime as dt
+import io
 import json
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +21,9 @@ from landgauge.errors import LandgaugeError
 from landgauge.raster.container import GeoTags, MapBand, geo_tags
 
 _TIEPOINT = 33922
+_SOFTWARE = "landgauge"
+_CHECKSUM_LABEL = b"landgauge-crc32:"
+_BLANK_CHECKSUM = b"00000000"
 _NODATA = {"int16": -32768, "uint16": 0, "float32": np.nan}
 
 
@@ -91,8 +95,9 @@ def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description:
     if differs:
         np.subtract(patch.numbers[..., 1:], patch.numbers[..., :-1], out=stored[..., 1:])
     several = len(patch.numbers) > 1
+    content = io.BytesIO()
     tifffile.imwrite(
-        path,
+        content,
         (bytes(imagecodecs.zstd_encode(layer, level=1)) for layer in stored),
         shape=patch.numbers.shape if several else patch.numbers.shape[1:],
         dtype=patch.numbers.dtype,
@@ -104,8 +109,13 @@ def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description:
         description=json.dumps({**vars(patch.calibration), "scenes": patch.scenes}),
         extratags=tags_at(tags, cell, description.cells),
         metadata=None,
-        software="landgauge",
+        software=_CHECKSUM_LABEL + _BLANK_CHECKSUM,
     )
+    with content:
+        unsigned = content.getvalue()
+    place, checksum = _checksum(unsigned)
+    with path.open("wb") as file:
+        file.writelines([unsigned[: place.start], checksum, memoryview(unsigned)[place.stop :]])
 
 
 def tags_at(tags: GeoTags, cell: Cell, cells: CellGrid) -> list[tuple[int, int, int, Any, bool]]:
@@ -115,14 +125,21 @@ def tags_at(tags: GeoTags, cell: Cell, cells: CellGrid) -> list[tuple[int, int, 
 
 
 def read_patch(path: Path) -> Patch:
-    with readable(path), tifffile.TiffFile(path) as tiff:
-        page = tiff.pages.first
+    """Read a patch, and refuse it if it differs from what was written."""
+    with readable(path):
+        content = path.read_bytes()
+        has_checksum = _CHECKSUM_LABEL in content
+        if has_checksum and not _matches_checksum(content):
+            raise ValueError("its checksum differs")
+        with io.BytesIO(content) as stream, tifffile.TiffFile(stream) as tiff:
+            page = tiff.pages.first
+            if not has_checksum and page.software != _SOFTWARE:  # the bare name marks patches from before checksums
+                raise ValueError("its checksum is lost")
         stated = json.loads(page.description)
         scenes = tuple(map(tuple, stated.pop("scenes")))
-        tiff.filehandle.seek(page.dataoffsets[0])
         numbers = np.empty((page.samplesperpixel, page.imagelength, page.imagewidth), page.dtype)
         # The strips follow one another, so one call decodes them all into place.
-        strips = tiff.filehandle.read(sum(page.databytecounts))
+        strips = memoryview(content)[page.dataoffsets[0] :][: sum(page.databytecounts)]
         if len(imagecodecs.zstd_decode(strips, out=numbers.reshape(-1).view(np.uint8).data)) != numbers.nbytes:
             raise ValueError("it ends early")
         if page.predictor == 2:
@@ -130,15 +147,44 @@ def read_patch(path: Path) -> Patch:
         return Patch(numbers, Calibration(**{key: tuple(values) for key, values in stated.items()}), scenes)
 
 
+def sound_patch(path: Path) -> Patch | None:
+    """Read a patch, or give None if it is missing or damaged."""
+    try:
+        return read_patch(path)
+    except LandgaugeError as error:
+        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        return None
+
+
+def is_sound(path: Path) -> bool:
+    """Tell whether a patch is there and undamaged. One with a checksum need not be decoded for this."""
+    with suppress(FileNotFoundError, ValueError):
+        return _matches_checksum(path.read_bytes())
+    return sound_patch(path) is not None
+
+
+def _checksum(content: bytes) -> tuple[slice, bytes]:
+    """Give the place of the checksum in a file, and the CRC-32 of all its other bytes in hexadecimal."""
+    start = content.index(_CHECKSUM_LABEL) + len(_CHECKSUM_LABEL)
+    place = slice(start, start + len(_BLANK_CHECKSUM))
+    view = memoryview(content)
+    return place, b"%08x" % imagecodecs.deflate_crc32(view[place.stop :], imagecodecs.deflate_crc32(view[:start]))
+
+
+def _matches_checksum(content: bytes) -> bool:
+    place, checksum = _checksum(content)
+    return content[place] == checksum
+
+
 @contextmanager
 def readable(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, RuntimeError, LookupError, TypeError, struct.error) as error:
-        cause = getattr(error, "strerror", None) or "it is truncated or has been rewritten"
+    except (OSError, ValueError, RuntimeError, LookupError, TypeError, ArithmeticError, struct.error) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged or has been rewritten"
         raise LandgaugeError(
-            f"Cannot read the patch {path}: {cause}. Restore it from a copy; or delete it and the archive's "
-            ".ingest folder, and ingest its scene again."
+            f"Cannot read the patch {path}: {cause}. Restore it from a copy, or ingest its scene again."
         ) from error
 
 
