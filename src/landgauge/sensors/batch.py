@@ -25,13 +25,15 @@ class Batch(Search):
             self._known = len(self.packed) + len(self.failures)
             with self._noting_failure():
                 scenes |= {scene.bands[0].file.uri: scene for scene in self.scenes(place)}
-        self.opened = without_vrt_twins(list(scenes.values()))
+        self.opened = self.with_notes(without_vrt_twins(list(scenes.values())))
+        if not self.opened:
+            self.failures += self.left_out
 
-    def _opened(self, open_one: Callable[[Any], Scene], found: Sequence[Any]) -> list[Scene]:
+    def _opened(self, open_one: Callable[[Any], Scene | None], found: Sequence[Any]) -> list[Scene]:
         scenes = []
         for each in found:
             with self._noting_failure():
-                scenes.append(open_one(each))
+                scenes += super()._opened(open_one, [each])
         return scenes
 
     def _enter_archive(self, file: File, depth: int, finds: Finds) -> None:

@@ -1,6 +1,7 @@
 """What to say of an input that is not imagery, and belongs to another option."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import HDF5_SUFFIXES, TABLE_SUFFIXES, VECTOR_SUFFIXES
@@ -20,7 +21,7 @@ _MAY_BE_RASTERS = {
     **dict.fromkeys(HDF5_SUFFIXES, ("an HDF5 file", _USES_OF_HDF5)),
     ".txt": ("text", f"if it is a table, {_USES_OF_TABLES}"),
 }
-NEVER_RASTERS = tuple(suffix for suffix in VECTOR_SUFFIXES if suffix not in _MAY_BE_RASTERS)
+_NEVER_RASTERS = tuple(suffix for suffix in VECTOR_SUFFIXES if suffix not in _MAY_BE_RASTERS)
 
 
 def explain(file: File) -> LandgaugeError | None:
@@ -30,12 +31,18 @@ def explain(file: File) -> LandgaugeError | None:
     return LandgaugeError(f"{file} is {found[0]}, not a scene: {found[1]}.")
 
 
+def is_never_imagery(path: Path) -> bool:
+    """Say whether a file is, by its name alone, a vector file or an order's list of contents."""
+    name = path.name.lower()
+    return path.suffix.lower() in _NEVER_RASTERS or name == "manifest.json" or name.endswith("collection.json")
+
+
 def _kind(file: File) -> tuple[str, str] | None:
     if file.suffix in TABLE_SUFFIXES:  # GDAL would open evenly spaced points as a raster
         return "a table", _USES_OF_TABLES
     if file.suffix == ".onnx":
         return "an exported model", "landgauge reads the safetensors file that it came from"
-    if file.suffix in (*NEVER_RASTERS, ".shx", ".dbf"):
+    if file.suffix in (*_NEVER_RASTERS, ".shx", ".dbf"):
         return "a vector file", USES_OF_VECTORS
     if file.suffix not in _MAY_BE_RASTERS:
         return None

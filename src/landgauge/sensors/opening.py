@@ -47,18 +47,35 @@ def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
         found = {_identity(scene): scene for scene in search.scenes(place)}
         for identity, scene in found.items():
             scenes.setdefault(identity, replace(scene, path=path) if len(found) == 1 else scene)
+    if not scenes:
+        raise next(iter(search.left_out.values()), LandgaugeError(f"{named[0]} is only metadata. Name its folder."))
     require_one_day(scenes.values(), overrides, named[0])
-    return [overrides.apply(scene) for scene in without_vrt_twins(list(scenes.values()))]
+    return [overrides.apply(scene) for scene in search.with_notes(without_vrt_twins(list(scenes.values())))]
 
 
 def named_paths(paths: parsing.SomePaths) -> list[Path]:
     named = parsing.expanded(paths)
     if not named:
         raise LandgaugeError("No scene was given. Name a product or a raster.")
+    strays = _strays(named)
     named = inputs.without_sidecars(named, keep=is_metadata)
-    # `folder/*` also names the wavelengths, plots and parcels that lie beside the imagery.
-    not_imagery = (*inputs.TABLE_SUFFIXES, *misplaced.NEVER_RASTERS)
-    return [path for path in named if inputs.suffix_of(path) not in not_imagery] or named
+    return [path for path in named if path not in strays] or named
+
+
+def _strays(named: list[Path]) -> set[Path]:
+    """Return the tables, vector files and manifests that `folder/*` names along with the imagery.
+
+    A vector file that is picked out of its folder was meant for another option, so it stays, to be explained.
+    """
+    given = set(named)
+    tables = {path for path in named if inputs.suffix_of(path) in inputs.TABLE_SUFFIXES}
+    others = [path for path in named if misplaced.is_never_imagery(path)]
+    whole_folders = {
+        folder
+        for folder in {path.parent for path in others}
+        if all(path in given or inputs.is_hidden(path.name) for path in folder.iterdir())
+    }
+    return tables | {path for path in others if path.parent in whole_folders}
 
 
 def require_one_day(scenes: Iterable[Scene], overrides: Overrides, source: Path) -> None:

@@ -46,7 +46,8 @@ def read_outlines(file: File, grid: Grid, *, inside: int, outside: int) -> list[
     if not (polygons := mask.all("Polygon")):
         return []
     system = next((name for element in mask.element.iter() if (name := element.get("srsName"))), "")
-    if not (code := re.search(r"[:#/](\d{4,5})$", system)):
+    # The EPSG code ends a URN, but SPOT writes it first: "32749 WGS84/UTM 49S (S. hemisphere - 108E to 114E)".
+    if not (code := re.match(r"\s*(\d{4,5})(?!\S)", system) or re.search(r"[:#/](\d{4,5})$", system)):
         raise mask.invalid(f"its coordinates are in {system or 'no stated system'}, not on a map")
     with claiming(file, mask.kind):
         crs = CRS.from_epsg(int(code[1]))

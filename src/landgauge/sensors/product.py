@@ -23,6 +23,12 @@ class Reader:
     """Matches the whole name, in any case, of each file of a product. Its group `id` tells products apart."""
     open: Callable[[Product], Scene]
     owns_subfolders: bool = False
+    claims: Callable[[Product], bool] | None = None
+    """Says whether files with such names are really this vendor's. If not, they are plain rasters."""
+
+
+class NoImageError(LandgaugeError):
+    """A product holds only pictures or metadata. Among other scenes it is left out, with a note."""
 
 
 @dataclass(eq=False)

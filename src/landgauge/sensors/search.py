@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,9 @@ from landgauge.sensors import misplaced
 from landgauge.sensors.archives import is_archive, open_archive
 from landgauge.sensors.folders import File, Folder, file_name
 from landgauge.sensors.plain import PLAIN, open_plain
-from landgauge.sensors.product import Product
+from landgauge.sensors.product import NoImageError, Product
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.vendors import READERS, envi, open_item
+from landgauge.sensors.vendors import READERS, envi, open_item, planetscope
 
 if TYPE_CHECKING:
     from landgauge.sensors.stac import Item
@@ -53,6 +53,8 @@ class Search:
         self._items: dict[Folder, Finds] = {}
         self._listers: dict[File, Item] = {}
         self._open_product, self._open_item = cache(Product.open), cache(open_item)
+        self.left_out: dict[str, NoImageError] = {}
+        """Products with no image that were passed over, by their messages."""
 
     def locate(self, path: Path) -> Folder | File:
         """What a path names. Locate every path before opening any, so that a product knows which files were named."""
@@ -68,11 +70,33 @@ class Search:
         return file
 
     def scenes(self, place: Folder | File) -> list[Scene]:
-        return self._in_folder(place) if isinstance(place, Folder) else [self._of_file(place)]
+        """Open what a place holds. A product with no image adds to `left_out` instead."""
+        if isinstance(place, Folder):
+            return self._in_folder(place)
+        if product := self._product_of(place) or self._product_above(place):
+            return self._of_products([product])
+        return [self._of_file(place)]
+
+    def with_notes(self, scenes: list[Scene]) -> list[Scene]:
+        """Have the first scene say what was left out."""
+        if not (scenes and self.left_out):
+            return scenes
+        others = f" So were {len(self.left_out) - 1} more." if len(self.left_out) > 1 else ""
+        note = f"A product was left out: {next(iter(self.left_out))}{others}"
+        return [replace(scenes[0], notes=(*scenes[0].notes, note)), *scenes[1:]]
+
+    def _of_products(self, products: Sequence[Product]) -> list[Scene]:
+        def open_one(product: Product) -> Scene | None:
+            try:
+                return self._open_product(product)
+            except NoImageError as error:
+                if not planetscope.is_composited(product):
+                    self.left_out[str(error)] = error
+                return None
+
+        return self._opened(open_one, products)
 
     def _of_file(self, file: File) -> Scene:
-        if product := self._product_of(file) or self._product_above(file):
-            return self._open_product(product)
         if file.suffix == ".json":
             if not (item := _read_item(file)):
                 raise LandgaugeError(
@@ -90,9 +114,10 @@ class Search:
 
     def _in_folder(self, folder: Folder) -> list[Scene]:
         finds = Finds()
+        left_out_before = len(self.left_out)
         self._collect(folder, 0, finds)
         listed = _files_listed(finds.items)
-        scenes = [*self._opened(Product.open, finds.products), *self._opened(open_item, finds.items)]
+        scenes = [*self._of_products(finds.products), *self._opened(open_item, finds.items)]
         for _, files in sorted(finds.rasters.items()):
             unlisted = [file for file in files if not listed or file.path.resolve() not in listed]
             rasters = [scene for scene in self._opened(_open_raster, unlisted) if not _is_map(scene)]
@@ -102,7 +127,7 @@ class Search:
         scenes = without_vrt_twins(scenes)
         if images := [scene for scene in scenes if _is_image(scene)]:
             return images
-        if self._accounts_for(folder):
+        if self._accounts_for(folder) or len(self.left_out) > left_out_before:
             return []
         if finds.doubts:
             raise finds.doubts[0]
@@ -117,8 +142,8 @@ class Search:
             )
         return scenes
 
-    def _opened(self, open_one: Callable[[Any], Scene], found: Sequence[Any]) -> list[Scene]:
-        return [open_one(each) for each in found]
+    def _opened(self, open_one: Callable[[Any], Scene | None], found: Sequence[Any]) -> list[Scene]:
+        return [scene for each in found if (scene := open_one(each))]
 
     def _enter_archive(self, file: File, depth: int, finds: Finds) -> None:
         self._collect(open_archive(file.path), depth, finds)
@@ -161,7 +186,8 @@ class Search:
                     if match := pattern.fullmatch(file.name):
                         key = reader.pattern, match["id"].lower()
                         by_id.setdefault(key, Product(reader, folder, match["id"])).files.append(file)
-            self._products[folder] = {file: product for product in by_id.values() for file in product.files}
+            claimed = [each for each in by_id.values() if not each.reader.claims or each.reader.claims(each)]
+            self._products[folder] = {file: product for product in claimed for file in product.files}
         return self._products[folder]
 
     def _product_of(self, file: File) -> Product | None:

@@ -1,4 +1,4 @@
-"""SPOT 6 and 7 and Pleiades 1A and 1B, in DIMAP version 2."""
+"""SPOT 6 and 7, Pleiades 1A and 1B, and Pleiades Neo, in DIMAP version 2."""
 
 import datetime as dt
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
 from landgauge.raster.grid import Grid
+from landgauge.sensors.bands import Band
 from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import Metadata, read_metadata
 from landgauge.sensors.outlines import Outlines, read_outlines
@@ -38,41 +39,44 @@ _CHANNELS = {
         "B3": Channel("nir", 840, 200),
         "P": Channel("pan", 650, 360),
     },
+    "Pleiades Neo": {
+        "DB": Channel("coastal", 436, 41),
+        "B": Channel("blue", 483, 74),
+        "G": Channel("green", 562, 58),
+        "R": Channel("red", 655, 71),
+        "RE": Channel("rededge1", 724, 53),
+        "NIR": Channel("nir", 828, 120),
+        "P": Channel("pan", 625, 350),
+        "PAN": Channel("pan", 625, 350),
+    },
 }
+_SENSORS = {"SPO": "SPOT 6/7", "PHR": "Pleiades", "PNE": "Pleiades Neo"}
 _RADIANCES = ("BASIC", "RADIANCE", "LINEAR_STRETCH")
 
 
 def _open(product: Product) -> Scene:
     document = product.need(r"^DIM_.*\.xml", f"DIM_{product.id}.XML")
     metadata = read_metadata(document, "DIMAP metadata", "Dimap_Document")
-    if product.id.upper().startswith("PNEO"):
-        raise LandgaugeError(
-            f"{document} is from Pleiades Neo, which landgauge has no reader for. "
-            "Stack its bands into one raster, and give --bands and --scale."
-        )
     if "_SEN_" in product.id.upper():
         raise LandgaugeError(
             f"{document} is in sensor geometry, not on a map grid. Order the ortho product, or orthorectify this one."
         )
-    tiles = [_tile(product, path) for path in metadata.all("Data_File/DATA_FILE_PATH")]
-    if not tiles:
-        raise metadata.invalid("it lists no image file")
-    sensor = "SPOT 6/7" if product.id.upper().startswith("S") else "Pleiades"
-    codes = _band_order(metadata, len(tiles[0].raster.header.bands))
-    if unknown := set(codes) - _CHANNELS[sensor].keys():
-        raise metadata.invalid(f"it has a band {unknown.pop()}")
-    require_band_count(tiles[0], len(codes))
-    image = TiledFile([tile.raster for tile in tiles])
+    sensor = _SENSORS[product.id[:3].upper()]
+    # Pleiades Neo splits its bands between RGB and NED files, each with its own tiles and order.
+    groups = metadata.all("Data_Files")
+    stored = {}
+    for group in groups if len(groups) > 1 else [metadata]:
+        stored |= _stored_bands(product, group, _CHANNELS[sensor])
+    image = next(iter(stored.values())).file
     acquired = metadata.time("IMAGING_DATE", "IMAGING_TIME")
     processing = metadata.text("RADIOMETRIC_PROCESSING")
     # Eight bits cannot hold ten-thousandths, so such reflectance needs a stated gain.
     has_scale = image.header.bands[0].dtype != "uint8" or bool(metadata.all("Band_Reflectance"))
     calibrated = processing in _RADIANCES or (processing == "REFLECTANCE" and has_scale)
     bands = []
-    for index, code in enumerate(codes, 1):
+    for code, band in stored.items():
         scale, offset = _calibration(metadata, processing, code, acquired) if calibrated else (1, 0)
-        band = _CHANNELS[sensor][code].band(tiles[0], index, scale=scale, offset=offset)
-        bands.append(replace(band, file=image))
+        bands.append(replace(band, scale=scale, offset=offset))
     clouds = _mask(product, "CLD")
     notes = [] if clouds else ["Clouds are not masked, because the product has no CLD file in MASKS."]
     if processing == "REFLECTANCE" and calibrated:
@@ -89,6 +93,19 @@ def _open(product: Product) -> Scene:
     )
 
 
+def _stored_bands(product: Product, group: Metadata, channels: dict[str, Channel]) -> dict[str, Band]:
+    """Return the uncalibrated bands of one set of tiles, by the vendor's codes."""
+    tiles = [_tile(product, path) for path in group.all("Data_File/DATA_FILE_PATH")]
+    if not tiles:
+        raise group.invalid("it lists no image file")
+    codes = _band_order(group, len(tiles[0].raster.header.bands))
+    if unknown := set(codes) - channels.keys():
+        raise group.invalid(f"it has a band {unknown.pop()}")
+    require_band_count(tiles[0], len(codes))
+    image = TiledFile([tile.raster for tile in tiles])
+    return {code: replace(channels[code].band(tiles[0], index), file=image) for index, code in enumerate(codes, 1)}
+
+
 def _tile(product: Product, path: Metadata) -> File:
     name = path.element.get("href", "")
     if file := product.folder.find(name):
@@ -97,8 +114,11 @@ def _tile(product: Product, path: Metadata) -> File:
 
 
 def _band_order(metadata: Metadata, count: int) -> list[str]:
-    if indexed := metadata.all("Raster_Index"):
-        return [entry.text("BAND_ID") for entry in sorted(indexed, key=lambda entry: entry.number("BAND_INDEX"))]
+    if entries := metadata.all("Raster_Index"):
+        # Some Pleiades Neo metadata numbers the NED file 4, 2, 3. Its listing is still in the file's order.
+        if sorted(entry.number("BAND_INDEX") for entry in entries) == list(range(1, len(entries) + 1)):
+            entries.sort(key=lambda entry: entry.number("BAND_INDEX"))
+        return [entry.text("BAND_ID") for entry in entries]
     if count == 1:
         return ["P"]
     display = metadata.one("Band_Display_Order")
@@ -119,9 +139,10 @@ def _calibration(metadata: Metadata, processing: str, code: str, day: dt.date) -
 
 
 def _mask(product: Product, kind: str) -> File | None:
-    """SPOT numbers its masks, and Pleiades does not."""
+    """After the product's id, a mask's name may have a number, `_MSK`, both or neither."""
     folders = filter(None, (product.folder.subfolder("MASKS"), product.folder))
-    files = (file for folder in folders for file in folder.starting_with(f"{kind}_{product.id}_"))
+    starts = (f"{kind}_{product.id}.", f"{kind}_{product.id}_")
+    files = (file for folder in folders for start in starts for file in folder.starting_with(start))
     return next((file for file in files if file.suffix == ".gml"), None)
 
 
@@ -130,6 +151,6 @@ def _outlines(file: File | None, grid: Grid, inside: int = CLOUD, outside: int =
 
 
 READER = Reader(
-    r"(DIM|IMG)_(?P<id>(PHR1[AB]|SPOT[67]|PNEO\d)_.+?)((_RGB|_NED)?_R\d+C\d+\.(jp2|tif)|(?<!\.aux)\.xml)",
+    r"(DIM|IMG)_(?P<id>(PHR1[AB]|SPOT[67]|PNEO\d)_.+?)((_RGBN?|_NED|_NRG|_P)?_R\d+C\d+\.(jp2|tif)|(?<!\.aux)\.xml)",
     _open,
 )

@@ -3,6 +3,7 @@
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
 from landgauge.sensors.dates import date_in_text
+from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import Metadata, read_metadata
 from landgauge.sensors.product import Channel, Product, Reader, assemble, lacking, sun_height
 from landgauge.sensors.quality import Flagged, QualityBand
@@ -27,7 +28,7 @@ _OLI = {
     7: Channel("swir22", 2201, 187),
 }
 OLI_L1 = _OLI | {9: Channel("cirrus", 1373, 20)}
-_INSTRUMENTS = {
+INSTRUMENTS = {
     **dict.fromkeys(("LT04", "LT05"), ("TM", _TM, _TM)),
     "LE07": ("ETM+", _ETM, _ETM),
     **dict.fromkeys(("LC08", "LC09", "LO08", "LO09"), ("OLI", OLI_L1, _OLI)),
@@ -39,13 +40,13 @@ _LEVEL2_SCALE, _LEVEL2_OFFSET = 2.75e-5, -0.2
 
 def _open(product: Product) -> Scene:
     satellite, processing, _, day, _, collection, _ = product.id.upper().split("_")
-    if satellite not in _INSTRUMENTS or collection != "02":
+    if satellite not in INSTRUMENTS or collection != "02":
         raise LandgaugeError(
             f"{product.files[0]} is not from TM, ETM+ or OLI in Collection 2, the Landsat products that landgauge "
             "reads. Download the scene from that collection."
         )
     level = int(processing[1])
-    instrument, *channels = _INSTRUMENTS[satellite]
+    instrument, *channels = INSTRUMENTS[satellite]
     mtl = product.find(r"_MTL\.(txt|xml|json)")
     metadata = read_metadata(mtl, "Landsat Collection 2 metadata", "LANDSAT_METADATA_FILE") if mtl else None
     if metadata and (described := metadata.text("PRODUCT_CONTENTS/LANDSAT_PRODUCT_ID")) != product.id.upper():
@@ -65,10 +66,14 @@ def _open(product: Product) -> Scene:
         Unit.TOP_OF_ATMOSPHERE if level == 1 else Unit.SURFACE,
         bands,
         metadata.time("DATE_ACQUIRED", "SCENE_CENTER_TIME") if metadata else date_in_text(day),
-        # The "clear" bit can be set on shadow, so the bits for dilated cloud, cirrus, cloud and shadow decide.
-        quality=[QualityBand(flags.raster, 1, Flagged(bits=(0,)), Flagged(bits=(1, 2, 3, 4)))] if flags else (),
+        quality=[pixel_flags(flags)] if flags else (),
         absent_mask=None if flags else f"{product.id}_QA_PIXEL.TIF",
     )
+
+
+def pixel_flags(file: File) -> QualityBand:
+    # The "clear" bit can be set on shadow, so the bits for dilated cloud, cirrus, cloud and shadow decide.
+    return QualityBand(file.raster, 1, Flagged(bits=(0,)), Flagged(bits=(1, 2, 3, 4)))
 
 
 def _calibration(metadata: Metadata, level: int, number: int) -> tuple[float, float]:

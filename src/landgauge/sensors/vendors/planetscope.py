@@ -6,7 +6,7 @@ from landgauge.physics.units import Unit
 from landgauge.sensors.dates import time_as
 from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import Metadata, read_metadata
-from landgauge.sensors.product import Channel, Product, Reader, assemble, lacking, require_band_count
+from landgauge.sensors.product import Channel, NoImageError, Product, Reader, assemble, lacking, require_band_count
 from landgauge.sensors.quality import Flagged, QualityBand
 from landgauge.sensors.scene import Scene
 
@@ -22,17 +22,17 @@ _EIGHT = (
 )
 _FOUR = tuple(_EIGHT[position] for position in (1, 3, 5, 7))
 _FIRST_DOVES = (Channel("blue", 485, 60), Channel("green", 545, 90), Channel("red", 630, 80), Channel("nir", 820, 80))
-_OPTIONS = r"(_8b|_harmonized|_toar|_clip|_file_format|_reproject)*"
+OPTIONS = r"(_8b|_harmonized|_toar|_clip|_file_format|_reproject)*"
 _FIRST_UDM2_MONTH = "201808"
 
 
 def _open(product: Product) -> Scene:
     image = _image(product)
-    count = require_band_count(image, 4, 8)
-    channels = _EIGHT if count == 8 else _FIRST_DOVES if _is_first_dove(product) else _FOUR
+    layout = channels(image, [product])
+    count = len(layout)
     is_surface = "_sr" in image.name.lower()
-    scales = [1e-4] * count if is_surface or "_toar" in image.name.lower() else _coefficients(product, count)
-    quality = _quality(product)
+    scales = [1e-4] * count if is_surface or "_toar" in image.name.lower() else coefficients(product, count)
+    masks = quality(product)
     mask = "udm2" if product.id >= _FIRST_UDM2_MONTH else "AnalyticMS_DN_udm"
     return assemble(
         image,
@@ -40,21 +40,36 @@ def _open(product: Product) -> Scene:
         Unit.SURFACE if is_surface else Unit.TOP_OF_ATMOSPHERE,
         [
             channel.band(image, index, scale=scale, fill=(0,))
-            for index, (channel, scale) in enumerate(zip(channels, scales, strict=True), 1)
+            for index, (channel, scale) in enumerate(zip(layout, scales, strict=True), 1)
         ],
         time_as(product.id[:15], "%Y%m%d_%H%M%S"),
-        quality=quality,
-        absent_mask=None if quality else f"{product.id}_3B_{mask}.tif",
+        quality=masks,
+        absent_mask=None if masks else f"{product.id}_3B_{mask}.tif",
     )
 
 
 def _image(product: Product) -> File:
     """The one that the user named; otherwise surface reflectance before radiance."""
-    images = [file for file in product.files if re.search(rf"AnalyticMS(_SR)?{_OPTIONS}\.tif$", file.name, re.I)]
+    images = [file for file in product.files if re.search(rf"AnalyticMS(_SR)?{OPTIONS}\.tif$", file.name, re.I)]
     images.sort(key=lambda file: (file not in product.named, "_sr" not in file.name.lower()))
     if not images:
-        raise lacking(product.folder, f"{product.id}_3B_AnalyticMS_SR.tif", "and a Visual file is only a picture")
+        consequence = "and a Visual file is only a picture" if product.find(rf"Visual{OPTIONS}\.tif") else ""
+        raise NoImageError(str(lacking(product.folder, f"{product.id}_3B_AnalyticMS_SR.tif", consequence)))
     return images[0]
+
+
+def is_composited(product: Product) -> bool:
+    """Say whether this is only the metadata of a scene that went into a composite beside it."""
+    if product.reader is not READER or product.find(r"\.tif"):
+        return False
+    return any(re.search(rf"composite{OPTIONS}\.tif$", file.name, re.I) for file in product.folder.files)
+
+
+def channels(image: File, sources: list[Product]) -> tuple[Channel, ...]:
+    """Return the bands of an image that was made from these scenes."""
+    if require_band_count(image, 4, 8) == 8:
+        return _EIGHT
+    return _FIRST_DOVES if sources and all(map(_is_first_dove, sources)) else _FOUR
 
 
 def _is_first_dove(product: Product) -> bool:
@@ -67,9 +82,9 @@ def _metadata(file: File) -> Metadata:
     return read_metadata(file, "PlanetScope metadata", "EarthObservation")
 
 
-def _coefficients(product: Product, count: int) -> list[float]:
+def coefficients(product: Product, count: int) -> list[float]:
     stem = "AnalyticMS_8b_metadata" if count == 8 else "AnalyticMS_metadata"
-    file = product.need(rf"{stem}{_OPTIONS}\.xml", f"{product.id}_3B_{stem}.xml")
+    file = product.need(rf"{stem}{OPTIONS}\.xml", f"{product.id}_3B_{stem}.xml")
     metadata = _metadata(file)
     by_number = {entry.number("bandNumber"): entry for entry in metadata.all("bandSpecificMetadata")}
     if by_number.keys() != set(range(1, count + 1)):
@@ -77,21 +92,21 @@ def _coefficients(product: Product, count: int) -> list[float]:
     return [by_number[number].number("reflectanceCoefficient", above=0) for number in sorted(by_number)]
 
 
-def _quality(product: Product) -> list[QualityBand]:
-    if mask := product.find(rf"_udm2{_OPTIONS}\.tif"):
+def quality(product: Product) -> list[QualityBand]:
+    if mask := product.find(rf"_udm2{OPTIONS}\.tif"):
         require_band_count(mask, 8)
         marked = Flagged((1,))
         return [
             QualityBand(mask.raster, 1, missing=Flagged((0,))),  # not clear, which also covers snow and haze
             *(QualityBand(mask.raster, index, cloud=marked) for index in (3, 5, 6)),  # shadow, heavy haze, cloud
         ]
-    if mask := product.find(rf"_udm{_OPTIONS}\.tif"):
+    if mask := product.find(rf"_udm{OPTIONS}\.tif"):
         return [QualityBand(mask.raster, 1, Flagged(bits=(0, 2, 3, 4, 5, 6)), Flagged(bits=(1,)))]
     return []
 
 
 READER = Reader(
     r"(?P<id>\d{8}_\d{6}(_\d\d?)?_[0-9a-f]{4})"
-    rf"(_3B_(AnalyticMS(_SR|_DN_udm|(_8b)?_metadata)?|udm2|Visual){_OPTIONS}\.(tif|xml)|_metadata\.json)",
+    rf"(_3B_(AnalyticMS(_SR|_DN_udm|(_8b)?_metadata)?|udm2|Visual){OPTIONS}\.(tif|xml)|_metadata\.json)",
     _open,
 )
