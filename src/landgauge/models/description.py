@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.integrity import is_damaged
 from landgauge.models.records import Depth, FrameCount, Fusion, Record, Sensing, Side, Width
 from landgauge.physics.correlation import ErrorModel
 from landgauge.physics.intervals import Stretch
@@ -224,6 +225,10 @@ def read_record[SomeRecord: Record](path: Path, record: type[SomeRecord]) -> Som
             f"There is no model file at {path}. Give the file that `landgauge train` or `pretrain` wrote."
         )
     try:
+        if is_damaged(path):
+            raise LandgaugeError(
+                f"{path} is damaged: it differs from the checksum that it was saved with. Copy or train it again."
+            )
         with safe_open(path, "numpy") as file:
             stored = json.loads((file.metadata() or {})[METADATA_KEY])
         if stored["format_version"] > FORMAT_VERSION:
@@ -234,5 +239,6 @@ def read_record[SomeRecord: Record](path: Path, record: type[SomeRecord]) -> Som
         return record.model_validate(stored)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise LandgaugeError(
-            f"{path} is truncated or is not a landgauge model. Give the file that `landgauge train` wrote."
+            f"{path} is truncated, damaged or not a landgauge model. Give a whole copy of the file that "
+            "`landgauge train` or `pretrain` wrote."
         ) from error

@@ -11,6 +11,7 @@ from torch import nn
 from landgauge.errors import LandgaugeError
 from landgauge.models.calculator import Calculator
 from landgauge.models.description import METADATA_KEY, Description, read_description
+from landgauge.models.integrity import with_blank_checksum, write_with_checksum
 from landgauge.models.records import Record
 from landgauge.models.series import Forecaster, MaskedModel, TaskNetwork, build_network
 from landgauge.models.series_description import (
@@ -20,14 +21,14 @@ from landgauge.models.series_description import (
     read_series_description,
 )
 from landgauge.models.size import at_most
-from landgauge.outputs import write_whole
 
 _ITS_PACKAGE = "the version of that backbone's package"
 _SPARE_WEIGHTS = 1 << 28  # timm builds a whole classifier before it cuts it short
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    write_whole(path, save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
+    on_cpu = {name: value.cpu().contiguous() for name, value in tensors.items()}
+    write_with_checksum(path, save(on_cpu, with_blank_checksum(metadata)))
 
 
 def save_model(

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from landgauge.errors import LandgaugeError
+from landgauge.models.integrity import is_damaged
 from landgauge.models.records import Record
 from landgauge.models.series_description import GROUND
 from landgauge.models.storage import save_model, save_tensors
@@ -65,14 +66,17 @@ class Checkpoint:
     def is_resumable(self, *, overwrite: bool) -> bool:
         if not self.path.exists():
             return False
-        if self._metadata().get("fingerprint") == self.fingerprint:
+        fingerprint = self._metadata().get("fingerprint")
+        if fingerprint == self.fingerprint:
             return True
-        if not overwrite:
-            raise LandgaugeError(
-                f"{self.path} is from an unfinished run with other data or settings. Repeat that run's command to "
-                "finish it, or pass --overwrite to start again."
-            )
-        return False
+        if overwrite:
+            return False
+        if fingerprint is None:
+            raise LandgaugeError(f"{self.path} is damaged, so its run cannot resume. Pass --overwrite to start again.")
+        raise LandgaugeError(
+            f"{self.path} is from an unfinished run with other data or settings. Repeat that run's command to "
+            "finish it, or pass --overwrite to start again."
+        )
 
     def load(self) -> tuple[Progress, dict[str, Tensors]]:
         groups: dict[str, Tensors] = {}
@@ -82,7 +86,10 @@ class Checkpoint:
         return Progress(**json.loads(self._metadata()["progress"])), groups
 
     def _metadata(self) -> dict[str, str]:
+        """Return the file's metadata, or nothing if the file is damaged."""
         try:
+            if is_damaged(self.path):
+                return {}
             with safe_open(self.path, "pt") as file:
                 return file.metadata() or {}
         except SafetensorError:

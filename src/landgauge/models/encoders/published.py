@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from landgauge.errors import LandgaugeError
+from landgauge.models.integrity import is_damaged
 
 _PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
 _CONVERSION = (
@@ -37,6 +38,8 @@ def read_weights(name: str, source: str | Path | None, *, pickled_at: str | None
             raise LandgaugeError(f"There are no weights at {source}. Give a safetensors file or a hub's owner/model.")
         path = download(hub[1], hub[2] or "model.safetensors")
     try:
+        if is_damaged(path):
+            raise LandgaugeError(f"{source} is damaged: it differs from its checksum. Copy it again.")
         return load_file(path)
     except (SafetensorError, OSError) as error:
         raise LandgaugeError(
