@@ -33,7 +33,8 @@ def benchmark(
     from landgauge.training.plans.runs import Runner, Runs
     from landgauge.training.plans.trials import spread
 
-    choose_device(device)
+    notes: list[str] = []
+    choose_device(device, notes)
     trials = spread(stated)
     for trial in trials:
         with within(stated.path, trial):
@@ -58,6 +59,8 @@ def benchmark(
         write_whole(files["csv"], _csv(summary))
         write_whole(files["runs_csv"], _csv(rows))
         failed, unfinished = tables.failures(runs), tables.unfinished(runs)
+    if unfinished:
+        notes.append(f"{len(unfinished)} of the {len(trials)} trials wait for other shards.")
     return {
         **{role: str(path) for role, path in files.items()},
         "tables": tables.score_tables(summary),
@@ -66,7 +69,7 @@ def benchmark(
         "trained": runner.trained,
         "failed": failed,
         "unfinished": unfinished,
-        "notes": [f"{len(unfinished)} of the {len(trials)} trials wait for other shards."] * bool(unfinished),
+        "notes": notes,
     }
 
 

@@ -59,10 +59,10 @@ def pretrain(
 
     from landgauge.training import pretraining, team
 
-    with team.joined("pretrain", given) as where:
+    notes = [] if excluded else ["No ground was left out. For test scores on unseen ground, pass --exclude TASK."]
+    with team.joined("pretrain", given, notes) as where:
         run = pretraining.pretrain_temporal if encoder else pretraining.pretrain_masked
         description = run(selected, options, where, picture)
-    notes = [] if excluded else ["No ground was left out. For test scores on unseen ground, pass --exclude TASK."]
     return {
         "output": str(options.output),
         "picture": str(picture),

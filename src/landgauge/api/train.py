@@ -139,7 +139,7 @@ def train(
             if earlier.added and not target:
                 notes.append(f"Only the heads were adapted, so that {earlier.added[0].name} stays as it was.")
         recipe = chosen_recipe(origin.recipe() if origin else RECIPES[options.preset], options)
-        with team.joined("train", given) as where:
+        with team.joined("train", given, notes) as where:
             description, of_run = train_calculator(pairs, biomass, recipe, options, where, origin)
 
     notes += of_run
@@ -167,8 +167,10 @@ def _train_on_task(given: dict[str, Any], options: Options) -> dict[str, Any]:
     from landgauge.training import team
     from landgauge.training.finetuning import fine_tune
 
-    with team.joined("train", given) as where:
-        description, notes = fine_tune(task, options, where)
+    notes: list[str] = []
+    with team.joined("train", given, notes) as where:
+        description, of_run = fine_tune(task, options, where)
+    notes += of_run
     return {
         "output": str(options.output),
         "backbone": description.encoder.name,

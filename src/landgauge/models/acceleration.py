@@ -11,6 +11,7 @@ from torch.fx.proxy import TraceError
 from landgauge.models.backbone import Backbone
 from landgauge.models.calculator import Calculator
 from landgauge.models.compact import CompactBackbone
+from landgauge.models.hardware import within_device_memory
 
 
 def accelerate(network: Calculator, device: torch.device, precision: torch.dtype) -> Calculator:
@@ -24,7 +25,8 @@ def accelerate(network: Calculator, device: torch.device, precision: torch.dtype
     if is_compact := isinstance(network.backbone, CompactBackbone):
         _fold_sequences(network.backbone)
     _fold_sequences(network.tokeniser)
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    with within_device_memory(device):
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     # The compact backbone is too narrow to repay the changes of layout.
     if device.type == "cpu" and precision == torch.float32 and not is_compact and _winograd_pays():
         _use_winograd(network)

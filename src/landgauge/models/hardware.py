@@ -1,5 +1,6 @@
 """The device to run on, and the fastest arithmetic that it has."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -8,16 +9,51 @@ import torch
 from landgauge.errors import LandgaugeError
 
 _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Only torch's own GPU allocator raises OutOfMemoryError. These are the CPU's, CUDA's, cuBLAS's and cuDNN's words.
+_OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
 
 
-def choose_device(name: str | None = None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        (probe := torch.zeros(1, device=name)).cpu()
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise LandgaugeError(f"torch cannot use the device {name!r} here. Leave --device out, or give cpu.") from error
+def choose_device(name: str | None = None, notes: list[str] | None = None) -> torch.device:
+    """Return the stated device, or else a GPU that works, or else the CPU. A GPU that fails is added to `notes`."""
+    if name is not None:
+        if problem := _probe(name):
+            raise LandgaugeError(f"torch cannot use the device {name!r} here: {problem}. Pass --device cpu.")
+        return torch.empty(0, device=name).device
+    # torch tells of a driver that is too old only in a warning.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        is_present = torch.cuda.is_available()
+    problem = _first_sentence(caught[0].message) if caught else None
+    if is_present and not (problem := _probe("cuda")):
+        return torch.device("cuda")
+    if problem and notes is not None:
+        notes.append(f"The CPU was used, because torch cannot use the GPU: {problem}.")
+    return torch.device("cpu")
+
+
+def _probe(name: str) -> str | None:
+    """Return why the device cannot compute, or None if it can. A card may be listed and yet run no kernel."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            _launch_kernels(name)
+        except (RuntimeError, AssertionError, ImportError, torch.cuda.DeferredCudaCallError) as error:
+            if _is_out_of_memory(error):
+                return "its memory is full"
+            if "no kernel image" in str(error):
+                built = ", ".join(torch.cuda.get_arch_list())
+                return f"this build has no kernels for the card, only for {built} (pytorch.org has other builds)"
+            return _first_sentence(error)
+    return None
+
+
+def _launch_kernels(name: str) -> None:
+    """Run a kernel each of torch, cuDNN and cuBLAS, and wait for the result, since errors come late."""
+    image = torch.ones(1, 2, 4, 4, device=name)
+    features = torch.nn.functional.conv2d(image, torch.ones(2, 2, 3, 3, device=name))[0, 0]
+    (features @ features).cpu()
+
+
+def _first_sentence(problem: object) -> str:
+    return str(problem).strip().partition("\n")[0].partition(". ")[0].rstrip(".")[:200]
 
 
 def choose_precision(device: torch.device, name: str | None = None, *, training: bool = False) -> torch.dtype:
@@ -40,10 +76,24 @@ def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextMan
 
 @contextmanager
 def within_memory(remedy: str) -> Iterator[None]:
-    """Turn a refused allocation into a message. On a CPU, torch has no type of error for one."""
+    """Turn a refused allocation into a message."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+        if not _is_out_of_memory(error):
             raise
-        raise LandgaugeError(f"There is not enough memory. {remedy}") from error
+        is_of_gpu = not isinstance(error, MemoryError) and "DefaultCPUAllocator" not in str(error)
+        raise LandgaugeError(f"There is not enough memory{' on the GPU' if is_of_gpu else ''}. {remedy}") from error
+
+
+def within_device_memory(device: torch.device) -> AbstractContextManager[None]:
+    """Turn a refused allocation into a message for running a trained model, which has no batch size to lower."""
+    if device.type == "cpu":
+        return within_memory("Close other programs, or set OMP_NUM_THREADS=1 to run one window at a time.")
+    return within_memory("Close other programs that use it (nvidia-smi lists them), or pass --device cpu.")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return any(words in str(error) for words in _OUT_OF_MEMORY)

@@ -8,7 +8,7 @@ import torch
 
 from landgauge.models.calculator import Calculator
 from landgauge.models.description import Tiling
-from landgauge.models.hardware import autocast
+from landgauge.models.hardware import autocast, within_device_memory
 
 _WINDOW = 1024
 _CPU_BATCH_PIXELS = 1 << 19
@@ -30,6 +30,10 @@ class WindowedNetwork:
     @torch.inference_mode()
     def __call__(self, image: np.ndarray) -> dict[str, np.ndarray]:
         """Each task's (quantile, row, column), for the core of an image that has a margin on every side."""
+        with within_device_memory(self.device):
+            return self._predict(image)
+
+    def _predict(self, image: np.ndarray) -> dict[str, np.ndarray]:
         margin = self.tiling.margin
         down, across = (self._step(length - 2 * margin) for length in image.shape[1:])
         windows = torch.from_numpy(image).to(self.device)

@@ -72,6 +72,9 @@ class Trainer:
             {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self.optimiser = torch.optim.AdamW(groups, settings.learning_rate, settings.betas, fused=True)
+        if device.type == "cpu":
+            # At each step Adam asks any listed GPU whether it records a graph, which fails on one that is full or busy.
+            self.optimiser._accelerator_graph_capture_health_check = lambda: None  # type: ignore[method-assign]
         self.optimisers = [
             self.optimiser,
             *([Muon(hidden, settings.learning_rate, settings.weight_decay)] if hidden else []),

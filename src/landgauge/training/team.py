@@ -17,7 +17,7 @@ import torch
 from torch import distributed
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.hardware import choose_device, within_memory
+from landgauge.models.hardware import choose_device, within_device_memory, within_memory
 from landgauge.raster.loop import usable_cores
 
 _PLACE, _MEETING = "LANDGAUGE_LOCAL_RANK", "LANDGAUGE_RENDEZVOUS"
@@ -80,11 +80,16 @@ def summed(values: np.ndarray | Sequence[float]) -> np.ndarray:
 
 
 @contextmanager
-def joined(command: str, arguments: Mapping[str, Any]) -> Iterator[torch.device]:
+def joined(command: str, arguments: Mapping[str, Any], notes: list[str] | None = None) -> Iterator[torch.device]:
     """Start this machine's other processes on the same call, meet all of them, and yield this one's device."""
-    devices, nodes, device = arguments["devices"], arguments["nodes"], choose_device(arguments["device"])
-    with within_memory("Lower --batch-size or --frames, or choose a smaller --backbone."), ExitStack() as stack:
-        if (devices, nodes) != (1, 1):
+    device = choose_device(arguments["device"], notes)
+    if command == "evaluate":
+        memory = within_device_memory(device)
+    else:
+        sizes = "--batch-size or --frames" if command == "train" else "--batch-size"
+        memory = within_memory(f"Lower {sizes}, or choose a smaller --backbone.")
+    with memory, ExitStack() as stack:
+        if (arguments["devices"], arguments["nodes"]) != (1, 1):
             stack.enter_context(_explaining_losses())
             device = _meet(stack, command, arguments, device)
         yield device
@@ -92,17 +97,20 @@ def joined(command: str, arguments: Mapping[str, Any]) -> Iterator[torch.device]
 
 def _meet(stack: ExitStack, command: str, arguments: Mapping[str, Any], device: torch.device) -> torch.device:
     devices, nodes, place = arguments["devices"], arguments["nodes"], int(os.environ.get(_PLACE, 0))
-    _require_room(devices, nodes, device)
+    if not place:
+        _require_room(devices, nodes, device)
     position = _node(nodes) * devices + place
     folder = Path(os.environ[_MEETING] if place else stack.enter_context(tempfile.TemporaryDirectory()))
-    followers = {
-        other: stack.enter_context(_follower(command, arguments, {_PLACE: str(other), _MEETING: str(folder)}))
-        for other in (() if place else range(1, devices))
-    }
+    followers = {}
+    for other in () if place else range(1, devices):
+        # Each is told its device, so that it probes no other card, and none falls back to the CPU alone.
+        own = f"cuda:{(device.index or 0) + other}" if device.type == "cuda" else "cpu"
+        variables = {_PLACE: str(other), _MEETING: str(folder)}
+        followers[other] = stack.enter_context(_follower(command, {**arguments, "device": own}, variables))
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(min(max(usable_cores() // devices, 1), torch.get_num_threads()))
     if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", (device.index or 0) + place))
+        torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
 
     # torch would wait half an hour for a process that has already died.
     (folder / str(place)).touch()
