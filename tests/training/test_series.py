@@ -159,7 +159,7 @@ def test_change_takes_exactly_two_dates(series, task_of, tmp_path):
     landgauge.map(scenes[1:4:2], tmp_path / "map.tif", model=tmp_path / "model")
     assert set(np.unique(read_band(tmp_path / "map.tif"))) == {0, 1}
     with pytest.raises(LandgaugeError, match="two dates"):
-        landgauge.map(scenes, tmp_path / "more.tif", model=tmp_path / "model")
+        landgauge.map(scenes[::2], tmp_path / "more.tif", model=tmp_path / "model")  # every May; it learned Augusts
 
 
 @pytest.mark.parametrize("kind", ["regression", "multilabel"])

@@ -22,7 +22,8 @@ from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
 
 if TYPE_CHECKING:
-    from landgauge.vector.aoi import Outline
+    from landgauge.models.series_description import TaskModelDescription
+    from landgauge.vector.aoi import Area, Outline
 
 MOST_PIXELS = 100_000_000_000
 _FOR_FORMULAS = ("variables", "index", "height_unit", "forest_type", "forest_codes", "allometry", "agb_a", "agb_b")
@@ -48,6 +49,7 @@ def map(
     carbon_fraction: float | None = None,
     aoi: parsing.SomePath | Sequence[float] | None = None,
     dates: Dates | None = None,
+    target_date: parsing.SomeDate | int | None = None,
     cloud_buffer: float = CLOUD_BUFFER_M,
     bands: parsing.SomeWords | None = None,
     wavelengths: parsing.SomePath | None = None,
@@ -63,7 +65,8 @@ def map(
 ) -> dict[str, Any]:
     """Write one GeoTIFF of indices and, given a `model` or a `height` raster, of height, biomass and carbon.
 
-    The model of a task gives its classes or values instead.
+    The model of a task gives its classes or values instead. It takes the scenes and the day that are most like its
+    training's, unless `dates` or `target_date` (a day or a year) says otherwise.
     """
     given, target = dict(locals()), parsing.path(output)
     picture = target.parent / f"{target.stem}.png"
@@ -80,16 +83,26 @@ def map(
         index = [f"{name}={formula}" for name, formula in index.items()]
     own = [parse_index(definition) for definition in ([index] if isinstance(index, str) else index or ())]
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
-    period, horizon = parsing.period(dates), _horizon_of(model)
-    if horizon:
+    period = parsing.period(dates)
+    task_model = _task_description(model)
+    if target_date is not None and not task_model:
+        raise LandgaugeError("--target-date is for the model of a task. Choose other maps' scenes with --dates.")
+    if task_model:
         refuse_options(map, given, (*_FOR_FORMULAS, "carbon_fraction", "cloud_buffer"), "the model of a task")
 
     with reading():
         opened = [overrides.apply(scenes)] if isinstance(scenes, Scene) else open_scenes(scenes, overrides)
         inputs = [path for scene in opened for path in scene.paths]
-        imagery, outline = _cut(
-            select(opened, period), aoi, period if horizon in (None, "static") else _ANY_DATES, cloud_buffer
-        )
+        selected, area = _scenes_on(select(opened, period), aoi)
+        if model and task_model:
+            from landgauge.mapping.timing import choose_dates, parse_target_date
+
+            asked_date = parse_target_date(target_date)
+            timing = choose_dates(selected, parsing.path(model), task_model, asked_date, keep_all=bool(period))
+            selected = timing.scenes
+            if task_model.target.horizon != "static":
+                period = _ANY_DATES
+        imagery, outline = _cut(selected, area, period, cloud_buffer)
         whole = outline.window if outline else imagery.grid.window
         if isinstance(imagery, Composite) and not outline:
             imagery.require_compact()
@@ -113,10 +126,13 @@ def map(
         ]
         for path in [target, picture] if preview else [target]:
             check_output(path, overwrite=overwrite, inputs=inputs)
-        if model and horizon:
+        if model and task_model:
             from landgauge.mapping.task_map import map_task
+            from landgauge.models.hardware import choose_device
 
-            how: dict[str, Any] = {name: given[name] for name in ("device", "precision", "cog", "scheduler")}
+            notes += timing.notes
+            how: dict[str, Any] = {name: given[name] for name in ("precision", "cog", "scheduler")}
+            how |= {"day": timing.day, "device": str(choose_device(device, notes))}
             statistics = map_task(scenes_of(imagery), imagery.grid, outline, parsing.path(model), target, **how)
         else:
             if model:
@@ -160,8 +176,8 @@ def map(
     }
 
 
-def _horizon_of(model: parsing.SomePath | None) -> str | None:
-    """None unless the model learned from an archive."""
+def _task_description(model: parsing.SomePath | None) -> TaskModelDescription | None:
+    """Return the model's description if it learned a task, and otherwise None."""
     if not model:
         return None
     from landgauge.models.description import model_kind
@@ -171,19 +187,26 @@ def _horizon_of(model: parsing.SomePath | None) -> str | None:
         return None
     if not isinstance(description := read_series_description(parsing.path(model)), TaskModelDescription):
         raise LandgaugeError(f"{model} is a pretrained encoder, which maps nothing. Fine-tune it with `train --task`.")
-    return description.target.horizon
+    return description
 
 
-def _cut(
-    scenes: list[Scene], aoi: parsing.SomePath | Sequence[float] | None, period: parsing.Period | None, buffer_m: float
-) -> tuple[Imagery, Outline | None]:
+def _scenes_on(scenes: list[Scene], aoi: parsing.SomePath | Sequence[float] | None) -> tuple[list[Scene], Area | None]:
+    """Return the scenes that the area touches, or else the first one, and that area."""
     if aoi is None:
-        return combine(scenes, period, buffer_m), None
+        return scenes, None
     from landgauge.vector.aoi import Area
 
     area = Area.parse(aoi)
     touched = scenes if len(scenes) == 1 else [scene for scene in scenes if area.on(scene.grid)]
-    imagery = combine(touched or scenes[:1], period, buffer_m)
+    return touched or scenes[:1], area
+
+
+def _cut(
+    scenes: list[Scene], area: Area | None, period: parsing.Period | None, buffer_m: float
+) -> tuple[Imagery, Outline | None]:
+    imagery = combine(scenes, period, buffer_m)
+    if area is None:
+        return imagery, None
     if (outline := area.on(imagery.grid)) is None:
         raise LandgaugeError(
             f"--aoi ({area.name}) does not overlap {imagery} ({imagery.grid.describe()}). Check its CRS; "
@@ -221,6 +244,8 @@ def _model_source(
     if description.inputs.nominal_scale:
         notes.append("The model learned SAVI and EVI from display values scaled by a nominal 1/255, not reflectance.")
     from landgauge.mapping.prediction import Predictions, Predictor
+    from landgauge.models.hardware import choose_device
 
+    device = str(choose_device(device, notes))
     predictor = Predictor.load(path, coefficients.resolve(description.coefficients), device, precision)
     return Predictions(predictor.for_imagery(imagery), imagery)

@@ -59,6 +59,9 @@ def map(
     carbon_fraction: shared.CarbonFraction = None,
     aoi: Annotated[str | None, option("Map only this: a vector file, or west,south,east,north.", "AREA")] = None,
     dates: shared.Dates = None,
+    target_date: Annotated[
+        str | None, option("The day or year that a task's model maps (default: like its training's).", "DATE")
+    ] = None,
     cloud_buffer: shared.CloudBuffer = None,
     bands: shared.Bands = None,
     wavelengths: shared.Wavelengths = None,

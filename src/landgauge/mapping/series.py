@@ -21,7 +21,7 @@ from landgauge.archive.ingestion import Ingestion
 from landgauge.archive.patches import Patch
 from landgauge.archive.store import Store
 from landgauge.errors import LandgaugeError
-from landgauge.models.hardware import autocast
+from landgauge.models.hardware import autocast, within_device_memory
 from landgauge.models.series import Frames, TaskNetwork
 from landgauge.models.series_description import TaskModelDescription
 from landgauge.models.temporal import Dates
@@ -38,7 +38,6 @@ _CACHE_BYTES = 256 << 20
 _BATCH_PIXELS = 1 << 16
 _LEAST_CLEAR = 0.9  # of the clearest date's valid pixels, as an archive keeps patches that are 90% valid
 _MOST_COARSER = 1.6
-_FORECAST_DAY = (7, 2)
 
 
 @contextmanager
@@ -79,6 +78,8 @@ class SeriesPredictor:
     ground: Grid
     device: torch.device
     precision: torch.dtype
+    day: dt.date | None = None
+    """The day to ask the model about. By default it is that of each window's last frame."""
 
     def __post_init__(self) -> None:
         self.target, self.size = self.network.target, self.archive.cells.size
@@ -90,12 +91,6 @@ class SeriesPredictor:
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_patch"}
-
-    @property
-    def day(self) -> dt.date:
-        """The one that the map describes."""
-        last = self.dates[-1]
-        return dt.date(last.year + 1, *_FORECAST_DAY) if self.target.horizon == "long" else last
 
     def __call__(self, grid: Grid) -> np.ndarray:
         """(class, row, column) of probabilities, or one layer of a regression's values; NaN where nothing was seen."""
@@ -140,11 +135,13 @@ class SeriesPredictor:
     @torch.inference_mode()
     def _run(self, batch: Sequence[Frames]) -> np.ndarray:
         dates = Dates(*map(torch.cat, zip(*(each.dates for each in batch), strict=True)))
-        with autocast(self.device, self.precision):
+        with within_device_memory(self.device), autocast(self.device, self.precision):
             output = self.network(Frames(torch.cat([each.images for each in batch]), dates).to(self.device))
-        if self.target.kind == "multilabel":
-            output = output.sigmoid()[..., None, None]
-        return (output.softmax(1) if self.target.kind in ("segmentation", "change") else output).cpu().numpy()
+            if self.target.kind == "multilabel":
+                output = output.sigmoid()[..., None, None]
+            elif self.target.kind != "regression":
+                output = output.softmax(1)
+            return output.cpu().numpy()
 
     def frames(self, window: Window) -> Frames | None:
         """The dates that the model takes for a window, chosen as evaluation chooses them."""
@@ -165,7 +162,7 @@ class SeriesPredictor:
         if self.target.horizon == "long":
             days = days[-self.target.frames :]
         elif self.target.horizon == "short":
-            days = [days[at] for at in evenly_spaced(len(days), self.target.frames)]
+            days = self._spaced(days)
         images = np.full((len(days), len(self.archive.description.bands), *window.shape), np.nan, np.float32)
         for part, rows in cells.items():
             inside = part.intersection(window)
@@ -176,12 +173,21 @@ class SeriesPredictor:
                     inside.view(image, window)[:] = replace(patch, numbers=inside.view(patch.numbers, part)).values()
         if self.target.horizon == "static":
             images, days = median(list(images))[None], days[-1:]
-        target = self.day if self.target.dated or self.target.horizon == "long" else days[-1]
+        target = self.day or days[-1]
         numbers = torch.tensor([[(day - EPOCH).days for day in (*days, target)]])
         return Frames(
             torch.from_numpy(images)[None],
             Dates(torch.ones(1, len(days), dtype=torch.bool), numbers[:, :-1], numbers[:, -1]),
         )
+
+    def _spaced(self, days: list[dt.date]) -> list[dt.date]:
+        """Thin the days evenly. As in evaluation, a frame of the target day replaces the nearest of those chosen."""
+        chosen = evenly_spaced(len(days), self.target.frames)
+        if self.day in days:
+            own = days.index(self.day)
+            nearest = min(chosen, key=lambda position: abs(position - own))
+            chosen[chosen.index(nearest)] = own
+        return [days[position] for position in chosen]
 
     @cached_property
     def _rows(self) -> dict[str, list[dict[str, Any]]]:

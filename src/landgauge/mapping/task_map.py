@@ -1,5 +1,6 @@
 """Writing what a task's model says of some scenes: a class map, each class's probability, or a regression's values."""
 
+import datetime as dt
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from landgauge.mapping.mapper import write_blocks
 from landgauge.mapping.prediction import one_window_a_core
 from landgauge.mapping.series import SeriesPredictor, scratch_archive
 from landgauge.models.description import checksum
-from landgauge.models.hardware import choose_device, choose_precision
+from landgauge.models.hardware import choose_device, choose_precision, within_device_memory
 from landgauge.models.series import TaskNetwork
 from landgauge.models.series_description import Target, TaskModelDescription
 from landgauge.models.storage import load_series_model
@@ -34,6 +35,7 @@ def map_task(
     model: Path,
     output: Path,
     *,
+    day: dt.date | None,
     device: str | None,
     precision: str | None,
     cog: bool,
@@ -49,10 +51,14 @@ def map_task(
                 f"{scenes[0]} has typical values of {np.mean(found.mean):.4g}, but {model} was trained on values near "
                 f"{np.mean(sensing.mean):.4g}. Use imagery with the same bit depth and --scale."
             )
-        predictor = SeriesPredictor(network.to(where), archive, grid[whole], where, choose_precision(where, precision))
+        with within_device_memory(where):
+            network.to(where)
+        predictor = SeriesPredictor(network, archive, grid[whole], where, choose_precision(where, precision), day)
         tags: dict[str, object] = {"landgauge_version": __version__, "scenes": [scene.path.name for scene in scenes]}
         tags |= {"model": model.name, "model_sha256": checksum(model), "model_validation": description.validation}
-        tags |= {"task": target.name, **({} if target.horizon == "static" else {"describes": str(predictor.day)})}
+        tags["task"] = target.name
+        if target.horizon != "static":
+            tags["describes"] = str(day or predictor.dates[-1])
         has_codes = target.kind in ("segmentation", "change")
         classes = [MapClass(each.code, each.name, each.colour) for each in target.classes] if has_codes else []
         container = Container(grid[whole], _bands(target), tags, classes)

@@ -1,5 +1,6 @@
 """Descriptions of the models that learn from an archive: pretrained encoders, and models of tasks."""
 
+import datetime as dt
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,9 +53,19 @@ class Target(Record):
     deviation: PositiveFloat = 1.0
 
 
+class Timing(Record):
+    """The first and last frames of some training samples, and the day that the model was asked about."""
+
+    first: dt.date
+    last: dt.date
+    target: dt.date
+
+
 class TaskModelDescription(_Trained):
     kind: Literal["task"] = "task"
     target: Target
+    timings: tuple[Timing, ...] = ()
+    """One for each year of labels. It is empty if the imagery had no dates, and in the earliest models."""
 
 
 def read_series_description(path: Path) -> EncoderDescription | TaskModelDescription:

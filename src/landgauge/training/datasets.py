@@ -17,7 +17,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.records import MOST_FRAMES
 from landgauge.parsing import SomePath
 from landgauge.raster.grid import Window
-from landgauge.tasks.task import IGNORE, Task
+from landgauge.tasks.task import IGNORE, Sample, Task
 from landgauge.training.recent import Recent
 
 Item = dict[str, Any]
@@ -103,8 +103,13 @@ class TaskDataset(Dataset[Item]):
                 if stated.kind == "regression"
                 else np.where(unseen, IGNORE, label).astype(np.int64)
             )
-        target = _day(sample.label_date) if stated.dated or stated.horizon == "long" else days[-1]
-        return item | {"label": label, "target_day": np.int64(target)}
+        target = self.target_date(sample, sample.dates[chosen[-1]])
+        return item | {"label": label, "target_day": np.int64(_day(target))}
+
+    def target_date(self, sample: Sample, last_frame: dt.date) -> dt.date:
+        """Return the day that the model is asked about. For labels of a whole year it is the last frame's."""
+        stated = self.task.description
+        return sample.label_date if stated.dated or stated.horizon == "long" else last_frame
 
 
 def frames_of(task: Task, asked: int | None) -> int:

@@ -10,12 +10,14 @@ from torch import nn
 from landgauge.archive.archive import Archive
 from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
+from landgauge.mapping.timing import summarise_timings
 from landgauge.models.records import Fusion
 from landgauge.models.series import TaskNetwork
 from landgauge.models.series_description import (
     EncoderDescription,
     Target,
     TaskModelDescription,
+    Timing,
     read_ground,
     read_series_description,
 )
@@ -92,7 +94,16 @@ def fine_tune(task: Task, options: Options, device: torch.device) -> tuple[TaskM
         ground,
     )
     record = {"task": task.description.name, "start": start, "class_shares": shares.round(6).tolist()}
-    return fit(job, description.model_copy(update={"training": record}), schedule, options, device), notes
+    description = description.model_copy(update={"training": record, "timings": _timings(training)})
+    return fit(job, description, schedule, options, device), notes
+
+
+def _timings(dataset: TaskDataset) -> tuple[Timing, ...]:
+    samples = (
+        Timing(first=sample.dates[0], last=sample.dates[-1], target=dataset.target_date(sample, sample.dates[-1]))
+        for sample in dataset.samples
+    )
+    return summarise_timings(samples, dataset.task.description.horizon)
 
 
 def _survey(dataset: TaskDataset) -> tuple[Target, np.ndarray]:

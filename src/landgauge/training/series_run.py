@@ -104,7 +104,8 @@ def fit[Described: (EncoderDescription, TaskModelDescription)](
     }
     if options.encoder:
         settings |= {"encoder": options.encoder.name, "encoder_sha256": checksum(options.encoder)}
-    identity = f"{description.model_dump_json()}{settings}{minutes}{budget.steps}".encode()
+    # The ground below already identifies the dates.
+    identity = f"{description.model_dump_json(exclude={'timings'})}{settings}{minutes}{budget.steps}".encode()
     checkpoint = Checkpoint.of(options.output, identity, *(rows.tobytes() for rows in job.ground.values()))
     resume = checkpoint.is_resumable(overwrite=options.overwrite)
 
