@@ -15,6 +15,7 @@ from landgauge.models.integrity import is_damaged
 from landgauge.models.records import Depth, FrameCount, Fusion, Record, Sensing, Side, Width
 from landgauge.physics.correlation import ErrorModel
 from landgauge.physics.intervals import Stretch
+from landgauge.physics.quantiles import BoundedHeights, height_ceiling_m
 from landgauge.physics.units import Unit
 from landgauge.physics.variables import VARIABLES, Variable
 
@@ -189,9 +190,20 @@ class Description(Record):
     def added(self) -> list[Variable]:
         return [Variable(output.name, output.name, output.unit) for output in self.outputs if output.split]
 
+    @property
+    def bounded_heights(self) -> BoundedHeights | None:
+        """Return how the network's quantiles become heights, or None for a model with no measured errors."""
+        if not self.uncertainty:
+            return None
+        height = self.outputs[self.learned.index("height")]
+        ceiling_m = height_ceiling_m(self.uncertainty.scatter_top_m, height.mean, height.deviation)
+        return BoundedHeights(self.uncertainty.distribution, self.uncertainty.interval, ceiling_m)
+
     def spread_of(self, quantiles: Any) -> tuple[Any, Any, Any]:
         """The heights over which biomass is averaged, from the network's three. Of arrays or tensors."""
-        low, high = (self.uncertainty.distribution if self.uncertainty else Stretch()).apply(quantiles)
+        if bounded := self.bounded_heights:
+            return bounded.spread(quantiles)
+        low, high = Stretch().apply(quantiles)
         return low, quantiles[1], high
 
     def unit_of(self, name: str) -> str:

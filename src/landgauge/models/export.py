@@ -55,13 +55,15 @@ class Standalone(nn.Module):
         layers = {name: each[len(each) // 2] for name, each in quantiles.items()}
         if "agb" in layers or "height" not in layers:
             return layers
-        uncertainty, coefficients = self.description.uncertainty, self.description.coefficients
+        coefficients = self.description.coefficients
         heights = quantiles["height"] * (3 // len(quantiles["height"]))  # as in `map`, a median stands for all three
         allometry = Allometry(**next(iter(coefficients["allometries"].values())))
-        agb: Any = expectation([allometry.a * height**allometry.b for height in self.description.spread_of(heights)])
+        spread = self.description.spread_of(heights)
+        layers["height"] = spread[1]
+        agb: Any = expectation([allometry.a * height**allometry.b for height in spread])
         derived = {"agb": agb, "carbon": agb * coefficients["carbon_fraction"]}
-        if uncertainty:
-            derived["height_low"], derived["height_high"] = uncertainty.interval.apply(heights)
+        if bounded := self.description.bounded_heights:
+            derived["height_low"], derived["height_high"] = bounded.bounds(heights)
         return layers | derived | layers
 
 
