@@ -1,4 +1,4 @@
-"""Wall time and peak memory of whole processes."""
+"""Wall time, CPU time and peak memory of whole processes."""
 
 import os
 import statistics
@@ -17,18 +17,22 @@ Command = Sequence[object]
 class Cost(NamedTuple):
     seconds: float
     megabytes: float
+    cpu_seconds: float = 0.0
 
 
 def run(*commands: Command, env: Mapping[str, str] | None = None) -> Cost:
     """The commands one after another. GNU time reports each peak, which a forked Python would inflate."""
-    started, peak = time.perf_counter(), 0.0
+    started = time.perf_counter()
+    peak = cpu_seconds = 0.0
     for command in commands:
-        timed = ["/usr/bin/time", "--format=%M", *map(str, command)]
+        timed = ["/usr/bin/time", "--format=%U %S %M", *map(str, command)]
         done = subprocess.run(timed, capture_output=True, text=True, env=os.environ | dict(env or {}))
         if done.returncode:
             sys.exit(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-        peak = max(peak, int(done.stderr.split()[-1]) / 1024)
-    return Cost(time.perf_counter() - started, peak)
+        user, system, kilobytes = map(float, done.stderr.split()[-3:])
+        peak = max(peak, kilobytes / 1024)
+        cpu_seconds += user + system
+    return Cost(time.perf_counter() - started, peak, cpu_seconds)
 
 
 def median_cost(
@@ -41,7 +45,11 @@ def median_cost(
             output.unlink(missing_ok=True)
         os.sync()
         costs.append(run(*commands, env=env))
-    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
+    return Cost(
+        statistics.median(cost.seconds for cost in costs),
+        max(cost.megabytes for cost in costs),
+        statistics.median(cost.cpu_seconds for cost in costs),
+    )
 
 
 def in_python(call: str) -> Command:

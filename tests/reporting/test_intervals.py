@@ -28,7 +28,7 @@ def deviation(errors, correlation, pixel_size_m):
     whole = Window(3, 5, *errors.shape)
     total = CorrelatedSum(whole, correlation, pixel_size_m)
     for part in whole.split(23, 41):
-        total.add(*total.bin(part, part.view(errors, whole)))
+        total.add(part, part.view(errors, whole))
     return math.sqrt(total.variance())
 
 

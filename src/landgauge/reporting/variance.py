@@ -23,19 +23,21 @@ class CorrelatedSum:
     def __init__(self, window: Window, correlation: Correlation, pixel_size_m: tuple[float, float]) -> None:
         self._window, self._model = window, (correlation, pixel_size_m)
         self._cell = 1 << max(math.ceil(math.log2(max(window.shape) / _CELLS)), 0)
-        self._sums = np.zeros((2, _CELLS, _CELLS))
+        self._sums = np.zeros((2, math.ceil(window.height / self._cell), math.ceil(window.width / self._cell)))
 
-    def bin(self, window: Window, errors: np.ndarray) -> tuple[int, int, np.ndarray]:
-        """One block's part. This touches no state, so threads may run it."""
-        row, col = window.row - self._window.row, window.col - self._window.col
-        down, across = (
-            _bins(row % self._cell, window.height, self._cell),
-            _bins(col % self._cell, window.width, self._cell),
-        )
-        return row // self._cell, col // self._cell, down.T @ np.stack([errors, errors * errors]) @ across
-
-    def add(self, row: int, col: int, binned: np.ndarray) -> None:
+    def add(self, window: Window, errors: np.ndarray) -> None:
+        """Add the pixels of one window of the zone."""
+        row, row_offset = divmod(window.row - self._window.row, self._cell)
+        col, col_offset = divmod(window.col - self._window.col, self._cell)
+        binned = np.stack([errors, errors * errors])
+        if self._cell > 1:
+            down = _bins(row_offset, window.height, self._cell)
+            binned = down.T @ binned @ _bins(col_offset, window.width, self._cell)
         self._sums[:, row : row + binned.shape[1], col : col + binned.shape[2]] += binned
+
+    def merge(self, other: CorrelatedSum) -> None:
+        """Add what another sum has gathered of the same zone."""
+        self._sums += other._sums
 
     def variance(self) -> float:
         sums, squares = self._sums

@@ -9,7 +9,7 @@ from rasterio.crs import CRS
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid, crs_name
 from landgauge.vector.areas import shape_areas_ha
-from landgauge.vector.features import in_pixels, read_polygons
+from landgauge.vector.features import clipped, in_pixels, read_polygons
 
 MOST_ZONES = 200_000
 _NAME_FIELDS = ("zone", "name", "parcel", "parcel_id", "stand", "stand_id", "id")
@@ -33,8 +33,8 @@ def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) 
         raise LandgaugeError(f"{source} has {len(features.shapes):,} zones; the limit is {MOST_ZONES:,}. Split it.")
     everything = np.append(features.shapes, shapely.disjoint_subset_union_all(features.shapes))
     outlines = in_pixels(everything, features.crs, grid)
-    frame = shapely.box(0, 0, grid.width, grid.height)
-    if not shapely.intersection(outlines[-1], frame).area:
+    on_map = clipped(outlines, grid.window.bounds)
+    if not on_map[-1].area:
         west, south, east, north = shapely.total_bounds(features.shapes)
         raise LandgaugeError(
             f"No zone of {source} (x {west:.9g} to {east:.9g}, y {south:.9g} to {north:.9g} in "
@@ -46,8 +46,7 @@ def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) 
     leaves = ~((bounds[:, :2] >= -1e-6) & (bounds[:, 2:] <= (grid.width + 1e-6, grid.height + 1e-6))).all(axis=1)
     if leaves.any():
         assert grid.crs is not None
-        inside = shapely.intersection(outlines[leaves], frame)
-        inside = shapely.transform(inside, lambda points: grid.coordinates(*points.T).T)
+        inside = shapely.transform(on_map[leaves], lambda points: grid.coordinates(*points.T).T)
         whole = shape_areas_ha(everything[leaves], features.crs)
         off_map[leaves] = np.maximum(whole - shape_areas_ha(inside, grid.crs), 0)
     return Zones(

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import shapely
-from affine import Affine
-from rasterio import features
 from rasterio.crs import CRS
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import LONLAT, Grid, Window
-from landgauge.vector.features import in_pixels, read_polygons
+from landgauge.vector.coverage import Rings
+from landgauge.vector.features import clipped, in_pixels, read_polygons
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,8 @@ class Area:
 
     def on(self, grid: Grid) -> Outline | None:
         """The area in the pixels of a grid; None if it misses the grid."""
-        shapes = shapely.intersection(in_pixels(self.shapes, self.crs, grid), shapely.box(*grid.window.bounds))
+        shapes = in_pixels(self.shapes, self.crs, grid)
+        shapes = clipped(shapes, grid.window.bounds)
         shapes = shapes[shapely.area(shapes) > 1e-6]
         if not len(shapes):
             return None
@@ -47,18 +47,14 @@ class Area:
         xs, ys = grid.coordinates([left, right], [top, bottom])
         window = grid.window_around(xs, ys, grid.crs)
         assert window is not None
-        return Outline(window, shapely.STRtree(shapes))
+        return Outline(window, Rings(shapes))
 
 
 @dataclass(frozen=True)
 class Outline:
     window: Window
-    shapes: shapely.STRtree
+    rings: Rings
 
     def touches(self, window: Window) -> np.ndarray:
         """Pixels that lie at least partly inside, so that a parcel's total can use its edge pixels."""
-        near = self.shapes.geometries[self.shapes.query(shapely.box(*window.bounds))]
-        if not len(near):
-            return np.zeros(window.shape, bool)
-        placed = Affine.translation(window.col, window.row)
-        return features.geometry_mask(near, window.shape, placed, all_touched=True, invert=True)
+        return self.rings.touches(window)

@@ -1,39 +1,113 @@
-"""The exact share of each pixel that a polygon covers. Shapes are in pixel coordinates."""
+"""The pixels that polygons touch, and the exact fraction of each that they cover. Shapes are in pixel coordinates."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import shapely
+from affine import Affine
+from rasterio.features import geometry_mask
 
 from landgauge.raster.grid import Window
 
-_MOST_CELLS_AT_ONCE = 1 << 20
+MAX_CELLS_AT_ONCE = 1 << 20
 _ROUNDING = 1e-9
 
 
+class Rings:
+    """Polygons as plain arrays of their rings, for use on one block after another.
+
+    A block is given only the rings that reach it, without their vertices far outside it. Its cost therefore depends on
+    the outline that crosses it, and hardly on a polygon's other holes and vertices.
+    """
+
+    def __init__(self, shapes: np.ndarray) -> None:
+        parts, shape_of_part = shapely.get_parts(shapely.orient_polygons(shapes, exterior_cw=True), return_index=True)
+        rings, self._part_of_ring = shapely.get_rings(parts, return_index=True)
+        self._shape_of_ring = shape_of_part[self._part_of_ring]
+        self._bounds = shapely.bounds(rings)
+        self._points = shapely.get_coordinates(rings)
+        self._lengths = shapely.get_num_coordinates(rings)
+        self._starts = np.cumsum(self._lengths) - self._lengths
+
+    def reaching(self, block: Window) -> np.ndarray:
+        """Return the positions of the shapes that have a ring whose bounding box overlaps the block."""
+        return np.unique(self._shape_of_ring[self._rings_near(block)])
+
+    def cover(self, block: Window) -> Iterator[tuple[int, Window, np.ndarray]]:
+        """For each shape that reaches the block, yield its position, the window it reaches, and its fractions there."""
+        rings = self._rings_near(block)
+        if not len(rings):
+            return
+        positions, first_rings = np.unique(self._shape_of_ring[rings], return_index=True)
+        first, last = block.bounds[:2], block.bounds[2:]
+        corners = np.floor(np.minimum.reduceat(self._bounds[rings, :2], first_rings)).clip(first, last).astype(np.int64)
+        ends = np.ceil(np.maximum.reduceat(self._bounds[rings, 2:], first_rings)).clip(first, last).astype(np.int64)
+        sizes = np.maximum(ends - corners, 1)
+        points, ring_of_point = self._vertices(rings, block)
+        owners = np.searchsorted(positions, self._shape_of_ring[ring_of_point])
+
+        cells = (sizes[:, 0] + 1) * sizes[:, 1]
+        breaks = np.flatnonzero(np.diff(np.cumsum(cells) // MAX_CELLS_AT_ONCE)) + 1
+        for group in np.split(np.arange(len(positions)), breaks):
+            own = slice(*np.searchsorted(owners, [group[0], group[-1] + 1]))
+            local = points[own] - corners[owners[own]]
+            fractions = _fractions(local, ring_of_point[own], owners[own] - group[0], sizes[group])
+            for position, (col, row), part in zip(
+                positions[group].tolist(), corners[group].tolist(), fractions, strict=True
+            ):
+                yield position, Window(row, col, *part.shape), part
+
+    def touches(self, block: Window) -> np.ndarray:
+        """Return a mask of the block's pixels that lie at least partly inside any shape."""
+        points, ring_of_point = self._vertices(self._rings_near(block), block)
+        rings, firsts, lengths = np.unique(ring_of_point, return_index=True, return_counts=True)
+        polygons: dict[int, list[list[list[float]]]] = {}
+        for part, first, length in zip(self._part_of_ring[rings].tolist(), firsts, lengths, strict=True):
+            if length >= 4:  # a shorter ring encloses nothing
+                polygons.setdefault(part, []).append(points[first : first + length].tolist())
+        if not polygons:
+            return np.zeros(block.shape, bool)
+        geometries = [{"type": "Polygon", "coordinates": each} for each in polygons.values()]
+        placed = Affine.translation(block.col, block.row)
+        return geometry_mask(geometries, block.shape, placed, all_touched=True, invert=True)
+
+    def _rings_near(self, block: Window) -> np.ndarray:
+        left, top, right, bottom = block.bounds
+        min_x, min_y, max_x, max_y = self._bounds.T
+        return np.flatnonzero((min_x < right) & (max_x > left) & (min_y < bottom) & (max_y > top))
+
+    def _vertices(self, rings: np.ndarray, block: Window) -> tuple[np.ndarray, np.ndarray]:
+        """Return vertices that enclose the same part of the block as the rings do, and the ring of each."""
+        lengths = self._lengths[rings]
+        ring_of_point = np.repeat(rings, lengths)
+        shifts = self._starts[rings] - (np.cumsum(lengths) - lengths)
+        points = self._points.take(np.arange(lengths.sum()) + np.repeat(shifts, lengths), axis=0)
+        left, top, right, bottom = block.padded(1).bounds
+        # A run of vertices beyond one side can be cut short to its two ends. The sides are taken one at a time, since
+        # a short cut from beyond one side to beyond another could cross the block.
+        for axis, is_beyond, limit in (
+            (1, np.less, top),
+            (1, np.greater, bottom),
+            (0, np.less, left),
+            (0, np.greater, right),
+        ):
+            beyond = is_beyond(points[:, axis], limit)
+            needed = np.ones(len(points), bool)
+            needed[1:-1] = ~(beyond[:-2] & beyond[1:-1] & beyond[2:] & (ring_of_point[:-2] == ring_of_point[2:]))
+            points = points.compress(needed, axis=0)
+            ring_of_point = ring_of_point[needed]
+        return points, ring_of_point
+
+
 def cover(shapes: np.ndarray, block: Window) -> Iterator[tuple[int, Window, np.ndarray]]:
-    """For each shape that reaches the block: its position, the window it reaches, and its fractions there."""
-    bounds = np.nan_to_num(shapely.bounds(shapes))
-    first, last = np.array([block.col, block.row]), np.array([block.col + block.width, block.row + block.height])
-    corners = np.floor(bounds[:, :2]).clip(first, last).astype(np.int64)
-    sizes = np.ceil(bounds[:, 2:]).clip(first, last).astype(np.int64) - corners
-    present = np.flatnonzero(sizes.all(axis=1))
-    cells = (sizes[present, 0] + 1) * sizes[present, 1]
-    for group in np.split(present, np.flatnonzero(np.diff(np.cumsum(cells) // _MOST_CELLS_AT_ONCE)) + 1):
-        if len(group):
-            fractions = _fractions(shapes[group], corners[group], sizes[group])
-            for position, (col, row), shares in zip(group.tolist(), corners[group].tolist(), fractions, strict=True):
-                yield position, Window(row, col, *shares.shape), shares
+    """Do what `Rings.cover` does, for shapes that are used on one block only."""
+    return Rings(shapes).cover(block)
 
 
-def _fractions(shapes: np.ndarray, corners: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+def _fractions(points: np.ndarray, point_rings: np.ndarray, owners: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
     """Cut the edges at every pixel boundary. Each piece adds its signed height to all pixels on its right, and a
-    part of that to its own pixel; a running sum along the rows then gives the areas. All shapes go at once."""
-    parts, part_owners = shapely.get_parts(shapely.orient_polygons(shapes, exterior_cw=True), return_index=True)
-    rings, ring_parts = shapely.get_rings(parts, return_index=True)
-    points, point_rings = shapely.get_coordinates(rings, return_index=True)
-    owners = part_owners[ring_parts[point_rings]]
-    points -= corners[owners]
+    part of that to its own pixel; a running sum along the rows then gives the areas. All shapes go at once, with
+    each one's points measured from the corner of its window."""
     starts, ends, heights = points[:-1], points[1:], sizes[owners[:-1], 1]
     crosses = (np.maximum(starts[:, 1], ends[:, 1]) > 0) & (np.minimum(starts[:, 1], ends[:, 1]) < heights)
     edges = np.flatnonzero((point_rings[:-1] == point_rings[1:]) & crosses)

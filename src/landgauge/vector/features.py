@@ -85,6 +85,20 @@ def repaired(shapes: np.ndarray) -> np.ndarray:
     shapes = shapes.copy()
     invalid = ~shapely.is_valid(shapes)
     shapes[invalid] = shapely.make_valid(shapes[invalid], method="structure", keep_collapsed=False)
+    return _only_areas(shapes)
+
+
+def clipped(shapes: np.ndarray, bounds: tuple[float, float, float, float]) -> np.ndarray:
+    """Return the part of each polygon that lies in a box. Only those that leave the box are cut, which is slow."""
+    own = shapely.bounds(shapes)
+    leaves = (own[:, :2] < bounds[:2]).any(axis=1) | (own[:, 2:] > bounds[2:]).any(axis=1)
+    shapes = shapes.copy()
+    shapes[leaves] = shapely.intersection(shapes[leaves], shapely.box(*bounds))
+    return _only_areas(shapes)
+
+
+def _only_areas(shapes: np.ndarray) -> np.ndarray:
+    shapes = np.where(shapely.get_dimensions(shapes) == 2, shapes, shapely.Polygon())
     for position in np.flatnonzero(shapely.get_type_id(shapes) == shapely.GeometryType.GEOMETRYCOLLECTION):
         parts = shapely.get_parts(shapes[position])
         shapes[position] = shapely.union_all([shapely.Polygon(), *parts[shapely.get_dimensions(parts) == 2]])
