@@ -61,9 +61,11 @@ def refuse_options(command: Callable[..., object], given: Mapping[str, Any], nam
             raise LandgaugeError(f"--{name.strip('_').replace('_', '-')} has no meaning with {other}. Leave it out.")
 
 
-def check_stated_scaling(imagery: Imagery, bands: Sequence[str], overrides: Overrides) -> None:
+def check_stated_scaling(
+    imagery: Imagery, bands: Sequence[str], overrides: Overrides, *, ratios_only: bool = False
+) -> None:
     for scene in scenes_of(imagery):
-        require_stated_scaling(scene, bands, overrides)
+        require_stated_scaling(scene, bands, overrides, ratios_only=ratios_only)
 
 
 def require_pairs_fit(pairs: Sequence[Pair], description: Description, model: object) -> None:
@@ -82,7 +84,7 @@ def files_of(pairs: Sequence[Pair]) -> Iterator[Path]:
 def scene_notes(imagery: Imagery) -> list[str]:
     scenes = scenes_of(imagery)
     notes = list(dict.fromkeys(note for scene in scenes for note in scene.notes))
-    if len(scenes) > 1 and (unmasked := [scene for scene in scenes if not scene.quality]):
+    if len(scenes) > 1 and (unmasked := [scene for scene in scenes if not scene.masks_clouds]):
         notes.append(f"{len(unmasked)} of {len(scenes)} scenes have no cloud mask, so their clouds count as clear.")
     if len(scenes) > 1 and (undated := [scene for scene in scenes if not scene.date]):
         notes.append(f"{undated[0]} has no date, so nothing shows that the scenes are from one period.")
@@ -127,6 +129,7 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list[Pa
     for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
         imagery.require(BANDS, "a height model")
         check_stated_scaling(imagery, BANDS, overrides)
+        notes += [note for scene in scenes_of(imagery) for note in scene.notes]
 
     if flown and (undated := [scene for scene in scenes if not scene.date]):
         notes.append(f"{undated[0]} has no date to check --height-date against. Pass --date.")
@@ -136,4 +139,4 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list[Pa
             notes.append(
                 f"{len(unused)} of {len(offered)} {kind} overlap no {other} and were not used, such as {unused[0]}."
             )
-    return pairs, notes
+    return pairs, list(dict.fromkeys(notes))

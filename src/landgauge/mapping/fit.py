@@ -1,18 +1,14 @@
 """Whether imagery is what a model was trained on, and the grid on which the model should see it."""
 
-from statistics import fmean
-
 from landgauge.errors import LandgaugeError
-from landgauge.mapping.frames import require_frames, require_magnitudes
+from landgauge.mapping.frames import require_frames
 from landgauge.models.description import Description
 from landgauge.raster.grid import Grid
 from landgauge.sensors.composite import Imagery, scenes_of
-from landgauge.sensors.sampling import typical_value
+from landgauge.sensors.sampling import require_like_training
 
 _SAME_SIZE = 1.1
-_MOST_COARSER, _MOST_FINER = 1.6, 20.0
-_UNITLESS_RATIOS = (1 / 8, 4.0)  # 8-bit against 12-bit numbers is a ratio of 16
-_REFLECTANCE_RATIOS = (1 / 50, 15.0)  # wider, since open water and snow are really that far from forest
+_MAX_COARSER, _MAX_FINER = 1.6, 20.0
 
 
 def require_fit(imagery: Imagery, description: Description, model: object) -> None:
@@ -27,24 +23,19 @@ def require_fit(imagery: Imagery, description: Description, model: object) -> No
             f"{imagery} is {imagery.unit}, but the model {model} was trained on {inputs.unit} values. "
             f"{remedy}, or train a model on this kind of imagery."
         )
-    if description.architecture.encoding:
-        require_frames(imagery, description.architecture.encoding, model)
-    expected = fmean(inputs.mean)
-    least, most = _REFLECTANCE_RATIOS if inputs.unit.is_reflectance else _UNITLESS_RATIOS
-    for scene in scenes_of(imagery):
-        typical = typical_value(scene, inputs.bands)
-        if typical is not None and expected > 0 and not least <= typical / expected <= most:
-            raise LandgaugeError(
-                f"{scene} has typical values of {typical:.4g}, but the model {model} was trained on values near "
-                f"{expected:.4g}. Use imagery with the same bit depth and --scale, or train a model on this kind."
-            )
-    if description.architecture.encoding:
-        require_magnitudes(imagery, description.architecture.encoding.sensing, model)
+    scenes = scenes_of(imagery)
+    if encoding := description.architecture.encoding:
+        require_frames(imagery, encoding, model)
+    require_like_training(scenes, inputs.bands, inputs.mean, inputs.deviation, inputs.unit, model)
+    if encoding:
+        sensing = encoding.sensing
+        names = [band.name for band in sensing.bands]
+        require_like_training(scenes, names, sensing.mean, sensing.deviation, sensing.unit, model)
     size = imagery.grid.pixel_side_m
-    if not 1 / _MOST_FINER <= size / inputs.pixel_size_m <= _MOST_COARSER:
+    if not 1 / _MAX_FINER <= size / inputs.pixel_size_m <= _MAX_COARSER:
         raise LandgaugeError(
             f"{imagery} has {size:.3g} m pixels, but the model {model} was trained on {inputs.pixel_size_m:.3g} m and "
-            f"takes {inputs.pixel_size_m / _MOST_FINER:.2g} to {inputs.pixel_size_m * _MOST_COARSER:.3g} m. "
+            f"takes {inputs.pixel_size_m / _MAX_FINER:.2g} to {inputs.pixel_size_m * _MAX_COARSER:.3g} m. "
             "Train a model at this pixel size."
         )
 

@@ -7,17 +7,13 @@ import numpy as np
 
 from landgauge.archive.catalog import EPOCH
 from landgauge.archive.description import ArchiveBand, ArchiveDescription
-from landgauge.archive.frames import evenly_spaced
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import Description, Encoding
 from landgauge.models.records import Sensing
 from landgauge.raster.grid import Grid
 from landgauge.raster.resample import resample
 from landgauge.sensors.composite import Composite, Imagery, median, read_clear, scenes_of, solar_day
-from landgauge.sensors.sampling import typical_value
 from landgauge.sensors.scene import Scene
-
-_TRIED_BANDS, _MOST_RATIO = 12, 200  # water is that much darker than land in the short-wave infrared
 
 
 def require_frames(imagery: Imagery, encoding: Encoding, model: object) -> None:
@@ -27,19 +23,6 @@ def require_frames(imagery: Imagery, encoding: Encoding, model: object) -> None:
             raise LandgaugeError(
                 f"{scene} has no date, which a temporal model needs. Put it in the name, as YYYY-MM-DD."
             )
-
-
-def require_magnitudes(imagery: Imagery, sensing: Sensing, model: object) -> None:
-    """Bands are calibrated in groups, such as a detector's, so a spread of them is tried."""
-    for scene in scenes_of(imagery):
-        for at in evenly_spaced(len(sensing.bands), _TRIED_BANDS):
-            name, mean = sensing.bands[at].name, sensing.mean[at]
-            typical = typical_value(scene, [name]) if mean > sensing.deviation[at] else None
-            if typical is not None and not 1 / _MOST_RATIO <= abs(typical) / mean <= _MOST_RATIO:
-                raise LandgaugeError(
-                    f"{scene} has typical values of {typical:.4g} in {name}, but the model {model} was trained on "
-                    f"values near {mean:.4g}. Give every band the --scale that it had in training."
-                )
 
 
 def has_other_dates(imagery: Imagery, description: Description) -> bool:

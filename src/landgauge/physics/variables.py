@@ -43,5 +43,7 @@ UNCERTAINTY = (
     Variable("unfamiliar", "Unlike the training imagery", "flag", colours="Reds"),
     Variable("remoteness", "Far from the training ground", "share", colours="Reds"),
 )
+RATIO_INDICES = tuple(index for index in INDICES if not index.needs_reflectance)
+"""Those that a scale common to all bands leaves unchanged."""
 CLEAR_COUNT = Variable("clear_count", "Clear observations", "count", colours="cividis")
 VARIABLES = {variable.name: variable for variable in (*INDICES, *STRUCTURE, *UNCERTAINTY)}

@@ -37,6 +37,8 @@ class Band:
     """Stored numbers that mean no data, beyond the one that the file declares."""
     radiance_scale: float | None = None
     """W/(m2 sr um) for each stored number, where reflectance was worked out from radiance."""
+    label: str = ""
+    """The file's own name for a band that has been given a common one. It answers to both."""
 
     def calibrate(self, numbers: np.ndarray) -> None:
         """Turn stored numbers into physical values, in place."""
@@ -59,9 +61,15 @@ def common_name(label: str) -> str:
     return _SYNONYMS.get("".join(parts), name)
 
 
+def spread[Item](items: Sequence[Item], count: int) -> list[Item]:
+    """Return at most `count` of the items, evenly spaced from the first to the last."""
+    positions = np.linspace(0, len(items) - 1, min(max(count, 0), len(items)))
+    return [items[round(position)] for position in positions]
+
+
 def bands_for(name: str, bands: Sequence[Band]) -> list[Band]:
     """The band of that name or, for a broad band, the narrow ones that lie in its range."""
-    named = [band for band in bands if band.name == name]
+    named = [band for band in bands if band.name == name] or [band for band in bands if band.label == name]
     if named or name not in BROAD_BANDS_NM:
         return named
     low, high = BROAD_BANDS_NM[name]

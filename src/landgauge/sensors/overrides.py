@@ -8,13 +8,14 @@ from pathlib import Path
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
-from landgauge.sensors.bands import BROAD_BANDS_NM, Band
-from landgauge.sensors.plain import common_names
+from landgauge.sensors.bands import BROAD_BANDS_NM, Band, common_name
+from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, interpret
+from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.wavelengths import read_wavelengths
 
 _SKIP = ("", "skip")  # `-` and `_` reduce to the empty name
-_LARGEST_OFFSET = 10  # reflectance runs from 0 to 1, so a larger offset was meant in stored numbers
+_MAX_OFFSET = 10  # reflectance runs from 0 to 1, so a larger offset was meant in stored numbers
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Overrides:
         offset: parsing.SomeNumbers | None = None,
         date: parsing.SomeDate | None = None,
     ) -> Overrides:
-        names = tuple(common_names(parsing.words(bands or ())))
+        names = tuple(common_name(label) for label in parsing.words(bands or ()))
         if repeated := [name for name, uses in Counter(names).items() if uses > 1 and name not in _SKIP]:
             raise LandgaugeError(
                 f"--bands names {repeated[0]} twice. Name each band once, and write - for one to skip."
@@ -53,6 +54,7 @@ class Overrides:
     def apply(self, scene: Scene) -> Scene:
         if self == Overrides():
             return scene
+        _require_no_colour_for_a_mask(scene, self.bands)
         names = _per_band(scene, "--bands", self.bands)
         wavelengths = _per_band(scene, "--wavelengths", self.wavelengths_nm)
         scales = _per_band(scene, "--scale", self.scale, one_for_all=True)
@@ -67,26 +69,56 @@ class Overrides:
             )
             for band in scene.bands
         ]
-        if all(band.name in _SKIP for band in bands):
+        bands = [band for band in bands if band.name not in _SKIP]
+        if not bands:
             raise LandgaugeError(f"--bands skips every band of {scene}. Name at least one.")
         unit = Unit.REFLECTANCE if self.scale and not scene.unit.is_reflectance else scene.unit
-        if self.offset and unit.is_reflectance and abs(bands[0].offset) >= _LARGEST_OFFSET:
+        if self.offset and unit.is_reflectance and abs(bands[0].offset) >= _MAX_OFFSET:
             raise LandgaugeError(
                 f"--offset {bands[0].offset:g} is added after scaling, so it must be a reflectance. "
                 f"For {scene}, that many stored numbers are --offset {bands[0].offset * bands[0].scale:g}."
             )
-        replaced = scene.unit.is_reflectance and (self.scale or self.offset)
-        note = f"The options replace the scene's own calibration: x {bands[0].scale:g} + {bands[0].offset:g}."
-        return replace(
+        stated = replace(
             scene,
-            bands=tuple(band for band in bands if band.name not in _SKIP),
+            bands=tuple(bands),
             unit=unit,
             acquired=self.date or scene.acquired,
             named_day=None if self.date else scene.named_day,
             detectors=() if self.bands else scene.detectors,
-            notes=(*scene.notes, note) if replaced else scene.notes,
             missing_files=tuple(entry for entry in scene.missing_files if entry[0] not in self.bands),
         )
+        if self.bands:
+            notes = tuple(note for note in scene.notes if not note.startswith(GUESSED_BANDS))
+            stated = interpret(replace(stated, notes=notes, naming_hint=""))
+            # The stated names may imply an offset, which must not replace a stated one.
+            kept = {(band.file, band.index): offset for band, offset in offsets.items()}
+            bands = [replace(band, offset=kept.get((band.file, band.index), band.offset)) for band in stated.bands]
+            stated = replace(stated, bands=tuple(bands))
+        if self.scale or self.offset:
+            stated = self._with_stated_scaling(stated, replaces=scene.unit.is_reflectance)
+        return stated
+
+    def _with_stated_scaling(self, scene: Scene, *, replaces: bool) -> Scene:
+        """Drop what was guessed or asked about the scale, now that the user has stated it."""
+        notes = [note for note in scene.notes if not note.startswith(GUESSED_SCALING)]
+        if replaces:
+            first = scene.bands[0]
+            notes.append(f"The options replace the scene's own calibration: x {first.scale:g} + {first.offset:g}.")
+        if scene.scaling_question and not self.offset:
+            notes.append("The numbers are high enough to include an offset. If they do, pass --offset too.")
+        return replace(scene, notes=tuple(notes), vendor_calibrated=False, scaling_question="")
+
+
+def _require_no_colour_for_a_mask(scene: Scene, names: tuple[str, ...]) -> None:
+    file = scene.bands[0].file
+    if len(names) <= len(scene.bands) or len(names) != len(file.header.bands):
+        return
+    for layer in scene.quality:
+        if isinstance(layer, QualityBand) and layer.file is file and names[layer.index - 1] in BROAD_BANDS_NM:
+            kind = "transparency (alpha)" if (layer.missing, layer.cloud) == MASK_BANDS["alpha"] else "quality flags"
+            raise LandgaugeError(
+                f"Band {layer.index} of {scene} holds {kind}, not {names[layer.index - 1]}. Write - for it in --bands."
+            )
 
 
 def _per_band[Value](

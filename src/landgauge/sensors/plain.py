@@ -1,35 +1,61 @@
-"""A raster from no known vendor, such as a GeoTIFF or VRT, taken only at its own word."""
+"""A raster from no known vendor, such as a GeoTIFF or VRT."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from landgauge.physics.units import Unit
 from landgauge.raster.file import UNDECLARED_FILL, RasterFile
 from landgauge.raster.header import BandHeader
+from landgauge.sensors.alpha import alpha_mask
 from landgauge.sensors.bands import Band, common_name
+from landgauge.sensors.conventions import GUESSED_BANDS, interpret
 from landgauge.sensors.dates import find_date
 from landgauge.sensors.folders import file_name
-from landgauge.sensors.quality import Flagged, QualityBand
+from landgauge.sensors.sampling import judged_bands, sample_values
 from landgauge.sensors.scene import Scene
 
 PLAIN = "raster"
 """The `sensor` of such a scene."""
 
-# Only Sentinel-2 has a B8A or a zero-padded B08. Bare numbers differ between sensors, so they name nothing.
-_SENTINEL2_NAMES = {"2": "blue", "3": "green", "4": "red", "8": "nir", "8a": "nir08"}
-_LEAST_BANDS_WITH_ALPHA = 5  # GDAL tags the last of four 8-bit bands as alpha even when it is near-infrared
-_MOST_NAMED_BANDS = 40
-_LONGEST_NAME = 32
+_MAX_NAMED_BANDS = 40
+_MAX_NAME_LENGTH = 32
 _NEGATIVE_FILL = tuple(code for code in UNDECLARED_FILL if code < 0)  # no sensor measures these
+_RGB = {"red", "green", "blue"}
+_MIN_RADIANCE = 12  # above snow's reflectance with a scale ten times too large, which is refused instead
+_MAX_COUNT = 65535
 
 
 def open_plain(file: RasterFile, path: Path) -> Scene:
+    """Open one raster as a scene, with all that its tags and the names of its bands imply."""
+    scene = interpret(open_layers(file, path), file_name(file))
+    if _is_scaled_to_another_unit(scene):
+        note = "The file's scale gives values far outside 0 to 1, so they are not taken as reflectance."
+        return replace(scene, unit=Unit.UNCALIBRATED, notes=(*scene.notes, note))
+    return scene
+
+
+def open_layers(file: RasterFile, path: Path) -> Scene:
+    """Open one raster with its bands under the file's own names, and its alpha band as a mask."""
     header = file.header
-    last = header.bands[-1]
-    has_alpha = last.is_alpha and len(header.bands) >= _LEAST_BANDS_WITH_ALPHA
-    layers = header.bands[:-1] if has_alpha else header.bands
+    alpha = alpha_mask(file)
+    layers = header.bands[:-1] if alpha else header.bands
+    notes = []
+    if alpha:
+        notes.append(f"Band {alpha.index} is transparency (alpha), so it is used as a mask.")
+    elif len(layers) > 1 and layers[0].nodata is None and not header.has_mask_band:
+        notes.append("No nodata value is declared. Pixels that are 0 in every band are taken as fill.")
+    names = band_names([layer.description for layer in layers])
+    colours = [layer.colour for layer in layers]
+    # GDAL tags any four 8-bit bands as red, green, blue and alpha, so those tags count only with a true alpha.
+    is_tagged = (len(colours) == 3 and set(colours) == _RGB) or {"red", "nir"} <= set(colours)
+    if is_tagged and all(re.fullmatch(r"band_?\d+", name) for name in names) and not _wavelength_nm(layers[0]):
+        names = band_names(["" if colour in ("undefined", "gray") else colour for colour in colours])
+        notes.append(f"{GUESSED_BANDS} {', '.join(names)} from the file's colour tags. --bands changes that.")
     bands = tuple(
         Band(
             name,
@@ -40,8 +66,9 @@ def open_plain(file: RasterFile, path: Path) -> Scene:
             layer.scale or 1.0,
             layer.offset,
             fill=() if layer.dtype.startswith("uint") else _NEGATIVE_FILL,
+            label=f"band{layer.index}",
         )
-        for name, layer in zip(band_names([layer.description for layer in layers]), layers, strict=True)
+        for name, layer in zip(names, layers, strict=True)
     )
     return Scene(
         path,
@@ -50,8 +77,22 @@ def open_plain(file: RasterFile, path: Path) -> Scene:
         bands,
         stated_unit(layers),
         find_date(file_name(file), header.tags),
-        quality=(QualityBand(file, last.index, missing=Flagged(values=(0,))),) if has_alpha else (),
+        quality=(alpha,) if alpha else (),
+        notes=tuple(notes),
+        vendor_calibrated=False,
     )
+
+
+def _is_scaled_to_another_unit(scene: Scene) -> bool:
+    """Return whether a scale tag with no unit gives radiance or decibels, and not the reflectance that most give."""
+    bands = list(judged_bands(scene).values())
+    layer = bands[0].file.header.bands[bands[0].index - 1]
+    if scene.unit is not Unit.REFLECTANCE or layer.scale == 1 or "reflectance" in layer.unit.lower():
+        return False
+    if np.dtype(layer.dtype).itemsize <= 2 and layer.scale * _MAX_COUNT + abs(layer.offset) < _MIN_RADIANCE:
+        return False  # which spares reading the usual files
+    values = sample_values(scene, bands)
+    return values is not None and bool(np.median(np.fmax.reduce(np.abs(values))) > _MIN_RADIANCE)
 
 
 def nanometres(wavelength: float) -> float:
@@ -59,21 +100,13 @@ def nanometres(wavelength: float) -> float:
     return wavelength * 1000 if wavelength < 100 else wavelength
 
 
-def common_names(labels: Sequence[str]) -> list[str]:
-    names = [common_name(label) for label in labels]
-    if {"b8a", "b08"} & set(names):
-        names = [_SENTINEL2_NAMES.get(re.sub(r"^b0?", "", name), name) for name in names]
-        return names if "nir" in names else ["nir" if name == "nir08" else name for name in names]
-    return names
-
-
 def band_names(labels: Sequence[str]) -> list[str]:
     """Names from a file's labels. A band is `band<N>` where its label is unusable or the file is hyperspectral."""
-    names = common_names(labels)
+    names = [common_name(label) for label in labels]
     uses = Counter(names)
-    usable = len(names) <= _MOST_NAMED_BANDS
+    usable = len(names) <= _MAX_NAMED_BANDS
     return [
-        name if usable and name.isidentifier() and len(name) <= _LONGEST_NAME and uses[name] == 1 else f"band{index}"
+        name if usable and name.isidentifier() and len(name) <= _MAX_NAME_LENGTH and uses[name] == 1 else f"band{index}"
         for index, name in enumerate(names, 1)
     ]
 

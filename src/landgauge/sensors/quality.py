@@ -33,8 +33,24 @@ class Flagged:
         for value in self.values:
             flagged |= numbers == value
         if self.bits:
-            flagged |= numbers.astype(np.int32) & sum(1 << bit for bit in self.bits) != 0
+            whole = np.nan_to_num(numbers, posinf=0, neginf=0) if numbers.dtype.kind == "f" else numbers
+            with np.errstate(invalid="ignore"):  # a float's nodata may not fit
+                flagged |= whole.astype(np.int32) & sum(1 << bit for bit in self.bits) != 0
         return flagged
+
+
+MASK_BANDS = {
+    "scl": (Flagged((0, 1)), Flagged((3, 8, 9, 10))),
+    "qa60": (Flagged(), Flagged(bits=(10, 11))),
+    # The "clear" bit can be set on shadow, so the bits for dilated cloud, cirrus, cloud and shadow decide.
+    "qa_pixel": (Flagged(bits=(0,)), Flagged(bits=(1, 2, 3, 4))),
+    "fmask": (Flagged((255,)), Flagged(bits=(1, 2, 3))),
+    "msk_classi_opaque": (Flagged(), Flagged((1,))),
+    "msk_classi_cirrus": (Flagged(), Flagged((1,))),
+    "datamask": (Flagged((0,)), Flagged()),
+    "alpha": (Flagged((0,)), Flagged()),
+}
+"""By a quality band's name, the numbers that mean missing and those that mean cloud or shadow."""
 
 
 @dataclass(frozen=True)

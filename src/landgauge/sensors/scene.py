@@ -15,8 +15,10 @@ from landgauge.physics.units import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import read_padded, resample
-from landgauge.sensors.bands import BROAD_BANDS_NM, Band, bands_for
-from landgauge.sensors.quality import CLEAR, CLOUD, QualityLayer, grow
+from landgauge.sensors.bands import BROAD_BANDS_NM, Band, bands_for, spread
+from landgauge.sensors.quality import CLEAR, CLOUD, Flagged, QualityBand, QualityLayer, grow
+
+_MAX_FILL_BANDS = 12  # a pixel that is 0 in this many bands is not tested in the rest
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Scene:
     """Where only some bands are worth archiving: their names, by detector. Each is a file of its own on `grid`."""
     named_day: dt.date | None = None
     """The day in the product's name, where archives are known by it."""
+    vendor_calibrated: bool = True
+    """Whether the scales come from a vendor's product. Others are checked against the pixels."""
+    scaling_question: str = ""
+    """Why the values cannot be used until a scale or an offset is stated."""
+    naming_hint: str = ""
+    """How to name this file's bands, where their labels leave a choice."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -53,6 +61,22 @@ class Scene:
         files = {band.file for band in self.bands} | {file for layer in self.quality for file in layer.files}
         sources = [path for file in files if file.uri.lower().endswith(".vrt") for path in file.paths]
         return [self.path, *(Path(file.uri) for file in files), *sources]
+
+    @property
+    def masks_clouds(self) -> bool:
+        return any(not isinstance(layer, QualityBand) or layer.cloud != Flagged() for layer in self.quality)
+
+    @property
+    def naming_advice(self) -> str:
+        """A sentence on how to name the bands, which fits this scene's."""
+        if self.naming_hint:
+            return f"Their names do not show the sensor: {self.naming_hint}."
+        count = len(self.bands)
+        if all(band.name in BROAD_BANDS_NM or band.name.startswith(("rededge", "red_edge")) for band in self.bands):
+            return "If they are named wrongly, correct them with --bands."
+        examples = {3: "red,green,blue or nir,red,green", 4: "blue,green,red,nir or red,green,blue,nir"}
+        example = f", such as {examples[count]}," if count in examples else " (- skips one),"
+        return f"Pass --bands with {count} {'name' if count == 1 else 'names'} in file order{example} or --wavelengths."
 
     def has(self, name: str) -> bool:
         return bool(bands_for(name, self.bands))
@@ -69,8 +93,7 @@ class Scene:
             listed = ", ".join(found) if len(found) <= 16 else f"{found[0]} to {found[-1]}"
             raise LandgaugeError(
                 f"{self} has no band known as {' or '.join(missing)}, which {purpose} needs; its bands are {listed}. "
-                "If it is there, name every band in file order, as in --bands blue,green,red,nir, "
-                "or give --wavelengths. If not, use a scene that has it."
+                f"{self.naming_advice}"
             )
 
     def calibration(self, name: str) -> list[tuple[float, float]]:
@@ -123,11 +146,29 @@ class Scene:
         if unusable is not None and unusable.all():
             return np.full((len(bands), *window.shape), np.nan, np.float32)
         values = self._stored(bands, self.grid[window])
-        if self.joint_fill is not None:
-            np.copyto(values, np.nan, where=(values == self.joint_fill).all(axis=0))
+        self._blank_zero_fill(bands, window, values)
         if unusable is not None:
             np.copyto(values, np.nan, where=unusable)
         return values
+
+    def _blank_zero_fill(self, bands: Sequence[Band], window: Window, values: np.ndarray) -> None:
+        """Set to NaN the pixels that are 0 in every band of the scene, which is how fill goes undeclared."""
+        if len(self.bands) == 1 or not (zero := values == 0).any():
+            return
+        fill = zero.any(axis=0) & (zero | np.isnan(values)).all(axis=0)
+        if not fill.any():
+            return
+        # The other bands tell a dark pixel from fill. They are read only around the pixels in doubt.
+        read = {(band.file, band.index) for band in bands}
+        unread = [band for band in self.bands if (band.file, band.index) not in read]
+        # A band that is a zipped file of its own is too slow to open for this.
+        if not self.detectors and (others := spread(unread, _MAX_FILL_BANDS - len(read))):
+            rows = np.flatnonzero(fill.any(axis=1)).tolist()
+            cols = np.flatnonzero(fill.any(axis=0)).tolist()
+            part = Window(window.row + rows[0], window.col + cols[0], rows[-1] - rows[0] + 1, cols[-1] - cols[0] + 1)
+            has_data = (np.abs(self._stored(others, self.grid[part])) > 0).any(axis=0)
+            part.view(fill, window)[has_data] = False
+        np.copyto(values, np.nan, where=fill)
 
     def _stored(self, bands: Sequence[Band], grid: Grid) -> np.ndarray:
         """Stored numbers, with one read for each file. A coarser band repeats its pixels."""

@@ -7,8 +7,10 @@ from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.sensors.bands import BROAD_BANDS_NM, Band, bands_for, common_name
-from landgauge.sensors.plain import band_names, open_plain, stated_unit
+from landgauge.sensors.conventions import interpret
+from landgauge.sensors.plain import band_names, open_layers, stated_unit
 from landgauge.sensors.product import Channel, assemble
+from landgauge.sensors.quality import QualityLayer
 from landgauge.sensors.scene import Scene
 
 if TYPE_CHECKING:
@@ -21,18 +23,20 @@ PICTURES = {"thumbnail", "overview", "visual"}
 
 def open_item(item: Item) -> Scene:
     bands: list[Band] = []
+    masks: list[QualityLayer] = []
     units: dict[RasterFile, Unit] = {}
     for key, asset in item.rasters.items():
         if PICTURES & {key, *asset.roles} and len(item.rasters) > 1:
             continue
         if file := item.local.get(key):
-            own = open_plain(file.raster, file.origin)
+            own = open_layers(file.raster, file.origin)
             if len(own.bands) > 1 or asset.band().name or common_name(key) in BROAD_BANDS_NM:
                 labels = [key] if len(own.bands) == 1 else [band.name for band in own.bands]
                 bands += [
                     _described(band, asset.band(band.index - 1), label)
                     for band, label in zip(own.bands, labels, strict=True)
                 ]
+                masks += own.quality
                 stated, layer = asset.band(), file.raster.header.bands[0]
                 layer = replace(layer, scale=stated.scale or layer.scale, unit=stated.unit or layer.unit)
                 units[file.raster] = stated_unit([layer])
@@ -44,7 +48,9 @@ def open_item(item: Item) -> Scene:
     deciding = [units[band.file] for band in (*bands_for("red", bands), *bands) if band.file in units]
     unit = next(iter(deciding), Unit.UNCALIBRATED)
     note = "Clouds are not masked, because landgauge does not know this sensor's masks."
-    return assemble(item.file, CATALOGUED, unit, bands, item.acquired, notes=[note])
+    scene = assemble(item.file, CATALOGUED, unit, bands, item.acquired, quality=masks)
+    scene = interpret(replace(scene, vendor_calibrated=False))
+    return scene if scene.masks_clouds else replace(scene, notes=(*scene.notes, note))
 
 
 def _described(band: Band, stated: BandFields, label: str) -> Band:

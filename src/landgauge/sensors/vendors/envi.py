@@ -1,6 +1,7 @@
 """ENVI: a raw binary file and its text header. GDAL reads the pixels, and applies none of the header's units."""
 
 import datetime as dt
+import math
 import re
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -9,10 +10,11 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
+from landgauge.sensors.conventions import GUESSED_BANDS, interpret
 from landgauge.sensors.dates import date_in_text, find_date
 from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import claiming, not_what_it_claims, read_bounded
-from landgauge.sensors.plain import band_names, nanometres, open_plain
+from landgauge.sensors.plain import band_names, nanometres, open_layers, open_plain
 from landgauge.sensors.product import lacking
 from landgauge.sensors.scene import Scene
 
@@ -40,16 +42,14 @@ def open_envi(header: File, data: File | None = None) -> Scene:
     data = data or next(filter(None, (header.folder.find(stem + suffix) for suffix in _DATA_SUFFIXES)), None)
     if data is None:
         raise lacking(header.folder, f"{stem} or {stem}.img", f"which {header.name} describes")
-    scene = open_plain(data.raster, data.origin)
     if data.raster.header.driver != "ENVI":  # ENVI also writes headers beside TIFFs
-        return scene
+        return open_plain(data.raster, data.origin)
     require_whole(data)
-    fields, count = _fields(data), len(scene.bands)
+    scene = open_layers(data.raster, data.origin)
+    fields, count = _fields(data), len(data.raster.header.bands)
     with claiming(header, _KIND):
         centres, widths, good = (_numbers(fields, key, count) for key in ("wavelength", "fwhm", "bbl"))
-        divisor = float(fields.get("reflectance_scale_factor", 1))
-        if not 0 < divisor < np.inf:
-            raise ValueError(f"its reflectance scale factor is {divisor:g}")
+        scene = _calibrated(scene, fields, count)
         if (layout := fields.get("interleave", "bsq")).lower()[:3] not in ("bsq", "bil", "bip"):  # GDAL assumes bsq
             raise ValueError(f"its interleave is {layout}")
         if good and not any(good):
@@ -63,21 +63,42 @@ def open_envi(header: File, data: File | None = None) -> Scene:
             name=names[position],
             wavelength_nm=centres[position] * factor if factor else None,
             width_nm=widths[position] * factor if factor and widths else None,
-            scale=band.scale / divisor,
-            offset=band.offset / divisor,
         )
         for position, band in enumerate(scene.bands)
         if not good or good[position]
     )
-    # ENVI's gains are defined as giving radiance.
-    unit = Unit.RADIANCE if any(band.scale != 1 for band in scene.bands) else Unit.UNCALIBRATED
-    return replace(
-        scene,
-        sensor=ENVI,
-        bands=bands,
-        unit=Unit.REFLECTANCE if "reflectance_scale_factor" in fields else unit,
-        acquired=find_date(data.name, fields) or _landsat_date(fields.get("band_names", "")),
-    )
+    acquired = find_date(data.name, fields) or _landsat_date(fields.get("band_names", ""))
+    notes = tuple(note for note in scene.notes if not note.startswith(GUESSED_BANDS))  # default bands are for display
+    return interpret(replace(scene, sensor=ENVI, bands=bands, acquired=acquired, notes=notes), data.name)
+
+
+def _calibrated(scene: Scene, fields: dict[str, str], count: int) -> Scene:
+    """Apply one of the header's calibrations. Each starts from the stored numbers, so they are never chained.
+
+    `data gain values`, which GDAL gives as the bands' scales, lead to radiance. The other two lead to reflectance.
+    """
+    has_gains = any(band.scale != 1 for band in scene.bands)
+    if gains := _numbers(fields, "data_reflectance_gain_values", count):
+        offsets = _numbers(fields, "data_reflectance_offset_values", count) or [0.0] * count
+        if not all(0 < gain < np.inf for gain in gains):
+            raise ValueError("its data reflectance gain values are not all above 0")
+        used = "data reflectance gain values"
+    elif "reflectance_scale_factor" in fields:
+        divisor = float(fields["reflectance_scale_factor"])
+        if not 0 < divisor < np.inf:
+            raise ValueError(f"its reflectance scale factor is {divisor:g}")
+        # Writers also state one scale in both ways, or put it in the gains and leave the factor at 1.
+        if has_gains and (divisor == 1 or all(math.isclose(b.scale * divisor, 1, rel_tol=1e-4) for b in scene.bands)):
+            note = "The header's data gain values give reflectance. Its reflectance scale factor is not applied again."
+            return replace(scene, unit=Unit.REFLECTANCE, notes=(*scene.notes, note))
+        gains = [1 / divisor] * count
+        offsets = [0.0 if has_gains else band.offset / divisor for band in scene.bands]
+        used = "reflectance scale factor"
+    else:
+        return replace(scene, unit=Unit.RADIANCE if has_gains else Unit.UNCALIBRATED)
+    bands = [replace(band, scale=gains[band.index - 1], offset=offsets[band.index - 1]) for band in scene.bands]
+    notes = [f"Reflectance comes from the header's {used}, without its data gain values."] if has_gains else []
+    return replace(scene, bands=tuple(bands), unit=Unit.REFLECTANCE, notes=(*scene.notes, *notes))
 
 
 def _require_header(header: File) -> None:

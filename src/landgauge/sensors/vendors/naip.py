@@ -1,6 +1,7 @@
 """NAIP aerial photographs: 8-bit display values, with no calibration."""
 
 from landgauge.physics.units import Unit
+from landgauge.sensors.alpha import alpha_mask
 from landgauge.sensors.dates import date_in_text
 from landgauge.sensors.product import Channel, Product, Reader, assemble, require_band_count
 from landgauge.sensors.scene import Scene
@@ -12,8 +13,10 @@ _CHANNELS = (Channel("red", 635, 60), Channel("green", 560, 60), Channel("blue",
 def _open(product: Product) -> Scene:
     image = product.need(r"\.(tiff?|jp2)", f"{product.id}.tif")
     count = require_band_count(image, 3, 4)
-    bands = [channel.band(image, index) for index, channel in enumerate(_CHANNELS[:count], 1)]
-    return assemble(image, "NAIP", Unit.UNCALIBRATED, bands, date_in_text(product.id[-8:]), joint_fill=0)
+    alpha = alpha_mask(image.raster)  # a three-band image gains one when it is warped
+    bands = [channel.band(image, index) for index, channel in enumerate(_CHANNELS[: 3 if alpha else count], 1)]
+    day = date_in_text(product.id[-8:])
+    return assemble(image, "NAIP", Unit.UNCALIBRATED, bands, day, quality=[alpha] if alpha else [])
 
 
 READER = Reader(

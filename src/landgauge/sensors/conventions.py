@@ -1,0 +1,288 @@
+"""What the band names of Sentinel-2 and Landsat mean in a stack that has lost its metadata, as an export has.
+
+The same number is a different colour on each sensor, so a name counts only once other names, the file's name or the
+pixels show which sensor it is. Every conclusion goes into the scene's notes.
+"""
+
+import re
+from dataclasses import replace
+from enum import StrEnum
+from itertools import islice
+
+import numpy as np
+
+from landgauge.physics.units import Unit
+from landgauge.sensors.bands import BROAD_BANDS_NM, Band
+from landgauge.sensors.quality import MASK_BANDS, QualityBand
+from landgauge.sensors.sampling import ENOUGH_SPOTS, MAX_REFLECTANCE, sample_spots
+from landgauge.sensors.scene import Scene
+
+
+class Sensor(StrEnum):
+    SENTINEL2 = "Sentinel-2"
+    OLI = "Landsat 8 or 9"
+    TM = "Landsat 4 to 7"
+
+
+GUESSED_SCALING = "Reflectance is taken as"
+GUESSED_BANDS = "The bands are taken as"
+"""How the notes on guesses start, so that a stated option can withdraw them."""
+
+_BROAD_NAMES = {
+    Sensor.SENTINEL2: {"2": "blue", "3": "green", "4": "red", "8": "nir", "8a": "nir08"},
+    Sensor.OLI: {"2": "blue", "3": "green", "4": "red", "5": "nir"},
+    Sensor.TM: {"1": "blue", "2": "green", "3": "red", "4": "nir"},
+}
+# Earth Engine's reducers add a suffix, as in B4_median.
+_NUMBERED = re.compile(r"(?:sr_)?b0?(8a|[1-9]\d?)(?:_(?:median|mean|p\d\d?|first|last|min|max))?")
+_ANCILLARY = re.compile(r"aot|wvp|tci_[rgb]|msk_\w+|qa\d\d|qa_\w+|s[rt]_(?!b\d)\w+|[sv][az]a")
+_TELLING_BANDS = {
+    Sensor.SENTINEL2: r"b8a(_\w+)?|scl|qa60|msk_\w+|tci_[rgb]",
+    Sensor.OLI: r"(sr_b6|st_b10|sr_qa_aerosol)(_\w+)?",
+    Sensor.TM: r"(st_b6|b6_vcid|sr_atmos_opacity|sr_cloud_qa)(_\w+)?",
+}
+_TELLING_FILE_NAMES = {
+    Sensor.SENTINEL2: r"sentinel[-_ ]?2|s2[abc]_|s2_sr",
+    Sensor.OLI: r"l[co]0[89]|landsat[-_ ]?[89](?!\d)",
+    Sensor.TM: r"lt0[45]|le07|landsat[-_ ]?[457](?!\d)",
+}
+_LANDSAT_SCALE = 2.75e-5
+_LANDSAT_OFFSET = -0.2
+_MIN_LANDSAT_COUNT = 6000  # Level 2 stores a reflectance of 0 as 7273
+_SENTINEL2_SCALE = 1e-4
+_SENTINEL2_OFFSET = -0.1
+_MIN_SHIFTED_COUNT = 950  # with its offset, Sentinel-2 stores a reflectance of 0 as 1000
+_MIN_COUNT = 50  # in the brightest band; even clear water is above this
+_SENTINEL2_PIXELS_M = (5, 12)  # Landsat has no pixels this fine
+_MIN_TELLING_FRACTION = 0.1
+_CIRRUS_CONFIDENCE = 1 << 14  # the bits of QA_PIXEL from here up are set only by Landsat 8 and 9
+
+
+def interpret(scene: Scene, name: str = "") -> Scene:
+    """Return the scene with the colours, scaling and masks that its bands' names imply.
+
+    `name` is text that may name the sensor, such as the file's name. A scale or a unit that the scene has is kept.
+    """
+    labelled = {band.name: band for band in scene.bands}
+    scene = _with_masks(scene)
+    numbered = {match[1]: band for band in scene.bands if (match := _NUMBERED.fullmatch(band.name))}
+    if len(numbered) < 2:
+        return scene
+    # Names such as B4_min and B4_max repeat a number, so neither is the band.
+    if len(numbered) < sum(bool(_NUMBERED.fullmatch(label)) for label in labelled):
+        return scene
+    is_level2 = all(band.name.startswith("sr_") for band in numbered.values())
+    pixels = _sample(scene, numbered)
+    sensor = _named_sensor(labelled, name, is_level2) or _evident_sensor(scene, labelled, numbered, pixels, is_level2)
+    if sensor or is_level2:
+        scene = replace(scene, bands=tuple(band for band in scene.bands if not _ANCILLARY.fullmatch(band.name)))
+    if pixels and scene.unit is Unit.UNCALIBRATED and all(band.scale == 1 for band in numbered.values()):
+        if is_level2:
+            scene = _scale_landsat_level2(scene, numbered, pixels)
+        elif sensor is Sensor.SENTINEL2:
+            scene = _scale_sentinel2(scene, numbered, pixels, name, is_surface="scl" in labelled)
+        elif sensor:
+            scene = _scale_landsat_level1(scene, pixels)
+    return _with_colours(scene, numbered, sensor)
+
+
+def _noted(scene: Scene, note: str) -> Scene:
+    return replace(scene, notes=(*scene.notes, note))
+
+
+def _with_masks(scene: Scene) -> Scene:
+    masks = [band for band in scene.bands if band.name in MASK_BANDS]
+    if not masks or len(masks) == len(scene.bands):
+        return scene
+    layers = [QualityBand(band.file, band.index, *MASK_BANDS[band.name]) for band in masks]
+    bands = tuple(band for band in scene.bands if band not in masks)
+    scene = replace(scene, bands=bands, quality=(*scene.quality, *layers))
+    return _noted(scene, f"Pixels are masked by the band {' and '.join(band.name.upper() for band in masks)}.")
+
+
+def _sample(scene: Scene, numbered: dict[str, Band]) -> dict[str, np.ndarray]:
+    """Return some stored numbers of each of the bands 1 to 8, from clear pixels if any are found."""
+    numbers = [number for number in numbered if number in ("1", "2", "3", "4", "5", "8", "8a")]
+    bands = [numbered[number] for number in numbers]
+    if not bands:
+        return {}
+    spots = list(islice(sample_spots(scene, bands), ENOUGH_SPOTS))
+    if not spots:
+        spots = list(islice(sample_spots(replace(scene, quality=()), bands, exhaustive=True), ENOUGH_SPOTS))
+    return dict(zip(numbers, np.concatenate(spots, axis=1), strict=True)) if spots else {}
+
+
+def _named_sensor(labelled: dict[str, Band], name: str, is_level2: bool) -> Sensor | None:
+    """Return the sensor that other bands' names, or else the file's name, give away."""
+    candidates = [sensor for sensor in Sensor if not (is_level2 and sensor is Sensor.SENTINEL2)]
+    found = [each for each in candidates if any(re.fullmatch(_TELLING_BANDS[each], label) for label in labelled)]
+    if not found and "fmask" in labelled and not {"b8", "b08"} & labelled.keys():
+        found = [Sensor.OLI]  # HLS L30
+    if not found and not _is_counting(list(labelled)):
+        found = [each for each in candidates if re.search(_TELLING_FILE_NAMES[each], name, re.I)]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_counting(labels: list[str]) -> bool:
+    """Return whether the labels are b1, b2 and so on, which many programs give to any bands at all."""
+    return labels == [f"b{position}" for position in range(1, len(labels) + 1)]
+
+
+def _evident_sensor(
+    scene: Scene, labelled: dict[str, Band], numbered: dict[str, Band], pixels: dict[str, np.ndarray], is_level2: bool
+) -> Sensor | None:
+    """Return the sensor that the set of bands and their pixels show, or None if they leave a doubt."""
+    if is_level2 or "qa_pixel" in labelled:
+        if is_level2 and {"1", "5", "7"} <= numbered.keys():  # band 6 is thermal there, so it is not an SR band
+            return Sensor.TM
+        return _landsat_by_flags(scene, labelled.get("qa_pixel")) or _landsat_by_red_edge(pixels, is_level2)
+    if "8" not in numbered or {"13", "14"} & numbered.keys():  # those are ASTER's
+        return None
+    size_m = scene.grid.pixel_side_m if scene.grid.crs else _SENTINEL2_PIXELS_M[1]
+    if size_m > _SENTINEL2_PIXELS_M[1] and "12" not in numbered and _is_panchromatic(pixels):
+        return _landsat_by_red_edge(pixels, is_level2)
+    is_padded = numbered["8"].name.startswith("b08")
+    if is_padded or (size_m >= _SENTINEL2_PIXELS_M[0] and not _is_counting(list(labelled))):
+        return Sensor.SENTINEL2
+    return None
+
+
+def _landsat_by_flags(scene: Scene, flags: Band | None) -> Sensor | None:
+    if flags is None:
+        return None
+    spot = next(sample_spots(scene, [flags]), None)
+    if spot is None or np.median(spot) < 1 << 8:  # without its confidence bits, it is not the USGS's own band
+        return None
+    return Sensor.OLI if np.median(spot) >= _CIRRUS_CONFIDENCE else Sensor.TM
+
+
+def _is_panchromatic(pixels: dict[str, np.ndarray]) -> bool:
+    """Return whether band 8 lies among bands 2 to 4, as Landsat's does and near-infrared does not."""
+    others = [pixels[number] for number in ("2", "3", "4") if number in pixels]
+    if not others:
+        return False
+    among = (pixels["8"] >= 0.8 * np.min(others, axis=0)) & (pixels["8"] <= 1.1 * np.max(others, axis=0))
+    # A 15 m band differs from the 30 m ones at every edge, so only most of its pixels agree.
+    nir_is_band_5 = "5" in pixels and np.mean(pixels["5"] > 1.5 * pixels["8"]) > 0.5 and among.mean() > 0.3
+    return bool(among.mean() > 0.7 or nir_is_band_5)
+
+
+def _landsat_by_red_edge(pixels: dict[str, np.ndarray], is_level2: bool) -> Sensor | None:
+    """Tell the Landsats apart by vegetation, whose reflectance jumps after band 4 on OLI and after band 3 on TM."""
+    if "4" not in pixels:
+        return None
+    if _are_counts(pixels):
+        scale, offset = (_LANDSAT_SCALE, _LANDSAT_OFFSET) if is_level2 and _have_landsat_offset(pixels) else (1e-4, 0)
+        pixels = {number: values * scale + offset for number, values in pixels.items()}
+
+    def jumps(red: str, nir: str) -> float:
+        if red not in pixels or nir not in pixels:
+            return 0.0
+        return float(np.mean((pixels[nir] > 2.2 * pixels[red]) & (pixels[nir] > 0.15)))
+
+    oli = jumps("4", "5")
+    tm = jumps("3", "4")
+    if max(oli, tm) < _MIN_TELLING_FRACTION or min(oli, tm) > 0.1 * max(oli, tm):
+        return None
+    return Sensor.OLI if oli > tm else Sensor.TM
+
+
+def _brightest(pixels: dict[str, np.ndarray]) -> float:
+    return max(float(np.median(values)) for values in pixels.values())
+
+
+def _are_counts(pixels: dict[str, np.ndarray]) -> bool:
+    return _brightest(pixels) > MAX_REFLECTANCE
+
+
+def _have_landsat_offset(pixels: dict[str, np.ndarray]) -> bool:
+    return min(float(np.median(values)) for values in pixels.values()) >= _MIN_LANDSAT_COUNT
+
+
+def _scaled(scene: Scene, numbered: dict[str, Band], unit: Unit, scale: float, offset: float, reason: str) -> Scene:
+    bands = [replace(band, scale=scale, offset=offset) if band in numbered.values() else band for band in scene.bands]
+    formula = f"x {scale:g}" + (f" - {-offset:g}" if offset else "")
+    note = f"{GUESSED_SCALING} the stored number {formula}, as {reason}. --scale and --offset change that."
+    return _noted(replace(scene, bands=tuple(bands), unit=unit), note)
+
+
+def _scale_landsat_level2(scene: Scene, numbered: dict[str, Band], pixels: dict[str, np.ndarray]) -> Scene:
+    if not _are_counts(pixels):
+        return _scaled(scene, numbered, Unit.SURFACE, 1, 0, "the SR bands run from 0 to 1")
+    if _have_landsat_offset(pixels):
+        return _scaled(scene, numbered, Unit.SURFACE, _LANDSAT_SCALE, _LANDSAT_OFFSET, "in Landsat Level 2")
+    return _noted(scene, "The SR bands are too low to be Landsat Level 2's own numbers, so its scale is not used.")
+
+
+def _scale_landsat_level1(scene: Scene, pixels: dict[str, np.ndarray]) -> Scene:
+    if not _are_counts(pixels):
+        return _scaled(scene, {}, Unit.REFLECTANCE, 1, 0, "the Landsat bands run from 0 to 1")
+    if not _have_landsat_offset(pixels):
+        return scene
+    question = (
+        f"{scene} seems to hold Landsat's own numbers, whose offset would bias every index. Pass --scale 0.0000275 "
+        "--offset -0.2 for Level 2, or --scale 0.00002 --offset -0.1 for Level 1 of Landsat 8 or 9."
+    )
+    return replace(scene, scaling_question=question)
+
+
+def _scale_sentinel2(
+    scene: Scene, numbered: dict[str, Band], pixels: dict[str, np.ndarray], name: str, *, is_surface: bool
+) -> Scene:
+    """Since 2022 the products add 1000 to each number. Harmonised collections take it off again, and do not say so."""
+    unit = Unit.SURFACE if is_surface else Unit.REFLECTANCE
+    dtypes = {band.file.header.bands[band.index - 1].dtype for band in numbered.values()}
+    if not _are_counts(pixels) and all("float" in dtype for dtype in dtypes):
+        return _scaled(scene, numbered, unit, 1, 0, "the Sentinel-2 bands run from 0 to 1")
+    if _brightest(pixels) < _MIN_COUNT or "uint8" in dtypes:
+        return scene
+    if "harmoni" in name.lower() or not _lacks_dark_pixels(scene, list(numbered.values())):
+        return _scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in harmonised Sentinel-2")
+    # Dense vegetation reflects under 0.05 of red light, so at the surface it cannot be this bright without the offset.
+    red, nir = pixels.get("4"), pixels.get("8", pixels.get("8a"))
+    if is_surface and red is not None and nir is not None:
+        dense = (red < 1500) & (nir > red + 2000)
+        if dense.mean() >= _MIN_TELLING_FRACTION:
+            reason = "in Sentinel-2 since 2022: even vegetation is stored above 1000"
+            return _scaled(scene, numbered, unit, _SENTINEL2_SCALE, _SENTINEL2_OFFSET, reason)
+    question = (
+        f"{scene} has no dark pixel to show whether its Sentinel-2 numbers include the 1000 added since 2022. Pass "
+        "--offset 0 if it is older or from a harmonised collection, such as S2_SR_HARMONIZED, and --offset -0.1 if not."
+    )
+    return replace(_scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in Sentinel-2"), scaling_question=question)
+
+
+def _lacks_dark_pixels(scene: Scene, bands: list[Band]) -> bool:
+    """Return whether some pixels are clear, and hardly any is darker than the offset allows."""
+    has_pixels = False
+    for spot in sample_spots(scene, bands):
+        if np.mean(np.fmin.reduce(spot) < _MIN_SHIFTED_COUNT) > 0.02:
+            return False
+        has_pixels = True
+    return has_pixels
+
+
+def _with_colours(scene: Scene, numbered: dict[str, Band], sensor: Sensor | None) -> Scene:
+    if any(band.name in BROAD_BANDS_NM for band in scene.bands):
+        return scene
+    if sensor is None:
+        possible = [each for each in Sensor if {"red", "nir"} <= set(_colours(numbered, each).values())]
+        options = []
+        for each in possible:
+            colours = _colours(numbered, each)
+            options.append(f"--bands {','.join(colours.get(band.name, band.name) for band in scene.bands)} for {each}")
+        return replace(scene, naming_hint=f"pass {', or '.join(options)}" if options else "")
+    colours = _colours(numbered, sensor)
+    if not colours:
+        return scene
+    bands = [replace(band, name=colours.get(band.name, band.name), label=band.name) for band in scene.bands]
+    pairs = ", ".join(f"{label.upper()} is {colour}" for label, colour in colours.items())
+    return _noted(replace(scene, bands=tuple(bands)), f"{GUESSED_BANDS} those of {sensor}: {pairs}.")
+
+
+def _colours(numbered: dict[str, Band], sensor: Sensor) -> dict[str, str]:
+    """Return the common name for each label that has one."""
+    names = _BROAD_NAMES[sensor]
+    if sensor is Sensor.SENTINEL2 and "8" not in numbered:
+        names = names | {"8a": "nir"}
+    return {band.name: names[number] for number, band in numbered.items() if number in names}
