@@ -98,8 +98,8 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list[Pa
         from landgauge.training.open_canopy import open_tiles
 
         return open_tiles(parsing.path(given["open_canopy"]), splits, overrides, masked=list(splits) == ["test"])
+    from landgauge.inputs import find_points, find_rasters
     from landgauge.models.description import BANDS
-    from landgauge.training.label_files import point_sources, raster_paths
     from landgauge.training.pairs import pair_up, pair_with_points, stack_up
     from landgauge.training.target_raster import TargetRaster, parse_target
     from landgauge.vector.height_points import HeightOptions
@@ -108,7 +108,7 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list[Pa
         raise LandgaugeError(f"--max-years is {given['max_years']}. Give a number of years, from 0 up.")
     period = parsing.period(given["dates"])
     flown = None if given["height_date"] is None else parsing.date(given["height_date"], "--height-date")
-    points = point_sources(given["height"] or ())
+    points = find_points(given["height"] or ())
     if not points and (stated := [name for name in _OF_POINTS if given[name] is not None]):
         raise LandgaugeError(
             f"--{stated[0].replace('_', '-')} is for points, and has no meaning with rasters. Leave it out."
@@ -116,9 +116,9 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list[Pa
     rasters: Sequence[HeightRaster | TargetRaster] = []
     if given.get("target"):
         name, paths = parse_target(given["target"])
-        rasters = [TargetRaster(path, name) for path in raster_paths(paths)]
+        rasters = [TargetRaster(path, name) for path in find_rasters(paths)]
     elif not points:
-        rasters = [HeightRaster(path, given["height_unit"], flown) for path in raster_paths(given["height"])]
+        rasters = [HeightRaster(path, given["height_unit"], flown) for path in find_rasters(given["height"])]
     scenes = select(open_scenes(given["image"], overrides), period)
     stacks = stack_up(scenes, period, given["cloud_buffer"])
     if points:
