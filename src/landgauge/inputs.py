@@ -15,7 +15,8 @@ from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RasterFile
 
-RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc", ".nc", ".nc4", ".zarr")
+NETCDF_SUFFIXES = (".nc", ".nc4", ".netcdf")
+RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc", *NETCDF_SUFFIXES, ".zarr")
 VECTOR_SUFFIXES = (".shp", ".gpkg", ".geojson", ".kml", ".kmz", ".fgb", ".gml", ".gdb", ".parquet", ".geoparquet")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", *WORKBOOK_SUFFIXES)

@@ -180,7 +180,11 @@ def test_two_items_cannot_share_the_same_files(tmp_path):
 
 def test_single_bands_with_no_metadata(tmp_path):
     products.sentinel2_item(tmp_path).unlink()
-    with refused("B04.tif", "gdalbuildvrt"):
+    with refused("--offset 0", "--offset -0.1"):
+        open_scene(tmp_path)
+    for file in tmp_path.glob("*.tif"):
+        file.rename(file.with_suffix(".jp2"))  # as inside a SAFE product, whose metadata calibrates them
+    with refused(".jp2", "gdalbuildvrt"):
         open_scene(tmp_path)
 
 

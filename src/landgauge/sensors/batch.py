@@ -9,7 +9,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.sensors.archives import is_archive
 from landgauge.sensors.folders import File, Folder
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.search import Finds, Search, without_vrt_twins
+from landgauge.sensors.search import Finds, Search, without_twins
 
 
 class Batch(Search):
@@ -19,13 +19,13 @@ class Batch(Search):
         super().__init__()
         self.packed = [path for path in paths if not path.is_dir() and is_archive(path.name)]
         self.failures: list[str] = []
-        loose = [self.locate(path) for path in paths if path.is_dir() or not is_archive(path.name)]
+        loose = self.locate([path for path in paths if path.is_dir() or not is_archive(path.name)])
         scenes: dict[str, Scene] = {}
         for place in loose:
             self._known = len(self.packed) + len(self.failures)
             with self._noting_failure():
                 scenes |= {scene.bands[0].file.uri: scene for scene in self.scenes(place)}
-        self.opened = self.with_notes(without_vrt_twins(list(scenes.values())))
+        self.opened = self.with_notes(without_twins(list(scenes.values())))
         if not self.opened:
             self.failures += self.left_out
 

@@ -21,7 +21,6 @@ _MAY_BE_RASTERS = {
     **dict.fromkeys(HDF5_SUFFIXES, ("an HDF5 file", _USES_OF_HDF5)),
     ".txt": ("text", f"if it is a table, {_USES_OF_TABLES}"),
 }
-_NEVER_RASTERS = tuple(suffix for suffix in VECTOR_SUFFIXES if suffix not in _MAY_BE_RASTERS)
 
 
 def explain(file: File) -> LandgaugeError | None:
@@ -31,10 +30,10 @@ def explain(file: File) -> LandgaugeError | None:
     return LandgaugeError(f"{file} is {found[0]}, not a scene: {found[1]}.")
 
 
-def is_never_imagery(path: Path) -> bool:
-    """Say whether a file is, by its name alone, a vector file or an order's list of contents."""
+def is_companion(path: Path) -> bool:
+    """Say whether a file is a vector file, a granule or an order's list of contents, which a folder's search passes over."""
     name = path.name.lower()
-    return path.suffix.lower() in _NEVER_RASTERS or name == "manifest.json" or name.endswith("collection.json")
+    return name.endswith((*VECTOR_SUFFIXES, *HDF5_SUFFIXES, "manifest.json", "collection.json"))
 
 
 def _kind(file: File) -> tuple[str, str] | None:
@@ -42,7 +41,7 @@ def _kind(file: File) -> tuple[str, str] | None:
         return "a table", _USES_OF_TABLES
     if file.suffix == ".onnx":
         return "an exported model", "landgauge reads the safetensors file that it came from"
-    if file.suffix in (*_NEVER_RASTERS, ".shx", ".dbf"):
+    if file.suffix in (*VECTOR_SUFFIXES, ".shx", ".dbf") and file.suffix not in _MAY_BE_RASTERS:
         return "a vector file", USES_OF_VECTORS
     if file.suffix not in _MAY_BE_RASTERS:
         return None

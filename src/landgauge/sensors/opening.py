@@ -11,8 +11,9 @@ from landgauge.errors import LandgaugeError
 from landgauge.sensors import misplaced
 from landgauge.sensors.folders import file_name
 from landgauge.sensors.overrides import Overrides
+from landgauge.sensors.sampling import require_stated_scaling
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.search import Search, is_metadata, without_vrt_twins
+from landgauge.sensors.search import Search, is_metadata, without_twins
 
 
 def open_scene(
@@ -29,12 +30,14 @@ def open_scene(
     The options are for a raster that does not describe itself: the names of its bands in file order, a file of
     their wavelengths, the `scale` and `offset` that turn stored numbers into reflectance, and the day it was taken.
     """
-    scenes = open_scenes(path, Overrides.parse(bands, wavelengths, scale, offset, date))
+    overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
+    scenes = open_scenes(path, overrides)
     if len(scenes) > 1:
         first, second = (file_name(scene.bands[0].file) for scene in scenes[:2])
         raise LandgaugeError(
             f"{path} holds {len(scenes)} scenes, such as those of {first} and {second}. Name one of them."
         )
+    require_stated_scaling(scenes[0], [band.name for band in scenes[0].bands], overrides)
     return scenes[0]
 
 
@@ -43,14 +46,14 @@ def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
     named = named_paths(paths)
     search = Search()
     scenes: dict[Hashable, Scene] = {}
-    for path, place in [(path, search.locate(path)) for path in named]:
+    for place, path in search.locate(named).items():
         found = {_identity(scene): scene for scene in search.scenes(place)}
         for identity, scene in found.items():
-            scenes.setdefault(identity, replace(scene, path=path) if len(found) == 1 else scene)
+            scenes.setdefault(identity, replace(scene, path=path) if path and len(found) == 1 else scene)
     if not scenes:
         raise next(iter(search.left_out.values()), LandgaugeError(f"{named[0]} is only metadata. Name its folder."))
     require_one_day(scenes.values(), overrides, named[0])
-    return [overrides.apply(scene) for scene in search.with_notes(without_vrt_twins(list(scenes.values())))]
+    return [overrides.apply(scene) for scene in search.with_notes(without_twins(list(scenes.values())))]
 
 
 def named_paths(paths: parsing.SomePaths) -> list[Path]:
@@ -69,7 +72,7 @@ def _strays(named: list[Path]) -> set[Path]:
     """
     given = set(named)
     tables = {path for path in named if inputs.suffix_of(path) in inputs.TABLE_SUFFIXES}
-    others = [path for path in named if misplaced.is_never_imagery(path)]
+    others = [path for path in named if misplaced.is_companion(path)]
     whole_folders = {
         folder
         for folder in {path.parent for path in others}

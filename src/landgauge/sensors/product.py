@@ -87,7 +87,6 @@ def assemble(
     *,
     quality: Sequence[QualityLayer] = (),
     absent_mask: str | None = None,
-    joint_fill: float | None = None,
     notes: Sequence[str] = (),
 ) -> Scene:
     """A scene of the bands that are present, on the finest grid of its blue, green, red and near-infrared.
@@ -118,9 +117,8 @@ def assemble(
         unit,
         acquired,
         tuple(quality),
-        joint_fill,
-        tuple(notes),
-        tuple(missing.items()),
+        notes=tuple(notes),
+        missing_files=tuple(missing.items()),
     )
 
 

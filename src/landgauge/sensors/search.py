@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from landgauge.errors import LandgaugeError
-from landgauge.inputs import RASTER_SUFFIXES, is_folder
-from landgauge.sensors import misplaced
+from landgauge.inputs import NETCDF_SUFFIXES, RASTER_SUFFIXES, is_folder
+from landgauge.sensors import cubes, misplaced
 from landgauge.sensors.archives import is_archive, open_archive
+from landgauge.sensors.band_files import BandFiles, group_band_files, without_pictures
 from landgauge.sensors.folders import File, Folder, file_name
 from landgauge.sensors.plain import PLAIN, open_plain
 from landgauge.sensors.product import NoImageError, Product
@@ -29,6 +30,8 @@ _INSIDE_SAFE = re.compile(r".*_(b\d\d|b8a|scl)(_\d\dm)?\.jp2|mtd_tl\.xml|manifes
 _SAFE_LEVELS = 5
 _MOST_EXPLAINED = 100
 _PATTERNS = [(reader, re.compile(reader.pattern, re.I)) for reader in READERS]
+
+type Place = Folder | File | BandFiles
 
 
 @dataclass
@@ -56,11 +59,23 @@ class Search:
         self.left_out: dict[str, NoImageError] = {}
         """Products with no image that were passed over, by their messages."""
 
-    def locate(self, path: Path) -> Folder | File:
-        """What a path names. Locate every path before opening any, so that a product knows which files were named."""
+    def locate(self, paths: Sequence[Path]) -> dict[Place, Path | None]:
+        """Return what the paths name, each with its path unless several paths name it together."""
+        places = {self._locate(path): path for path in paths}
+        files = [place for place in places if isinstance(place, File)]
+        groups = group_band_files([file for file in files if not (self._product_of(file) or self._item_of(file))])
+        located: dict[Place, Path | None] = {}
+        for place, path in places.items():
+            if isinstance(place, File) and place in groups:
+                located[groups[place]] = None
+            else:
+                located[place] = path
+        return located
+
+    def _locate(self, path: Path) -> Folder | File:
         if not path.is_dir() and is_archive(path.name):
             return open_archive(path)
-        directory = path if is_folder(path) else path.parent
+        directory = path if is_folder(path) and not cubes.is_zarr(path) else path.parent
         folder = self._disk.at(directory)
         if directory is path:
             return folder
@@ -69,10 +84,12 @@ class Search:
             product.named.append(file)
         return file
 
-    def scenes(self, place: Folder | File) -> list[Scene]:
+    def scenes(self, place: Place) -> list[Scene]:
         """Open what a place holds. A product with no image adds to `left_out` instead."""
         if isinstance(place, Folder):
             return self._in_folder(place)
+        if isinstance(place, BandFiles):
+            return [place.open()]
         if product := self._product_of(place) or self._product_above(place):
             return self._of_products([product])
         return [self._of_file(place)]
@@ -106,11 +123,15 @@ class Search:
             item.require_local()
             product = self._product_listed_by(item)
             return product.open() if product else open_item(item)
-        if _is_band_file(file) and self._items_in(file.folder).items and file in self._listers:
-            return self._open_item(self._listers[file])
+        if item := self._item_of(file):
+            return self._open_item(item)
         if error := misplaced.explain(file):
             raise error
         return _open_raster(file)
+
+    def _item_of(self, file: File) -> Item | None:
+        """Return the STAC item beside a band's file that lists it."""
+        return self._listers.get(file) if _is_band_file(file) and self._items_in(file.folder).items else None
 
     def _in_folder(self, folder: Folder) -> list[Scene]:
         finds = Finds()
@@ -120,11 +141,14 @@ class Search:
         scenes = [*self._of_products(finds.products), *self._opened(open_item, finds.items)]
         for _, files in sorted(finds.rasters.items()):
             unlisted = [file for file in files if not listed or file.path.resolve() not in listed]
-            rasters = [scene for scene in self._opened(_open_raster, unlisted) if not _is_map(scene)]
+            groups = group_band_files(unlisted)
+            rasters = self._opened(BandFiles.open, list(dict.fromkeys(groups.values())))
+            rasters += self._opened(_open_raster, [file for file in unlisted if file not in groups])
+            rasters = [scene for scene in rasters if not _is_map(scene)]
             scenes += rasters
             if any(map(_is_image, rasters)):
                 break
-        scenes = without_vrt_twins(scenes)
+        scenes = without_twins(scenes)
         if images := [scene for scene in scenes if _is_image(scene)]:
             return images
         if self._accounts_for(folder) or len(self.left_out) > left_out_before:
@@ -176,7 +200,10 @@ class Search:
             else:
                 finds.others.append(file)
         for child in folder.folders if depth < DEEPEST else ():
-            self._collect(child, depth + 1, finds)
+            if cubes.is_zarr(child.path):
+                finds.rasters[depth].append(File(folder, child.path.name))
+            else:
+                self._collect(child, depth + 1, finds)
 
     def _products_in(self, folder: Folder) -> dict[File, Product]:
         if folder not in self._products:
@@ -251,6 +278,10 @@ def _files_listed(items: list[Item]) -> dict[Path, Item]:
 
 
 def _open_raster(file: File) -> Scene:
+    if file.folder.archive and file.suffix in (*NETCDF_SUFFIXES, ".zarr"):
+        raise LandgaugeError(f"{file} cannot be read inside an archive. Unpack it.")
+    if cubes.is_cube(file.path):
+        return cubes.open_cube(file.path)
     if header := file if file.suffix == ".hdr" else envi.header_of(file):
         return envi.open_envi(header, None if header is file else file)
     return open_plain(file.raster, file.origin)
@@ -270,7 +301,12 @@ def _is_map(scene: Scene) -> bool:
     return scene.bands[0].file.header.tags.get("TIFFTAG_SOFTWARE") == "landgauge"
 
 
-def without_vrt_twins(scenes: list[Scene]) -> list[Scene]:
+def without_twins(scenes: list[Scene]) -> list[Scene]:
+    """Leave out the scenes that only repeat the pixels of others."""
+    return without_pictures(_without_vrt_twins(scenes))
+
+
+def _without_vrt_twins(scenes: list[Scene]) -> list[Scene]:
     """A VRT stands for the plain rasters that it reads, and gives way to a product, which also has its masks."""
     sources = {
         file: {path.resolve() for path in file.paths[1:]}

@@ -8,7 +8,7 @@ from landgauge.sensors.bands import Band
 from landgauge.sensors.dates import date_in_text
 from landgauge.sensors.folders import File
 from landgauge.sensors.product import Channel, NoImageError, Product, Reader, assemble, require_band_count
-from landgauge.sensors.quality import Flagged, QualityBand, QualityLayer
+from landgauge.sensors.quality import MASK_BANDS, QualityBand, QualityLayer
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import landsat, sentinel2
 
@@ -40,7 +40,7 @@ def _open(product: Product) -> Scene:
     quality = _clouds(layers)
     notes = [] if quality else ["Clouds are not masked, because the Browser's raw bands come with no cloud mask."]
     if with_data_mask := next((file for file in files.values() if len(file.raster.header.bands) == 2), None):
-        quality.append(QualityBand(with_data_mask.raster, 2, missing=Flagged((0,))))
+        quality.append(QualityBand(with_data_mask.raster, 2, *MASK_BANDS["datamask"]))
     if any(band.scale == _SCALES["uint8"] for band in bands):
         notes.append("8-bit bands hold reflectance in steps of 0.004, which makes indices coarse. Download 32-bit.")
     days = [date_in_text(time) for time in re.findall(_TIME, product.id)] or [date_in_text(product.id)]
@@ -54,7 +54,6 @@ def _open(product: Product) -> Scene:
         bands,
         days[-1],
         quality=quality,
-        joint_fill=0,
         notes=notes,
     )
 
@@ -82,7 +81,7 @@ def _clouds(layers: dict[str, File]) -> list[QualityLayer]:
     """Only floats keep classes and flags, since the Browser scales every layer as if it were reflectance."""
     floats = {code: file for code, file in layers.items() if file.raster.header.bands[0].dtype == "float32"}
     if "BQA" in floats:
-        return [landsat.pixel_flags(floats["BQA"])]
+        return [QualityBand(floats["BQA"].raster, 1, *MASK_BANDS["qa_pixel"])]
     return sentinel2.scene_classes(floats.get("SCL")) or []
 
 

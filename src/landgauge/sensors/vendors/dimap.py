@@ -88,7 +88,6 @@ def _open(product: Product) -> Scene:
         bands,
         acquired,
         quality=[*_outlines(_mask(product, "ROI"), image.grid, CLEAR, MISSING), *_outlines(clouds, image.grid)],
-        joint_fill=0,
         notes=notes,
     )
 

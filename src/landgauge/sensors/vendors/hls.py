@@ -5,7 +5,7 @@ import re
 from landgauge.physics.units import Unit
 from landgauge.sensors.dates import time_as
 from landgauge.sensors.product import Product, Reader, assemble
-from landgauge.sensors.quality import Flagged, QualityBand
+from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import landsat, sentinel2
 
@@ -34,7 +34,7 @@ def _open(product: Product) -> Scene:
         Unit.SURFACE,
         bands,
         time_as(stamp, "%Y%jT%H%M%S"),
-        quality=[QualityBand(flags.raster, 1, Flagged((255,)), Flagged(bits=(1, 2, 3)))] if flags else (),
+        quality=[QualityBand(flags.raster, 1, *MASK_BANDS["fmask"])] if flags else (),
         absent_mask=None if flags else f"{product.id}.Fmask.tif",
     )
 

@@ -68,7 +68,7 @@ def _open(product: Product) -> Scene:
     if level != "L1T":
         notes.append(f"{level} has no ground control, so it may not line up with other scenes.")
     # A weak band can be 0 over real ground, so fill is where every band is.
-    scene = assemble(file, f"Hyperion {level}", Unit.TOP_OF_ATMOSPHERE, bands, acquired, joint_fill=0, notes=notes)
+    scene = assemble(file, f"Hyperion {level}", Unit.TOP_OF_ATMOSPHERE, bands, acquired, notes=notes)
     kept = tuple(tuple(band.name for band in band_table() if band.kept and band.detector == name) for name in DIVISORS)
     return replace(scene, detectors=kept, named_day=scene.date)
 

@@ -3,10 +3,9 @@
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
 from landgauge.sensors.dates import date_in_text
-from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import Metadata, read_metadata
 from landgauge.sensors.product import Channel, Product, Reader, assemble, lacking, sun_height
-from landgauge.sensors.quality import Flagged, QualityBand
+from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import Scene
 
 _TM = {
@@ -66,14 +65,9 @@ def _open(product: Product) -> Scene:
         Unit.TOP_OF_ATMOSPHERE if level == 1 else Unit.SURFACE,
         bands,
         metadata.time("DATE_ACQUIRED", "SCENE_CENTER_TIME") if metadata else date_in_text(day),
-        quality=[pixel_flags(flags)] if flags else (),
+        quality=[QualityBand(flags.raster, 1, *MASK_BANDS["qa_pixel"])] if flags else (),
         absent_mask=None if flags else f"{product.id}_QA_PIXEL.TIF",
     )
-
-
-def pixel_flags(file: File) -> QualityBand:
-    # The "clear" bit can be set on shadow, so the bits for dilated cloud, cirrus, cloud and shadow decide.
-    return QualityBand(file.raster, 1, Flagged(bits=(0,)), Flagged(bits=(1, 2, 3, 4)))
 
 
 def _calibration(metadata: Metadata, level: int, number: int) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from landgauge.sensors.folders import File
 from landgauge.sensors.metadata import Metadata, read_metadata
 from landgauge.sensors.outlines import read_outlines
 from landgauge.sensors.product import Channel, Product, Reader, assemble, require_band_count
-from landgauge.sensors.quality import CLEAR, CLOUD, Flagged, QualityBand, QualityLayer
+from landgauge.sensors.quality import CLEAR, CLOUD, MASK_BANDS, Flagged, QualityBand, QualityLayer
 from landgauge.sensors.scene import Scene
 
 CHANNELS = {
@@ -111,7 +111,7 @@ def offset_note(bands: list[Band], reason: str) -> str:
 
 
 def scene_classes(file: File | None) -> list[QualityLayer] | None:
-    return [QualityBand(file.raster, missing=Flagged((0, 1)), cloud=Flagged((3, 8, 9, 10)))] if file else None
+    return [QualityBand(file.raster, 1, *MASK_BANDS["scl"])] if file else None
 
 
 def _l1c_clouds(by_name: dict[str, File], images: Iterable[File]) -> list[QualityLayer] | None:
