@@ -121,7 +121,7 @@ def large_catalog(rows: int = 500_000) -> None:
     for _ in range(3):
         shutil.rmtree(root / ".ingest")
         shutil.rmtree(root / "NA")
-        catalog.write_table(root / catalog.FILE_NAME, table)
+        catalog.write_catalog(root, table)
         costs.append(run([*LANDGAUGE, "ingest", scene("edges"), "-o", root]))
     show(f"edges: ingest beside {rows:,} rows", sorted(costs)[1])
     started = time.perf_counter()

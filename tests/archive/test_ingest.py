@@ -127,9 +127,10 @@ def test_two_halves_of_a_cell_make_one_patch_in_any_order(tmp_path, order):
     assert archive.read(0)[0, 0] == pytest.approx([0.1] * 10 + [0.2] * 6)
 
 
-def test_a_patch_whose_scene_is_gone_is_filled_in_and_never_overwritten(tmp_path):
-    ingest(first := scene(tmp_path, "z_2020-06-01", shape=(16, 15)), tmp_path / "archive")
-    first.unlink()
+def test_a_patch_that_is_all_that_is_left_of_its_scene_is_filled_in_and_never_overwritten(tmp_path):
+    halves = [scene(tmp_path, f"{name}_2020-06-01", shape=(16, 8), col=col) for name, col in (("y", 0), ("z", 7))]
+    ingest(halves, tmp_path / "archive")
+    shutil.rmtree(tmp_path / "archive/.ingest")
     archive = ingest(scene(tmp_path, "a_2020-06-01", shape=(16, 16), value=3000), tmp_path / "archive")
     assert (len(archive), archive.read(0)[0, 0]) == (1, pytest.approx([0.1] * 15 + [0.3]))
 
@@ -190,9 +191,10 @@ def test_a_utm_zone_is_kept_however_its_crs_is_spelled():
     assert [zone_of(Grid(crs, west_of_the_zone, 9, 9)) for crs in crss] == [32651, 32611, 32751]
 
 
-def test_one_file_under_two_dates_is_pointed_out(tmp_path):
+def test_a_scene_that_is_given_another_date_leaves_the_first(tmp_path):
     ingest(source := scene(tmp_path), tmp_path / "archive")
-    assert "as of 2020-06-01" in landgauge.ingest(source, tmp_path / "archive", date="2021-01-01")["notes"][0]
+    assert "version of 2020-06-01" in landgauge.ingest(source, tmp_path / "archive", date="2021-01-01")["notes"][0]
+    assert landgauge.Archive(tmp_path / "archive").catalog["date"].to_pylist() == [dt.date(2021, 1, 1)] * 4
 
 
 def test_bands_are_matched_by_name(tmp_path):
@@ -295,7 +297,7 @@ def test_a_ramp_is_the_same_in_cells_and_blocks_of_any_size(tmp_path, monkeypatc
 def test_a_scene_that_is_exported_again_replaces_its_old_pixels(tmp_path):
     ingest(scene(tmp_path, value=1000), tmp_path / "archive")
     archive = ingest(scene(tmp_path, shape=(16, 15), value=2000), tmp_path / "archive")
-    assert archive.sequence("32631:1000:10000").values[0, 0, 0] == pytest.approx([0.2] * 15 + [0.1])
+    assert (len(archive), archive.read(0)[0, 0]) == (1, pytest.approx([0.2] * 15 + [np.nan], nan_ok=True))
 
 
 def test_tars_of_one_name_size_and_time_are_told_apart(tmp_path):

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from distributed import Client, LocalCluster
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.archive import ingestion, store
+from landgauge.archive import ingestion, ledger, store
 from tests.archive.scenes import contents, ingest, scene
 from tests.rasters import flat, read, write, write_scene
 
@@ -35,30 +36,46 @@ class Killed(BaseException):
     pass
 
 
+def finished_before_a_kill(work, last_step, monkeypatch):
+    steps = count()
+
+    def dying(method):
+        def step(*arguments, **options):
+            if next(steps) >= last_step:  # from then on nothing is tidied up either
+                raise Killed
+            return method(*arguments, **options)
+
+        return step
+
+    with monkeypatch.context() as patched:
+        for name in ("replace", "unlink"):
+            patched.setattr(Path, name, dying(getattr(Path, name)))
+        patched.setattr("shutil.rmtree", dying(shutil.rmtree))
+        try:
+            work()
+        except Killed:
+            return False
+    return True
+
+
 def test_a_run_that_stops_at_any_step_is_finished_by_the_next(tmp_path, monkeypatch):
     scenes = overlapping(tmp_path / "in", 2)
     expected = contents(ingest(scenes, tmp_path / "whole").root)
     for last in count():
-        steps = count()
-
-        def dying(method, steps=steps, last=last):
-            def step(*arguments, **options):
-                if next(steps) >= last:  # from then on nothing is tidied up either
-                    raise Killed
-                return method(*arguments, **options)
-
-            return step
-
-        with monkeypatch.context() as patched:
-            for name in ("replace", "unlink"):
-                patched.setattr(Path, name, dying(getattr(Path, name)))
-            patched.setattr("shutil.rmtree", dying(shutil.rmtree))
-            try:
-                ingest(scenes, tmp_path / str(last))
-                break
-            except Killed:
-                pass
+        if finished_before_a_kill(partial(ingest, scenes, tmp_path / str(last)), last, monkeypatch):
+            break
         assert contents(ingest(scenes, tmp_path / str(last)).root) == expected, last
+    assert last > 20
+
+
+def test_a_correction_that_stops_at_any_step_can_be_taken_back(tmp_path, monkeypatch):
+    scenes = overlapping(tmp_path / "in", 1)
+    expected = visible(ingest(scenes, tmp_path / "before").root)
+    for last in count():
+        root = shutil.copytree(tmp_path / "before", tmp_path / str(last))
+        if finished_before_a_kill(partial(ingest, scenes[0], root, date="2021-01-01"), last, monkeypatch):
+            break
+        assert visible(ingest(scenes[0], root).root) == expected, last
     assert last > 20
 
 
@@ -92,13 +109,13 @@ def test_each_tile_of_a_day_costs_the_same(tmp_path, monkeypatch):
     (folder := tmp_path / "in").mkdir()
     for tile in range(8):
         scene(folder, f"t{tile}_2020-06-01", shape=(16, 16), col=8 + 16 * tile)
-    opened, parsed, entries = [], [], store._ENTRIES
+    opened, parsed, read_entry = [], [], ledger._read_entry
     open_scenes = ingestion.open_scenes
     monkeypatch.setattr(ingestion, "open_scenes", lambda *given: opened.append(given) or open_scenes(*given))
-    counting = SimpleNamespace(validate_json=lambda text: parsed.append(text) or entries.validate_json(text))
-    monkeypatch.setattr(store, "_ENTRIES", counting)
+    monkeypatch.setattr(ledger, "_read_entry", lambda path: parsed.append(path) or read_entry(path))
     assert len(ingest(shutil.make_archive(folder, "zip", folder), tmp_path / "archive")) == 7
-    assert (len(opened), b"".join(parsed).count(b"identity")) == (2, 7)
+    assert len(opened) == 1
+    assert len(parsed) <= 2 * 8  # each tile, and then its neighbour's change to it
 
 
 def test_a_folder_that_cannot_be_written_ends_the_run_and_loses_nothing(tmp_path, monkeypatch):
@@ -119,8 +136,9 @@ def test_a_folder_that_cannot_be_written_ends_the_run_and_loses_nothing(tmp_path
 def test_a_damaged_ledger_is_named_and_the_files_of_macos_are_passed_over(tmp_path):
     root = ingest(scene(tmp_path), tmp_path / "archive").root
     (root / ".ingest/journal/._2020153_32631.parquet").write_text("AppleDouble")
-    (root / ".ingest/days/2020153_32631.json").write_text('[{"ide')
-    with pytest.raises(LandgaugeError, match=r"2020153_32631.json is damaged"):
+    (entry,) = root.glob(".ingest/days/2020153_32631/*.json")
+    entry.write_text(entry.read_text().replace("480000", "480001"))
+    with pytest.raises(LandgaugeError, match=f"{entry.name} is damaged"):
         ingest(scene(tmp_path, "b_2020-06-01"), root)
     assert len(landgauge.Archive(root)) == 4
 
@@ -153,7 +171,7 @@ def kill_a_worker_once(cluster, started):
 
 def test_ingest_on_a_cluster_that_loses_a_worker(tmp_path, cluster):
     scenes = overlapping(tmp_path / "in", 20)
-    killed = kill_a_worker_once(cluster, lambda: len(list(tmp_path.glob("archive/.ingest/days/*.json"))) > 3)
+    killed = kill_a_worker_once(cluster, lambda: len(list(tmp_path.glob("archive/.ingest/days/*"))) > 3)
     ingest(scenes, tmp_path / "archive", scheduler=cluster.scheduler.address)
     assert killed.is_set()
     assert visible(tmp_path / "archive") == visible(ingest(scenes, tmp_path / "alone").root)

@@ -7,8 +7,8 @@ from typing import Any
 from landgauge import parsing
 from landgauge.archive.cells import CellGrid
 from landgauge.archive.description import read_description
-from landgauge.archive.ingestion import Ingestion
-from landgauge.archive.runs import ingest_all
+from landgauge.archive.ingestion import Ingestion, Outcome
+from landgauge.archive.runs import ingest_all, remove_all, repair_all
 from landgauge.archive.store import Store
 from landgauge.errors import LandgaugeError
 from landgauge.sensors.opening import named_paths
@@ -32,9 +32,14 @@ def ingest(
     scale: parsing.SomeNumbers | None = None,
     offset: parsing.SomeNumbers | None = None,
     date: parsing.SomeDate | None = None,
+    remove: bool = False,
     scheduler: str | None = None,
 ) -> dict[str, Any]:
-    """Cut scenes into an archive, new or not. Scenes that fail are listed under `failed`, unless all do."""
+    """Cut scenes into an archive, new or not. Scenes that fail are listed under `failed`, unless all do.
+
+    A scene that has changed replaces its earlier version. With `remove`, the scenes are taken out instead, and their
+    files need not exist. With no scenes, the catalog is rebuilt from the patches.
+    """
     store = Store(parsing.path(output).absolute())
     store.require_usable()
     size, resolution, max_nodata = _settings(store.root, size=size, resolution=resolution, max_nodata=max_nodata)
@@ -50,8 +55,20 @@ def ingest(
     if not 0 <= max_nodata <= 1:
         raise LandgaugeError(f"--max-nodata is {max_nodata}. Give a share from 0 to 1, such as 0.1.")
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
-    paths = named_paths(scenes)
     job = Ingestion(store, CellGrid(int(size), float(resolution)), max_nodata, overrides, parsing.period(dates))
+    named = parsing.paths(scenes)
+    if remove and not named:
+        raise LandgaugeError("No scene was given. Name those to remove.")
+    if remove and dates is not None:
+        raise LandgaugeError("--remove takes out every scene that is named, of any date. Leave --dates out.")
+    if read_description(store.root):
+        if remove:
+            return _result(output, remove_all(job, named))
+        if not named:
+            return _result(output, repair_all(job))
+    elif remove:
+        raise LandgaugeError(f"{output} is not an archive. Give -o the folder that `landgauge ingest` wrote.")
+    paths = named_paths(scenes)
     outcome = ingest_all(job, paths, scheduler)
 
     if outcome.failures and not (outcome.ingested or outcome.skipped):
@@ -66,12 +83,18 @@ def ingest(
         )
     if outcome.empty:
         outcome.notes.append(f"{len(outcome.empty)} of the scenes filled no cell, such as {outcome.empty[0]}.")
+    return _result(output, outcome)
+
+
+def _result(output: parsing.SomePath, outcome: Outcome) -> dict[str, Any]:
     return {
         "output": str(output),
         "scenes": outcome.ingested,
         "skipped": outcome.skipped,
         "patches": outcome.patches,
         "merged": outcome.merged,
+        "removed": outcome.removed,
+        "deleted_patches": outcome.deleted,
         "failed": outcome.failures,
         "notes": list(dict.fromkeys(outcome.notes)),
     }

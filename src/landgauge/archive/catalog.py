@@ -6,18 +6,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import json as arrow_json
 
-from landgauge.archive.cells import Cell
+from landgauge.archive.cells import Cell, CellGrid
+from landgauge.archive.patches import Patch
 from landgauge.errors import LandgaugeError
+from landgauge.outputs import atomic
 from landgauge.parsing import Period
+from landgauge.vector.regions import regions_at
+
+Row = dict[str, Any]
 
 FILE_NAME = "metadata.parquet"
 JOURNAL = ".ingest/journal"
-"""Holds a small table for each scene whose rows are not yet in the catalog's file."""
+"""Holds a small table for each change that is not yet in the catalog's file. A row with nothing valid is a removal."""
+CHECKSUMS = ".ingest/catalog.crc32"
+"""Holds the checksum of the catalog's file, and while that is being replaced, the next one's as well."""
+_NO_FILE = "none"
 
 SCHEMA = pa.schema(
     {
@@ -41,7 +50,28 @@ def patch_path(region: str, cell: Cell, day: dt.date) -> str:
     return f"{region}/{cell.name}/{cell.name}_{day:%Y%j}.TIF"
 
 
-def of(rows: Sequence[dict[str, Any]]) -> pa.Table:
+def cell_of(path: str) -> Cell:
+    return Cell.parse(path.split("/")[1])
+
+
+def places(cells: Sequence[Cell], day: dt.date, grid: CellGrid, regions: Sequence[str] = ()) -> list[Row]:
+    """Give the columns of each cell's row that do not depend on its pixels."""
+    lons, lats = grid.centres(*np.array(cells).T)
+    return [
+        {"uid": cell.uid, "date": day, "path": patch_path(region, cell, day), "region": region}
+        | {**cell._asdict(), "lon": lon, "lat": lat}
+        for cell, region, lon, lat in zip(cells, regions or regions_at(lons, lats).tolist(), lons, lats, strict=True)
+    ]
+
+
+def row_of(place: Row, patch: Patch | None) -> Row:
+    """Give the row of a patch, or with no patch the row that removes one."""
+    if patch is None:
+        return place | {"valid": 0, "scenes": []}
+    return place | {"valid": patch.valid_fraction, "scenes": list(dict.fromkeys(name for name, _ in patch.scenes))}
+
+
+def of(rows: Sequence[Row]) -> pa.Table:
     """By way of Arrow's JSON reader, because building arrays from lists first imports pandas."""
     if not rows:
         return _EMPTY
@@ -56,27 +86,88 @@ def journal_files(root: Path) -> list[Path]:
 
 
 def read_catalog(root: Path, journal: Sequence[Path] | None = None) -> pa.Table:
-    """With the rows of a run that was killed or is still going."""
+    """Read the catalog with the changes of a run that was killed or is still going. Refuse one that is not current."""
+    remedy = f"Rebuild the catalog with `landgauge ingest -o {root}`."
     waiting = []
     for path in journal_files(root) if journal is None else journal:
         try:
-            waiting.append(read_table(path))
+            waiting.append(read_table(path, remedy))
         except LandgaugeError:
             if path.exists():  # or else another process has just moved its rows into the file, read below
                 raise
-    stored = [read_table(root / FILE_NAME)] if (root / FILE_NAME).exists() else []
+    content = _current_content(root, remedy, may_be_missing=bool(waiting))
+    stored = [] if content is None else [read_table(root / FILE_NAME, remedy, content)]
     try:
-        return ordered(pa.concat_tables(t.select(SCHEMA.names).cast(SCHEMA) for t in [*stored, *waiting, _EMPTY]))
+        table = ordered(pa.concat_tables(t.select(SCHEMA.names).cast(SCHEMA) for t in [*stored, *waiting, _EMPTY]))
     except (KeyError, pa.ArrowException) as error:
-        raise LandgaugeError(f"{root / FILE_NAME} lacks columns of a catalog. Restore it from a copy.") from error
+        raise LandgaugeError(f"{root / FILE_NAME} lacks columns of a catalog. {remedy}") from error
+    if waiting and not (is_kept := column(table, "valid") > 0).all():
+        return _take(table, np.flatnonzero(is_kept))
+    return table
 
 
-def read_table(path: Path, remedy: str = "Restore it from a copy.") -> pa.Table:
+def is_current(root: Path) -> bool:
+    """Tell whether the catalog's file is the one that was written last."""
+    return _checksum(_content(root / FILE_NAME)) in _checksums(root)
+
+
+def begin_catalog(root: Path) -> None:
+    """Record that a new archive has no catalog yet, so that a lost one can be told from that."""
+    _write_checksums(root, [_NO_FILE])
+
+
+def write_catalog(root: Path, table: pa.Table) -> None:
+    """Replace the catalog's file. The caller holds its lock."""
+    with atomic(root / FILE_NAME, locked=True) as scratch:
+        write_table(scratch, table)
+        checksum = _checksum(scratch.read_bytes())
+        _write_checksums(root, [*_checksums(root), checksum])
+    _write_checksums(root, [checksum])
+
+
+def _current_content(root: Path, remedy: str, *, may_be_missing: bool) -> bytes | None:
+    path = root / FILE_NAME
+    while True:
+        expected = _checksums(root)
+        content = _content(path)
+        if _checksum(content) in expected:
+            return content
+        if not expected and (content is not None or may_be_missing):  # from before checksums, or without `.ingest`
+            return content
+        if expected == _checksums(root):  # or else it has just been replaced
+            fault = "is missing" if content is None else "is damaged, or is not the one that ingest wrote last"
+            raise LandgaugeError(f"{path} {fault}. {remedy}")
+
+
+def _content(path: Path) -> bytes | None:
     try:
-        with path.open("rb") as file:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise LandgaugeError(f"Cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
+
+
+def _checksum(content: bytes | None) -> str:
+    return _NO_FILE if content is None else f"{imagecodecs.deflate_crc32(content):08x}"
+
+
+def _checksums(root: Path) -> list[str]:
+    return (_content(root / CHECKSUMS) or b"").decode(errors="replace").split()
+
+
+def _write_checksums(root: Path, checksums: Sequence[str]) -> None:
+    with atomic(root / CHECKSUMS, locked=True) as scratch:
+        scratch.write_bytes(" ".join(checksums).encode())
+
+
+def read_table(path: Path, remedy: str = "Restore it from a copy.", content: bytes | None = None) -> pa.Table:
+    """Read a Parquet file, or its `content` if that is in hand, and check the checksums of its pages."""
+    try:
+        with path.open("rb") if content is None else pa.BufferReader(content) as file:
             # Arrow's threads can outlive a Python file, and then abort the process as it ends.
             return pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True).read(use_threads=False)
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or not a Parquet table"
         raise LandgaugeError(f"Cannot read {path}: {cause}. {remedy}") from error
 
@@ -95,8 +186,12 @@ def ordered(table: pa.Table) -> pa.Table:
     if (np.sign(steps).T @ (8, 4, 2, 1) > 0).all():
         return table
     order = np.lexsort(keys[::-1])
-    kept = order[np.append(np.diff(keys[:, order]).any(axis=0), True)]
-    return table.take(pa.Array.from_buffers(pa.int64(), len(kept), [None, pa.py_buffer(kept.astype(np.int64))]))
+    return _take(table, order[np.append(np.diff(keys[:, order]).any(axis=0), True)])
+
+
+def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Take rows by their positions. Arrow's own conversion of the positions would first import pandas."""
+    return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))]))
 
 
 def location_starts(table: pa.Table) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
@@ -40,9 +39,7 @@ def archived_bands(scene: Scene) -> list[Band]:
 
 class Cutter:
     def __init__(self, scene: Scene, bands: Sequence[Band], cells: CellGrid, epsg: int, threads: int | None) -> None:
-        # Rasters that declare no fill still have it, as zeros in every band.
-        undeclared = scene.joint_fill is None and len(bands) > 1
-        self.scene = replace(scene, joint_fill=0) if undeclared else scene
+        self.scene = scene
         self.bands, self.cells, self.epsg, self.threads = bands, cells, epsg, threads
         self.cell_values = cells.size**2 * len(bands)
         self.is_small = self.cell_values < _SMALL_CELL_VALUES
@@ -128,7 +125,7 @@ class Cutter:
             return []
         spread = np.linspace(0, len(self.bands) - 1, _PROBED_BANDS).astype(int)
         probes = dict(zip(spread, run_blocks(self._whole, list(spread), threads=self.threads), strict=True))
-        seen = np.logical_or.reduce([layer != self.scene.joint_fill for layer in probes.values()])
+        seen = np.logical_or.reduce([layer != 0 for layer in probes.values()])
         whole = self.scene.grid.window
         crops: dict[int, tuple[Window, Window, np.ndarray]] = {}
         for position, (grid, share) in enumerate(zip(grids, least, strict=True)):

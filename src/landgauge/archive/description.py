@@ -1,5 +1,6 @@
 """What all patches of an archive share, as `archive.json` states it."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -48,6 +49,12 @@ class ArchiveDescription(_Versioned):
     @property
     def cells(self) -> CellGrid:
         return CellGrid(self.size, self.resolution)
+
+    @property
+    def layout(self) -> str:
+        """What two patches must have in common to be merged."""
+        bands = zlib.crc32(",".join(band.name for band in self.bands).encode())
+        return f"{self.size} {self.resolution} {self.max_nodata} {self.unit.value} {bands:08x}"
 
     def positions_in(self, bands: Sequence[ArchiveBand], unit: Unit, source: object, holder: object) -> list[int]:
         """Where each of the archive's bands is among a scene's, whose unit must be the same."""

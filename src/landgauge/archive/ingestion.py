@@ -7,13 +7,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from landgauge.archive import catalog
 from landgauge.archive.cells import CellGrid, zone_of
 from landgauge.archive.cutting import Cutter, archived_bands
 from landgauge.archive.description import ArchiveBand, ArchiveDescription, read_description
-from landgauge.archive.identity import digest, file_version, origin, scene_identity, scene_name
-from landgauge.archive.staging import Contributor, Staging
-from landgauge.archive.store import Entry, Store
+from landgauge.archive.identity import (
+    digest,
+    file_version,
+    first_file,
+    is_product,
+    origin,
+    scene_identity,
+    scene_name,
+    scene_stamp,
+)
+from landgauge.archive.ledger import Day, Entry, day_name
+from landgauge.archive.staging import Contributor, Revision
+from landgauge.archive.store import Store
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import NO_ROOM
 from landgauge.parsing import Period
@@ -37,6 +46,12 @@ class Outcome:
     """Already in the archive."""
     patches: int = 0
     merged: int = 0
+    removed: int = 0
+    """Scenes that were taken out."""
+    deleted: int = 0
+    """Patches that no scene fills any longer."""
+    stamps: list[tuple[str, str]] = field(default_factory=list)
+    """The day and the stamp of each scene that is now in the archive."""
     empty: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -79,51 +94,117 @@ class Ingestion:
                 raise
             return Outcome(failures=[str(error)])
 
+    def remove(self, day: Day, entries: Sequence[Entry]) -> Outcome:
+        """Take scenes out of a day whose lock is held."""
+        description = read_description(self.store.root)
+        if description is None:  # so far there are only parts of cells
+            parts = [day.part_path(entry.identity, path) for entry in entries for path in entry.parts]
+            day.commit(entries, [], deleted=parts)
+            return Outcome(removed=len(entries))
+        revision = Revision(day, description, entries, partial(self._reopen, description, day.epsg))
+        revision.stage()
+        revision.commit()
+        return _outcome_of(revision, removed=len(entries))
+
     def _packed(self, path: Path) -> Outcome:
-        signature = digest(str(path.resolve()), file_version(path), self.overrides, self._cutting)
-        if self.store.has_finished(signature):
+        # This only spares opening the file, so nothing is lost when the text of the overrides changes.
+        signature = digest(str(path.resolve()), file_version(path), self.overrides)
+        known = self.store.bundle_contents(signature)
+        if known and all(self._is_intact(day, stamp) for day, stamp in known):
             return Outcome(skipped=1)
         outcome = Outcome()
         scenes = open_scenes(path, self.overrides)
         for scene in scenes:
             outcome.add(self._tried(partial(self._scene, scene)))
-        if outcome.ingested + outcome.skipped == len(scenes):
-            self.store.note_finished(signature)
+        if len(outcome.stamps) == len(scenes) and read_description(self.store.root):
+            self.store.note_bundle(signature, outcome.stamps)
         return outcome
+
+    def _is_intact(self, name: str, stamp: str) -> bool:
+        with self.store.day(name) as day:
+            return any(stamp in entry.stamps and day.holds_intact(entry) for entry in day.entries)
 
     def _scene(self, scene: Scene) -> Outcome:
         require_georeferencing(scene.grid, scene)
-        if (day := scene.named_day or solar_day(scene)) is None:
+        if (date := scene.named_day or solar_day(scene)) is None:
             raise LandgaugeError(f"{scene} has no date. Put it in the file's name as YYYY-MM-DD, or pass --date.")
-        if self.period and not self.period[0] <= day <= self.period[1]:
+        if self.period and not self.period[0] <= date <= self.period[1]:
             return Outcome()
         description = read_description(self.store.root) or self.required or self._describe(scene)
         epsg = zone_of(self.ground or scene.grid)
         own = self._contributor(scene, description, epsg)
         if (covering := self._covering(scene, epsg)) is None:
             return Outcome()
-        entry = Entry(identity=own.identity, source=str(scene.path.absolute()), bounds=covering.bounds)
-        with self.store.day(day, epsg) as ledger:
-            if own.identity in ledger.identities:
-                return Outcome(skipped=1)
-            require_stated_scaling(scene, [band.name for band in own.cutter.bands], self.overrides)
-            earlier = ledger.overlapping(entry.bounds)
-            others = list(self._siblings(earlier, description, epsg))
-            outdated = {each.identity for each in earlier if each.source == entry.source}
-            rows = Staging(own, others, outdated, ledger, description).rows(covering)
-            # Another process may just have made the archive from a different first scene.
-            is_current = not rows or self.store.claim(description) == description
-            if is_current:
-                other_days = self.store.note_day(digest(origin(scene)), day) if rows else []
-                ledger.commit(entry, catalog.of(rows))
-        if not is_current:
+        entry = Entry(
+            identity=own.identity,
+            source=str(scene.path.absolute()),
+            bounds=covering.bounds,
+            name=own.name,
+            file=first_file(scene),
+            product=digest(origin(scene)) if is_product(scene) else "",
+            stamps=(own.stamp,),
+            layout=description.layout,
+            # Most cells of a narrow swath are partial, and keeping them would double the archive.
+            is_complete=not scene.detectors,
+        )
+        with self.store.day(day_name(date, epsg)) as day:
+            outcome = self._put(scene, own, entry, covering, day, description)
+        if outcome is None:
             return self._scene(scene)
-        merged = sum(len(row["scenes"]) > 1 for row in rows)
-        twice = [
-            f"{scene} is also in the archive as of {other}. If that is wrong, make a new archive."
-            for other in other_days
-        ]
-        return Outcome(1, 0, len(rows), merged, [] if rows else [str(scene)], [], [*scene.notes, *twice])
+        outcome.stamps.append((day.name, own.stamp))
+        if not self.ground:
+            outcome.add(self._leave_other_days(entry, day.name))
+        return outcome
+
+    def _put(
+        self, scene: Scene, own: Contributor, entry: Entry, covering: Grid, day: Day, description: ArchiveDescription
+    ) -> Outcome | None:
+        """Add or replace a scene. Give None if another process has just made the archive from a different one."""
+        versions = [each for each in day.entries if each.is_version_of(entry)]
+        if len(versions) == 1 and versions[0].layout == entry.layout:
+            known = versions[0]
+            # An adopted swath would gain no parts from being cut again, and a mission takes days.
+            is_trusted = known.is_adopted and known.identity == entry.identity and not entry.is_complete
+            if (own.stamp in known.stamps or is_trusted) and day.holds_intact(known):
+                if own.stamp not in known.stamps:
+                    day.commit([known], [known.model_copy(update={"stamps": entry.stamps})])
+                elif known.source != entry.source and not Path(known.source).exists() and not known.is_adopted:
+                    self.store.note_day(entry.file, day.name)
+                    day.commit([known], [known.model_copy(update={"source": entry.source, "file": entry.file})])
+                return Outcome(skipped=1)
+        require_stated_scaling(scene, [band.name for band in own.cutter.bands], self.overrides)
+        revision = Revision(day, description, versions, partial(self._reopen, description, day.epsg))
+        revision.stage(own, entry, covering)
+        stated = self.store.claim(description) if revision.rows else read_description(self.store.root)
+        if stated not in (None, description):
+            return None
+        self.store.note_day(entry.file, day.name)
+        revision.commit()
+        if not revision.rows and [each.identity for each in versions] == [entry.identity]:
+            return _outcome_of(revision, skipped=1)
+        outcome = _outcome_of(revision, ingested=1)
+        outcome.notes += scene.notes
+        if not revision.fills_a_cell:
+            outcome.empty.append(str(scene))
+        return outcome
+
+    def _leave_other_days(self, entry: Entry, current: str) -> Outcome:
+        """Remove the versions of a scene that had another date or zone."""
+        outcome = Outcome()
+        if not (others := self.store.days_of([entry.file, entry.source]) - {current}):
+            return outcome
+        # Two processes that give one file different dates must not remove each other's.
+        with self.store.locked("moves"):
+            with self.store.day(current) as day:
+                if not any(each.identity == entry.identity for each in day.entries):
+                    return outcome
+            for name in sorted(others):
+                with self.store.day(name) as day:
+                    if versions := [each for each in day.entries if each.shares_file_with(entry)]:
+                        outcome.add(self.remove(day, versions))
+                        outcome.notes.append(f"{entry.source} replaces its earlier version of {day.date}.")
+        outcome.removed = 0
+        return outcome
 
     def _covering(self, scene: Scene, epsg: int) -> Grid | None:
         if (pixel := scene.grid.pixel_side_m) > _MOST_ENLARGED * self.cells.resolution:
@@ -139,11 +220,6 @@ class Ingestion:
         if covering.window.area > _MOST_CELLS * self.cells.size**2:
             raise LandgaugeError(f"{scene} would make over {_MOST_CELLS:,} cells. Raise --size or --resolution.")
         return covering
-
-    @property
-    def _cutting(self) -> tuple[CellGrid, float]:
-        """A scene that filled no cell is tried again when these change."""
-        return self.cells, float(self.max_nodata)
 
     def _describe(self, scene: Scene) -> ArchiveDescription:
         return ArchiveDescription(
@@ -170,25 +246,36 @@ class Ingestion:
             )
         cutter = Cutter(scene, [bands[position] for position in positions], self.cells, epsg, self.threads)
         identity = scene_identity(scene, cutter.calibration, self.cells, self.max_nodata)
-        return Contributor(scene_name(scene), identity, cutter)
+        return Contributor(scene_name(scene), identity, scene_stamp(scene, cutter.bands, identity), cutter)
 
-    def _siblings(self, entries: Sequence[Entry], description: ArchiveDescription, epsg: int) -> Iterator[Contributor]:
-        """Earlier scenes of the day, where they can still be read. Two halves of a cell may make a whole."""
-        for entry in entries:
-            key = entry.source, file_version(Path(entry.source)), description, epsg
-            if (found := self._bundle.get(key)) is None:
-                found = {each.identity: each for each in self._reopened(entry.source, description, epsg)}
-                if len(found) > 1:
-                    self._bundle.clear()
-                    self._bundle[key] = found
-            if entry.identity in found:
-                yield found[entry.identity]
+    def _reopen(self, description: ArchiveDescription, epsg: int, entry: Entry) -> Contributor | None:
+        """Open an earlier scene again, if it is still there as it was."""
+        key = entry.source, file_version(Path(entry.source)), description, epsg
+        if (found := self._bundle.get(key)) is None:
+            found = {each.identity: each for each in self._reopened(entry.source, description, epsg)}
+            if len(found) > 1:
+                self._bundle.clear()
+                self._bundle[key] = found
+        return found.get(entry.identity)
 
     def _reopened(self, source: str, description: ArchiveDescription, epsg: int) -> Iterator[Contributor]:
         with suppress(LandgaugeError):
-            for scene in open_scenes(source, self.overrides):
+            for scene in open_scenes(source, self.overrides) if source else ():
                 with suppress(LandgaugeError):
                     yield self._contributor(scene, description, epsg)
+
+
+def _outcome_of(revision: Revision, *, ingested: int = 0, skipped: int = 0, removed: int = 0) -> Outcome:
+    written = [row for row in revision.rows if row["valid"]]
+    return Outcome(
+        ingested=ingested,
+        skipped=skipped,
+        removed=removed,
+        patches=len(written),
+        merged=sum(len(row["scenes"]) > 1 for row in written),
+        deleted=len(revision.rows) - len(written),
+        notes=revision.notes,
+    )
 
 
 def _stated_bands(scene: Scene) -> tuple[ArchiveBand, ...]:

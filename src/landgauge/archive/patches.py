@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,10 @@ class Patch:
     def valid(self) -> np.ndarray:
         return ~np.logical_and.reduce(self.missing)
 
+    @cached_property
+    def valid_fraction(self) -> float:
+        return np.count_nonzero(self.valid) / self.numbers[0].size
+
     def values(self, *, radiance: bool = False) -> np.ndarray:
         """As float32, NaN at nodata."""
         scales = self.calibration.radiance_scales if radiance else self.calibration.scales
@@ -70,6 +74,14 @@ class Patch:
         if self.numbers.min() == _NODATA[self.numbers.dtype.name]:
             np.copyto(values, np.nan, where=self.missing)
         return values
+
+    def equals(self, other: Patch | None) -> bool:
+        return (
+            other is not None
+            and (self.calibration, self.scenes) == (other.calibration, other.scenes)
+            and self.numbers.dtype == other.numbers.dtype
+            and np.array_equal(self.numbers, other.numbers, equal_nan=True)
+        )
 
     def filled_from(self, other: Patch) -> Patch:
         """This patch with its gaps taken, all bands together, from the other."""
@@ -145,6 +157,12 @@ def read_patch(path: Path) -> Patch:
         if page.predictor == 2:
             imagecodecs.delta_decode(numbers, axis=-1, out=numbers)
         return Patch(numbers, Calibration(**{key: tuple(values) for key, values in stated.items()}), scenes)
+
+
+def scenes_in(path: Path) -> tuple[tuple[str, str], ...]:
+    """Read only the name and identity of each scene in a patch."""
+    with readable(path), tifffile.TiffFile(path) as tiff:
+        return tuple(map(tuple, json.loads(tiff.pages.first.description)["scenes"]))
 
 
 def sound_patch(path: Path) -> Patch | None:

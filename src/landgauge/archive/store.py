@@ -1,44 +1,35 @@
 """Writing into an archive so that neither a crash nor a second process loses anything.
 
-A scene's patches are staged, then moved into place, then its rows go into the journal, and only then is it noted
-as done. Every step can be repeated, so a run that is killed anywhere is finished by the next.
+A day's patches, ledger and rows change together, under that day's lock. The rows wait in a journal, which a run folds
+into the catalog when it ends.
 """
 
-import datetime as dt
+import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
 from filelock import BaseFileLock, FileLock, Timeout
-from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from landgauge.archive import catalog
 from landgauge.archive.description import FILE_NAME, ArchiveDescription, read_description
+from landgauge.archive.identity import digest
+from landgauge.archive.ledger import DAYS, PLAN, STAGING, Day
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import atomic, explained
 
-
-class Entry(BaseModel):
-    """A scene that is in the archive, and where to find it if another of the same day shares its cells."""
-
-    identity: str
-    source: str
-    bounds: tuple[float, float, float, float]
-
-
-_ENTRIES = TypeAdapter(list[Entry])
 _POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class Store:
     root: Path
+    durable: bool = True
+    """Whether patches are flushed to the disk, which a scratch archive does not need."""
     _days: dict[str, Day] = field(default_factory=dict, compare=False, repr=False)
 
     def require_usable(self) -> None:
@@ -58,9 +49,12 @@ class Store:
         """
         with explained(self.root):
             made = [folder for folder in (self.root, *self.root.parents) if not folder.exists()]
-        with self._locked("catalog"):
+        with self.locked("catalog"):
             lock = next(filter(None, (_taken(self._locks / f"run{number}") for number in count())))
         try:
+            for plan in sorted((self.root / STAGING).glob(f"[0-9]*/{PLAN}")):
+                with self.day(plan.parent.name):  # opening a day finishes what a killed run committed
+                    pass
             yield
         finally:
             lock.release()
@@ -70,55 +64,68 @@ class Store:
 
     def claim(self, description: ArchiveDescription) -> ArchiveDescription:
         """The archive's description: this one, if it is the first."""
-        with self._locked("catalog"):
+        with self.locked("catalog"):
             if stated := read_description(self.root):
                 return stated
+            catalog.begin_catalog(self.root)
             with atomic(self.root / FILE_NAME, locked=True) as scratch:
                 scratch.write_text(description.model_dump_json(indent=1), "utf-8")
             return description
 
     @contextmanager
-    def day(self, day: dt.date, epsg: int) -> Iterator[Day]:
+    def day(self, name: str) -> Iterator[Day]:
         """Only scenes of one day and zone can share a patch, so others need not wait."""
-        new = Day(self.root, day, epsg)
-        opened = self._days.setdefault(new.name, new)
-        with self._locked(opened.name):
-            opened.catch_up()
-            opened.staging.mkdir(parents=True, exist_ok=True)
+        if name not in self._days:
+            self._days.clear()  # the ledgers of a whole mission would not fit in memory
+        opened = self._days.get(name) or Day(self.root, name, durable=self.durable)
+        self._days[name] = opened
+        with self.locked(name):
             try:
+                opened.begin()
                 yield opened
             finally:
-                shutil.rmtree(opened.staging, ignore_errors=True)
+                opened.discard_staged()
 
-    def has_finished(self, source: str) -> bool:
-        return (self.root / ".ingest/sources" / source).exists()
+    def day_names(self) -> list[str]:
+        return sorted(path.name for path in (self.root / DAYS).glob("[0-9]*/"))
 
-    def note_finished(self, source: str) -> None:
+    def bundle_contents(self, signature: str) -> list[tuple[str, str]]:
+        """Give the day and the stamp of each scene that a zip or tar held when it was ingested whole."""
+        path = self.root / ".ingest/sources" / signature
         with explained(self.root):
-            (self.root / ".ingest/sources").mkdir(parents=True, exist_ok=True)
-            (self.root / ".ingest/sources" / source).touch()
+            lines = path.read_bytes().decode(errors="replace").splitlines() if path.exists() else []
+        contents = [line.partition(" ")[::2] for line in lines]
+        is_whole = all(day.replace("_", "").isdigit() and (self.root / DAYS / day).is_dir() for day, _ in contents)
+        return contents if is_whole else []
 
-    def note_day(self, scene: str, day: dt.date) -> list[str]:
-        """Gives the other days under which this scene has been ingested."""
-        folder = self.root / ".ingest/scenes" / scene
+    def note_bundle(self, signature: str, contents: Sequence[tuple[str, str]]) -> None:
+        with self.locked("bundles"), atomic(self.root / ".ingest/sources" / signature, locked=True) as scratch:
+            scratch.write_bytes("\n".join(f"{day} {stamp}" for day, stamp in contents).encode())
+
+    def note_day(self, file: str, day: str) -> None:
+        folder = self._days_folder(file)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / day.isoformat()).touch()
-        return sorted({path.name for path in folder.glob("[0-9]*")} - {day.isoformat()})
+        (folder / day).touch()
+
+    def days_of(self, files: Iterable[str]) -> set[str]:
+        """Give the days under which a scene from any of these files has ever been ingested."""
+        return {path.name for file in files for path in self._days_folder(file).glob("[0-9]*")}
+
+    def _days_folder(self, file: str) -> Path:
+        return self.root / ".ingest/files" / digest(os.path.realpath(file))
 
     def _update_catalog(self) -> None:
         if not (self.root / FILE_NAME).exists():
             return
-        with self._locked("catalog"):
-            journal = catalog.journal_files(self.root)
-            if journal or not (self.root / catalog.FILE_NAME).exists():
-                with atomic(self.root / catalog.FILE_NAME, locked=True) as scratch:
-                    catalog.write_table(scratch, catalog.read_catalog(self.root, journal))
+        with self.locked("catalog"):
+            if journal := catalog.journal_files(self.root):
+                catalog.write_catalog(self.root, catalog.read_catalog(self.root, journal))
             for path in journal:  # oldest first, so that a crash never leaves an old row without its successor
                 path.unlink()
 
     def _settled(self, made: list[Path]) -> bool:
         """Whether there is an archive, or else every run has ended without one and its traces are removed."""
-        with self._locked("catalog"):
+        with self.locked("catalog"):
             if any((self.root / name).exists() for name in (FILE_NAME, catalog.FILE_NAME)):
                 return True
             for path in self._locks.glob("run*"):
@@ -139,69 +146,11 @@ class Store:
         return self.root / ".ingest/locks"
 
     @contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
+    def locked(self, name: str) -> Iterator[None]:
         with explained(self.root):
             self._locks.mkdir(parents=True, exist_ok=True)
             with FileLock(self._locks / name):
                 yield
-
-
-class Day:
-    """The ledger of one day and zone. It only grows, so a run parses each entry once, however many tiles there are."""
-
-    _opening: bytes
-    _bounds: np.ndarray
-
-    def __init__(self, root: Path, date: dt.date, epsg: int) -> None:
-        self.root, self.date, self.name = root, date, f"{date:%Y%j}_{epsg}"
-        self._forget()
-
-    @property
-    def staging(self) -> Path:
-        return self.root / ".ingest/staging" / self.name
-
-    def catch_up(self) -> None:
-        text = self._ledger.read_bytes().rstrip() if self._ledger.exists() else b"[]"
-        if not text.startswith(self._opening):
-            self._forget()
-        try:
-            new = _ENTRIES.validate_json(b"[" + text[len(self._opening) :].removeprefix(b","))
-        except ValidationError as error:
-            raise LandgaugeError(
-                f"{self._ledger} is damaged. Delete it, and ingest that day's scenes again."
-            ) from error
-        self._opening = text[:-1]
-        self._entries += new
-        self.identities.update(entry.identity for entry in new)
-        self._bounds = np.vstack([self._bounds, np.reshape([entry.bounds for entry in new], (-1, 4))])
-
-    def overlapping(self, bounds: tuple[float, float, float, float]) -> list[Entry]:
-        overlaps = ((self._bounds[:, :2] < bounds[2:]) & (self._bounds[:, 2:] > bounds[:2])).all(axis=1)
-        return [self._entries[at] for at in np.flatnonzero(overlaps)]
-
-    def staged(self, path: str) -> Path:
-        return self.staging / Path(path).name
-
-    def commit(self, entry: Entry, rows: pa.Table) -> None:
-        for path in rows["path"].to_pylist():
-            (target := self.root / path).parent.mkdir(parents=True, exist_ok=True)
-            self.staged(path).replace(target)
-        if len(rows):
-            journal = self.root / catalog.JOURNAL / f"{self.name}_{len(self._entries):06}_{entry.identity}.parquet"
-            with atomic(journal, locked=True) as scratch:
-                catalog.write_table(scratch, rows)
-        with atomic(self._ledger, locked=True) as scratch:
-            scratch.write_bytes(self._opening + b"," * bool(self._entries) + entry.model_dump_json().encode() + b"]")
-
-    @property
-    def _ledger(self) -> Path:
-        return self.root / ".ingest/days" / f"{self.name}.json"
-
-    def _forget(self) -> None:
-        self._opening = b"["  # the text that has been parsed: all but the closing bracket
-        self._entries: list[Entry] = []
-        self.identities: set[str] = set()
-        self._bounds = np.empty((0, 4))
 
 
 def _taken(path: Path) -> BaseFileLock | None:

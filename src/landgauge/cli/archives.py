@@ -14,8 +14,8 @@ from landgauge.cli.printing import Result, table
 
 @command
 def ingest(
-    scenes: Annotated[list[Path], typer.Argument(metavar="SCENE...")],
     output: Annotated[Path, option("The archive to make, or to add to.", "ARCHIVE", "--output", "-o")],
+    scenes: Annotated[list[Path] | None, typer.Argument(metavar="[SCENE...]")] = None,
     size: Annotated[int | None, option("Pixels along a cell's side (default 128).", "N")] = None,
     resolution: Annotated[float | None, option("A pixel's side (default 30).", "METRES")] = None,
     max_nodata: Annotated[float | None, option("Share of a patch that may be missing (default 0.1).", "SHARE")] = None,
@@ -25,18 +25,22 @@ def ingest(
     scale: shared.Scale = None,
     offset: shared.Offset = None,
     date: shared.Date = None,
+    remove: Annotated[bool, option("Take these scenes out. Their files need not exist.", None, "--remove")] = False,
     scheduler: shared.Scheduler = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Cut scenes into a gridded, multi-date archive."""
+    """Cut scenes into a gridded, multi-date archive. With no scenes, rebuild its catalog."""
+    scenes = scenes or []
     if failed := run("ingest", _show_ingest, locals())["failed"]:
         sys.exit("\n".join(f"Error: {failure}" for failure in failed))
 
 
 def _show_ingest(result: Result) -> str:
+    deleted = f", and deleted {result['deleted_patches']:,}" if result["deleted_patches"] else ""
+    removed = f"{result['removed']:,} removed, " if result["removed"] else ""
     return (
-        f"Wrote {result['patches']:,} patches ({result['merged']:,} merged) to {result['output']}. Scenes: "
-        f"{result['scenes']:,} added, {result['skipped']:,} already there, {len(result['failed']):,} failed."
+        f"Wrote {result['patches']:,} patches ({result['merged']:,} merged) to {result['output']}{deleted}. Scenes: "
+        f"{result['scenes']:,} added, {removed}{result['skipped']:,} already there, {len(result['failed']):,} failed."
     )
 
 

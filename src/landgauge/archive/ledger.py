@@ -1,0 +1,231 @@
+"""The scenes of one day and zone, and changes to their patches that happen whole or not at all.
+
+A change is written to a staging folder and flushed. It is committed by writing its plan, a list of files to move and
+to delete. Whoever next holds the day's lock carries out a plan that a killed run has left.
+"""
+
+import ctypes
+import datetime as dt
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
+
+from landgauge.archive import catalog
+from landgauge.archive.identity import digest
+from landgauge.archive.patches import is_sound
+from landgauge.errors import LandgaugeError
+from landgauge.outputs import flush_all
+
+DAYS = ".ingest/days"
+STAGING = ".ingest/staging"
+PLAN = "plan.json"
+_MAX_SINGLE_FLUSHES = 16
+
+type Bounds = tuple[float, float, float, float]
+
+
+class Entry(BaseModel):
+    """The version of a scene that is in the archive, and where its pixels are."""
+
+    model_config = ConfigDict(frozen=True)
+
+    identity: str
+    source: str
+    """The path that the scene was opened from, or nothing if that is not known."""
+    bounds: Bounds
+    name: str = ""
+    file: str = ""
+    """The real path of its first band."""
+    product: str = ""
+    """A code for a vendor's product that is the same wherever the product is."""
+    stamps: tuple[str, ...] = ()
+    """Codes for the states of its files that are known to give these pixels."""
+    layout: str = ""
+    """A code for the cells and bands that it was cut to. Scenes that fill no cell do not settle the archive's."""
+    is_complete: bool = False
+    """Whether `patches` and `parts` name every cell in which it has a pixel."""
+    is_lacking: bool = False
+    """Whether pixels of it were needed and could not be had, so that it must be cut again."""
+    patches: frozenset[str] = frozenset()
+    """The paths of the patches that it is in."""
+    parts: frozenset[str] = frozenset()
+    """The paths, whether or not there is a patch, for which its own pixels are kept in a separate file."""
+
+    @field_serializer("patches", "parts")
+    def _in_order(self, paths: frozenset[str]) -> list[str]:
+        return sorted(paths)
+
+    @property
+    def is_adopted(self) -> bool:
+        """Whether it was made from patches that were found, which keep no record of whose each pixel is."""
+        return not self.file
+
+    def lists(self, path: str) -> bool:
+        return path in self.patches or path in self.parts
+
+    def overlaps(self, bounds: Bounds) -> bool:
+        west, south, east, north = self.bounds
+        return west < bounds[2] and south < bounds[3] and east > bounds[0] and north > bounds[1]
+
+    def shares_file_with(self, new: Entry) -> bool:
+        if self.is_adopted:
+            return self.name in ("", new.name) and os.path.realpath(self.source) == os.path.realpath(new.source)
+        return self.file == new.file
+
+    def is_version_of(self, new: Entry) -> bool:
+        """Tell whether this is the same scene as another of its day."""
+        if self.identity == new.identity or self.shares_file_with(new):
+            return True
+        if not self.is_adopted:
+            return bool(self.product) and self.product == new.product
+        # Its path is unknown or has changed, which leaves its name and its ground.
+        if self.name != new.name:
+            return False
+        if self.source:
+            return self.bounds == new.bounds and not Path(self.source).exists()
+        west, south, east, north = self.bounds
+        return new.overlaps(((west + east) / 2, (south + north) / 2) * 2)
+
+
+class _Plan(BaseModel):
+    moves: list[str]
+    """Paths in the archive, in order. Each is staged under its last name."""
+    deletions: list[str]
+
+
+def day_name(date: dt.date, epsg: int) -> str:
+    return f"{date:%Y%j}_{epsg}"
+
+
+class Day:
+    """The ledger of one day and zone. Each entry is a file named by its checksum, so a run parses it only once."""
+
+    def __init__(self, root: Path, name: str, *, durable: bool) -> None:
+        self.root = root
+        self.name = name
+        self.date = dt.datetime.strptime(name[:7], "%Y%j").date()
+        self.epsg = int(name[8:])
+        self._durable = durable
+        self._staging = root / STAGING / name
+        self._entries: dict[str, Entry] = {}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self._entries.values())
+
+    def begin(self) -> None:
+        """Catch up with other processes, living or killed. The caller holds the day's lock."""
+        if (self._staging / PLAN).exists():
+            try:
+                plan = _Plan.model_validate_json((self._staging / PLAN).read_bytes())
+            except ValidationError as error:
+                raise LandgaugeError(
+                    f"{self._staging / PLAN} is damaged. Delete it, and ingest that day's scenes again."
+                ) from error
+            self._carry_out(plan)
+        self.discard_staged()
+        self._staging.mkdir(parents=True, exist_ok=True)
+        folder = self.root / DAYS / self.name
+        names = sorted(os.listdir(folder)) if folder.exists() else []  # noqa: PTH208
+        self._entries = {
+            name: self._entries.get(name) or _read_entry(folder / name)
+            for name in names
+            if name.endswith(".json") and not name.startswith(".")
+        }
+
+    def discard_staged(self) -> None:
+        if not (self._staging / PLAN).exists():
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def staged(self, path: str) -> Path:
+        return self._staging / path.rpartition("/")[2]
+
+    def part_path(self, identity: str, path: str) -> str:
+        """Give the place in the archive for one scene's own pixels of a patch."""
+        return f".ingest/parts/{self.name}/{identity}_{path.rpartition('/')[2]}"
+
+    def holds_intact(self, entry: Entry) -> bool:
+        paths = [*entry.patches, *(self.part_path(entry.identity, path) for path in entry.parts)]
+        return not entry.is_lacking and all(is_sound(self.root / path) for path in paths)
+
+    def commit(
+        self,
+        old: Iterable[Entry],
+        new: Iterable[Entry],
+        *,
+        written: Sequence[str] = (),
+        deleted: Sequence[str] = (),
+        rows: pa.Table | None = None,
+    ) -> None:
+        """Exchange entries, put the `written` files that are staged in place, and journal the catalog's `rows`."""
+        folder = f"{DAYS}/{self.name}"
+        moves = list(written)
+        if rows:
+            # The journal's files are applied in the order of their names.
+            counter = self.root / folder / "commits"
+            number = int.from_bytes(counter.read_bytes()) + 1 if counter.exists() else 0
+            moves += [f"{catalog.JOURNAL}/{self.name}_{number:09}.parquet", f"{folder}/commits"]
+            catalog.write_table(self.staged(moves[-2]), rows)
+            self.staged(moves[-1]).write_bytes(number.to_bytes(8))
+        outgoing = {entry.identity for entry in old}
+        deletions = [f"{folder}/{name}" for name, entry in self._entries.items() if entry.identity in outgoing]
+        for entry in new:
+            text = entry.model_dump_json()
+            moves.append(f"{folder}/{digest(text)}.json")
+            self.staged(moves[-1]).write_bytes(text.encode())
+        plan = _Plan(moves=moves, deletions=sorted({*deleted, *deletions} - set(moves)))
+        draft = self._staging / "draft"
+        draft.write_bytes(plan.model_dump_json().encode())
+        self._flush([draft, *map(self.staged, moves)])
+        draft.replace(self._staging / PLAN)
+        self._flush([self._staging])
+        self._carry_out(plan)
+
+    def _carry_out(self, plan: _Plan) -> None:
+        for path in plan.moves:
+            _move(self.staged(path), self.root / path)
+        self._flush({path.rpartition("/")[0] for path in plan.moves})
+        for path in plan.deletions:
+            (self.root / path).unlink(missing_ok=True)
+            with suppress(OSError):  # a folder that holds anything else stays
+                for folder in Path(path).parents[:-1]:
+                    (self.root / folder).rmdir()
+        (self._staging / PLAN).unlink()
+
+    def _flush(self, paths: Collection[Path | str]) -> None:
+        if not self._durable:
+            return
+        # Flushing a small patch costs more than making it, so Linux is asked once for the whole file system.
+        if sys.platform == "linux" and len(paths) > _MAX_SINGLE_FLUSHES:
+            descriptor = os.open(self.root, os.O_RDONLY)
+            try:
+                if ctypes.CDLL(None).syncfs(descriptor) == 0:
+                    return
+            finally:
+                os.close(descriptor)
+        flush_all(self.root / path for path in paths)
+
+
+def _read_entry(path: Path) -> Entry:
+    text = path.read_bytes().decode(errors="replace")
+    if digest(text) != path.stem:
+        raise LandgaugeError(f"{path} is damaged. Delete it, and ingest that day's scenes again.")
+    return Entry.model_validate_json(text)
+
+
+def _move(staged: Path, target: Path) -> None:
+    """Move a file unless that has been done. Another day's change may remove the folder while it is empty."""
+    while True:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            staged.replace(target)
+        except FileNotFoundError:
+            if staged.exists():
+                continue
+        return

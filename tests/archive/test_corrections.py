@@ -1,0 +1,274 @@
+"""An archive equals one made afresh from its current scenes, whatever has happened to them or to its own files."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import rasterio
+import rasterio.shutil
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import landgauge
+from landgauge import LandgaugeError
+from landgauge.archive import cutting
+from landgauge.archive.patches import read_patch
+from landgauge.simulation.hyperion import product_grid
+from tests.archive.scenes import contents, ingest, scene
+from tests.archive.test_ingest import repacked
+from tests.archive.test_resilience import visible
+from tests.cli.test_commands import run
+
+FORMAT_1 = Path(__file__).parents[1] / "stored/format-1"
+
+
+def holdings(root):
+    """The catalog and every patch's pixels, once it is checked that the catalog lists just the patches on the disk."""
+    archive = landgauge.Archive(root)
+    rows = archive.catalog.to_pylist()
+    on_disk = {name for name in visible(archive.root) if name.endswith(".TIF")}
+    assert on_disk == {str(Path(row["path"])) for row in rows}
+    return [(row, archive.read(row["path"]).tobytes()) for row in rows]
+
+
+def flip_a_bit(path, position):
+    content, before = bytearray(path.read_bytes()), path.stat()
+    content[position] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+class Version(NamedTuple):
+    col: int
+    width: int
+    cloud_rows: int
+    value: int
+    scale: float
+    date: str
+
+    def ingest(self, folder, name, root):
+        values = np.full((4, 16, self.width), self.value, "uint16")
+        values[:, : self.cloud_rows] = 0
+        source = scene(folder, name, values, col=self.col)
+        landgauge.ingest(source, root, scale=self.scale, date=self.date)
+        return source
+
+
+VERSIONS = st.builds(
+    Version,
+    col=st.sampled_from([0, 7, 15, 24]),
+    width=st.sampled_from([24, 9, 16, 33]),
+    cloud_rows=st.sampled_from([0, 1, 5, 16]),
+    value=st.sampled_from([1000, 2001]),
+    scale=st.sampled_from([1e-4, 2e-4]),
+    date=st.sampled_from(["2020-06-01", "2020-06-01", "2020-06-01", "2020-06-02"]),
+)
+STEPS = st.tuples(st.sampled_from("abc"), st.sampled_from(["put", "put", "revert", "remove"]), VERSIONS, st.booleans())
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(steps=st.lists(STEPS, min_size=6, max_size=10))
+def test_any_history_leaves_what_a_fresh_archive_would_hold(tmp_path_factory, steps):
+    folder = tmp_path_factory.mktemp("history")
+    for root in ("archive", "fresh"):
+        ingest(scene(folder, "first_2019-01-01", shape=(16, 16)), folder / root)
+    history, current = {name: [] for name in "abc"}, {}
+    for name, action, version, deletes_the_file in steps:
+        if action == "remove" and name in current:
+            landgauge.ingest(folder / f"{name}.tif", folder / "archive", remove=True)
+            del current[name]
+            continue
+        current[name] = history[name][-2:][0] if action == "revert" and history[name] else version
+        history[name].append(current[name])
+        source = current[name].ingest(folder, name, folder / "archive")
+        if deletes_the_file:
+            source.unlink()
+    for name in sorted(current, reverse=True):
+        current[name].ingest(folder, name, folder / "fresh")
+    assert holdings(folder / "archive") == holdings(folder / "fresh")
+    parts = [len(list(folder.glob(f"{root}/.ingest/parts/*/*"))) for root in ("archive", "fresh")]
+    assert parts[0] == parts[1]
+
+
+def test_a_scale_that_is_put_back_is_not_already_there(tmp_path):
+    source = scene(tmp_path)
+    for scale in (1e-4, 2e-4, 1e-4):
+        assert landgauge.ingest(source, tmp_path / "archive", size=16, scale=scale)["scenes"] == 1
+        assert landgauge.Archive(tmp_path / "archive").read(0) == pytest.approx(1000 * scale)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_changed_source_of_a_vrt_is_seen(tmp_path, depth):
+    source = scene(tmp_path, "source")
+    vrt = tmp_path / "a_2020-06-01.vrt"
+    rasterio.shutil.copy(source, vrt, driver="VRT")
+    if depth == 2:
+        shutil.copy(vrt, tmp_path / "inner.vrt")
+        vrt.write_text(vrt.read_text().replace("source.tif", "inner.vrt"))
+    ingest(vrt, tmp_path / "archive")
+    scene(tmp_path, "source", value=3000)
+    assert ingest(vrt, tmp_path / "archive").read(0) == pytest.approx(0.3)
+
+
+def test_a_mask_that_is_added_beside_a_scene_and_then_deleted_is_seen(tmp_path):
+    source = scene(tmp_path, nodata=None)
+    ingest(source, tmp_path / "archive")
+    masked = shutil.copy(source, tmp_path / "masked.tif")
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False), rasterio.open(masked, "r+") as file:
+        file.write_mask(np.repeat([True, False], 512).reshape(32, 32))
+    mask = (tmp_path / "masked.tif.msk").rename(f"{source}.msk")
+    assert len(ingest(source, tmp_path / "archive")) == 2
+    mask.unlink()
+    assert len(ingest(source, tmp_path / "archive")) == 4
+
+
+def test_a_zip_that_is_put_back_is_not_already_there(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for value in (1000, 2000):
+        scene(folder, value=value)
+        shutil.make_archive(tmp_path / str(value), "zip", folder)
+    for value in (1000, 2000, 1000):
+        shutil.copy2(tmp_path / f"{value}.zip", tmp_path / "order.zip")
+        assert ingest(tmp_path / "order.zip", tmp_path / "archive").read(0) == pytest.approx(value * 1e-4)
+
+
+def test_a_corrected_product_replaces_the_first_from_another_folder(products, tmp_path):
+    for value in (1000, 2000):
+        (tmp_path / str(value)).mkdir()
+        product = repacked(products[0], tmp_path / str(value), lambda _, v=value: np.full((40, 40), v, "int16"))
+        assert ingest(product, tmp_path / "archive").patch(0).numbers.max() == value
+
+
+def test_tiles_that_are_deleted_once_ingested_lose_no_shared_cell(tmp_path):
+    for tile in range(4):
+        source = scene(tmp_path, f"t{tile}_2020-06-01", shape=(32, 20), col=20 * tile, value=1000 + tile)
+        archive = ingest(source, tmp_path / "archive")
+        source.unlink()
+    top_row = [archive.patch(archive.sequences[f"32631:{1000 + col}:10000"][0]).numbers[0, 0] for col in range(5)]
+    assert len(archive) == 10
+    np.testing.assert_array_equal(np.concatenate(top_row), np.repeat(1000 + np.arange(4), 20))
+    assert len(list(archive.root.glob(".ingest/parts/*/*"))) == 2 * 6  # two halves of each shared cell, and no more
+
+
+def test_a_swath_that_has_gone_is_named_and_completes_its_cells_when_it_is_back(products, tmp_path):
+    halves = []
+    for number, product in enumerate(products[:2]):
+        layer = np.full((64, 64), 1000, "int16")
+        layer[:, :32] *= number
+        layer[:, 32:] *= 1 - number
+        halves.append(repacked(product, tmp_path, lambda _, layer=layer: layer, product_grid((64, 64))))
+    options = {"date": "2004-05-09"}
+    for half in halves:
+        ingest(half, tmp_path / "kept", **options)
+    ingest(halves[0], tmp_path / "archive", **options)
+    away = halves[0].rename(tmp_path / "away")
+    notes = landgauge.ingest(halves[1], tmp_path / "archive", **options)["notes"]
+    assert any(halves[0].name in note and "Ingest it again" in note for note in notes)
+    assert len(landgauge.Archive(tmp_path / "archive")) < len(landgauge.Archive(tmp_path / "kept"))
+    halves[1].unlink()
+    ingest(away.rename(halves[0]), tmp_path / "archive", **options)
+    assert holdings(tmp_path / "archive") == holdings(tmp_path / "kept")
+
+
+@pytest.mark.parametrize("named", ["in/a_2020-06-01.tif", "in", "in/a*.tif", "a_2020-06-01"])
+def test_a_scene_is_removed_by_its_path_folder_or_name_when_its_file_is_gone(tmp_path, monkeypatch, named):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in").mkdir()
+    staying = scene(tmp_path, "b_2020-06-01", value=2000, col=16)
+    ingest([scene(tmp_path / "in"), staying], "archive")
+    expected = visible(ingest(staying, "fresh").root)
+    shutil.rmtree("in")
+    staying.unlink()
+    result = landgauge.ingest(named, "archive", remove=True)
+    assert (result["removed"], result["deleted_patches"], result["patches"]) == (1, 2, 2)
+    assert visible(tmp_path / "archive") == expected
+
+
+def test_nothing_is_removed_if_one_scene_is_unknown(tmp_path):
+    before = contents(ingest(source := scene(tmp_path), tmp_path / "archive").root)
+    with pytest.raises(LandgaugeError, match=r"holds no scene from .*other\.tif"):
+        landgauge.ingest([source, tmp_path / "other.tif"], tmp_path / "archive", remove=True)
+    assert contents(tmp_path / "archive") == before
+    assert "1 removed" in run("ingest", "--remove", source, "-o", tmp_path / "archive").stdout
+    assert holdings(tmp_path / "archive") == []
+
+
+@pytest.mark.parametrize("fault", ["deleted", "restored", "damaged"])
+@pytest.mark.parametrize("with_scenes", [True, False])
+def test_a_catalog_that_is_not_current_is_refused_and_rebuilt(tmp_path, fault, with_scenes):
+    root, catalog = tmp_path / "archive", tmp_path / "archive/metadata.parquet"
+    ingest(first := scene(tmp_path), root)
+    older = catalog.read_bytes()
+    expected = visible(ingest(scene(tmp_path, "b_2021-01-01"), root).root)
+    if fault == "deleted":
+        catalog.unlink()
+    elif fault == "restored":
+        catalog.write_bytes(older)
+    else:
+        flip_a_bit(catalog, 30)
+    with pytest.raises(LandgaugeError, match=r"metadata.parquet is .* `landgauge ingest -o "):
+        landgauge.Archive(root)
+    assert "8 patches" in landgauge.ingest([first] if with_scenes else [], root)["notes"][0]
+    assert visible(root) == expected
+
+
+def test_no_part_of_a_patch_can_change_unnoticed(tmp_path):
+    (path,) = ingest(scene(tmp_path, shape=(16, 16)), tmp_path / "archive").root.glob("EU/*/*.TIF")
+    for position in range(0, path.stat().st_size, 3):
+        flip_a_bit(path, position)
+        with pytest.raises(LandgaugeError, match=f"{path.name}: it is damaged"):
+            read_patch(path)
+        flip_a_bit(path, position)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: flip_a_bit(path, -3)])
+def test_lost_and_damaged_patches_are_made_again(tmp_path, harm, packed):
+    (folder := tmp_path / "in").mkdir()
+    scene(folder, "a_2020-06-01", shape=(16, 24))
+    scene(folder, "b_2020-06-01", shape=(16, 28), col=20, value=2000)
+    source = shutil.make_archive(folder, "zip", folder) if packed else folder
+    root = ingest(source, tmp_path / "archive").root
+    expected = {path: path.read_bytes() for path in root.rglob("*.TIF")}
+    for harmed in [*([path] for path in expected), expected]:
+        for path in harmed:
+            harm(path)
+        ingest(source, root)
+        assert {path: path.read_bytes() for path in root.rglob("*.TIF")} == expected
+    assert len(holdings(root)) == 3
+
+
+def test_an_archive_of_format_1_takes_corrections_and_removals(tmp_path):
+    stored = shutil.copytree(FORMAT_1 / "archive", tmp_path / "archive")
+    scenes = shutil.copytree(FORMAT_1 / "scenes", tmp_path / "scenes")
+    scene(scenes, "2004-05-10", shape=(16, 16))
+    (scenes / "2004-07-10.tif").unlink()
+    landgauge.ingest(["2004-07-10", "/data/scenes/2004-05-10.tif"], stored, remove=True)
+    ingest(scenes, stored)
+    assert holdings(stored) == holdings(ingest(scenes, tmp_path / "fresh").root)
+
+
+def test_a_swath_in_a_ledger_of_format_1_is_not_cut_again(products, tmp_path, monkeypatch):
+    root = ingest(products[0], tmp_path / "archive").root
+    (path,) = root.glob(".ingest/days/*/*.json")
+    entry = {key: json.loads(path.read_text())[key] for key in ("identity", "source", "bounds")}
+    shutil.rmtree(root / ".ingest")
+    path.parent.parent.mkdir(parents=True)
+    path.parent.with_suffix(".json").write_text(json.dumps([entry]))
+    monkeypatch.delattr(cutting.Cutter, "cuts")
+    assert landgauge.ingest(products[0], root)["skipped"] == 1
+
+
+def test_old_pixels_that_cannot_be_told_from_those_of_a_lost_scene_are_not_kept(tmp_path):
+    halves = [scene(tmp_path, f"{name}_2020-06-01", shape=(16, 8), col=col) for name, col in (("a", 0), ("b", 8))]
+    root = ingest(halves, tmp_path / "archive").root
+    shutil.rmtree(root / ".ingest/parts")
+    halves[1].unlink()
+    with pytest.raises(LandgaugeError, match="those of b_2020-06-01, whose file has gone"):
+        ingest(scene(tmp_path, "a_2020-06-01", shape=(16, 8), value=2000), root)
+    landgauge.ingest(halves, root, remove=True)
+    assert holdings(root) == []
