@@ -10,7 +10,7 @@ import rasterio.shutil
 from rasterio.transform import from_origin
 
 from landgauge.errors import LandgaugeError
-from landgauge.inputs import find_points, find_rasters
+from landgauge.inputs import find_points, find_raster, find_rasters
 from landgauge.raster.file import RasterFile
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
@@ -88,8 +88,10 @@ def test_a_zip_of_rasters_is_read_in_place_and_is_not_points(tmp_path):
     with zipfile.ZipFile(tmp_path / "chm.zip", "w") as archive:
         archive.write(raster(tmp_path / "a.tif"), "tiles/a.tif")
     assert find_points(tmp_path / "chm.zip") == []
-    (path,) = find_rasters(tmp_path / "chm.zip")
-    assert (RasterFile(path).read_whole() == 7).all()
+    assert (RasterFile(find_raster(tmp_path / "chm.zip")).read_whole() == 7).all()
+    raster(tmp_path / "b.tif")
+    with pytest.raises(LandgaugeError, match="holds 2 rasters"):
+        find_raster(tmp_path)
 
 
 def test_points_are_found_without_their_sidecars(tmp_path):

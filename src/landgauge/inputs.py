@@ -120,6 +120,16 @@ def find_rasters(value: parsing.SomePaths) -> list[Path]:
     return find_files(value, (RASTER_SUFFIXES, (".zip",)), "rasters")
 
 
+def find_raster(value: parsing.SomePath) -> Path:
+    """Return the one raster that a file, a folder, a zip or a wildcard stands for."""
+    first, *others = find_rasters(value)
+    if others:
+        raise LandgaugeError(
+            f"{value} holds {len(others) + 1} rasters, where one is taken. Name one, or join them (gdalbuildvrt)."
+        )
+    return first
+
+
 def find_points(value: parsing.SomePaths) -> list[str]:
     """List the files of scattered heights among these, or none if they are rasters."""
     # Beside GEDI granules, a folder's tables are their metadata.

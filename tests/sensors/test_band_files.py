@@ -54,6 +54,12 @@ def test_one_file_for_each_band_is_one_scene(tmp_path, pattern, labels):
         assert scene.unit is (Unit.REFLECTANCE if "reflectance" in pattern else Unit.UNCALIBRATED)
 
 
+def test_stated_bands_follow_the_order_in_which_files_are_named(tmp_path):
+    files = flight(tmp_path, labels="band2,band1", values=[0.4, 0.1])
+    (scene,) = open_scenes(files, Overrides.parse(bands="nir,red"))
+    assert_allclose(pixel(scene, "red,nir"), [0.1, 0.4])
+
+
 def test_flights_and_tiles_stay_apart(tmp_path):
     flight(tmp_path, "20240615_{}.tif")
     flight(tmp_path, "20240715_{}.tif", values=[0.1, 0.2, 0.3, 0.5])

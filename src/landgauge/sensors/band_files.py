@@ -75,8 +75,11 @@ class BandFiles:
         return interpret(scene, self.first.name)
 
 
-def group_band_files(files: Sequence[File]) -> dict[File, BandFiles]:
-    """Return the scene of each file that is one band among several."""
+def group_band_files(files: Sequence[File], *, keep_order: bool = False) -> dict[File, BandFiles]:
+    """Return the scene of each file that is one band among several.
+
+    Bands go in order of wavelength or number, unless `keep_order` leaves them as the user listed them.
+    """
     candidates: dict[tuple[object, str, str], dict[str, File]] = defaultdict(dict)
     for file in files:
         # A name may hold several such words, as in `red_farm_nir.tif`. The band is the one that varies.
@@ -87,7 +90,8 @@ def group_band_files(files: Sequence[File]) -> dict[File, BandFiles]:
     groups: dict[File, BandFiles] = {}
     for labelled in sorted(candidates.values(), key=len, reverse=True):
         if len(labelled) > 1 and not groups.keys() & labelled.values() and _are_one_scene(list(labelled.values())):
-            group = BandFiles({label: labelled[label] for label in sorted(labelled, key=_spectral_order)})
+            labels = list(labelled) if keep_order else sorted(labelled, key=_spectral_order)
+            group = BandFiles({label: labelled[label] for label in labels})
             groups |= dict.fromkeys(labelled.values(), group)
     return groups
 

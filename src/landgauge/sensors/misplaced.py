@@ -31,7 +31,7 @@ def explain(file: File) -> LandgaugeError | None:
 
 
 def is_companion(path: Path) -> bool:
-    """Say whether a file is a vector file, a granule or an order's list of contents, which a folder's search passes over."""
+    """Say whether a file is a vector file, a granule or an order's list of contents."""
     name = path.name.lower()
     return name.endswith((*VECTOR_SUFFIXES, *HDF5_SUFFIXES, "manifest.json", "collection.json"))
 

@@ -63,7 +63,8 @@ class Search:
         """Return what the paths name, each with its path unless several paths name it together."""
         places = {self._locate(path): path for path in paths}
         files = [place for place in places if isinstance(place, File)]
-        groups = group_band_files([file for file in files if not (self._product_of(file) or self._item_of(file))])
+        loose = [file for file in files if not (self._product_of(file) or self._item_of(file))]
+        groups = group_band_files(loose, keep_order=True)
         located: dict[Place, Path | None] = {}
         for place, path in places.items():
             if isinstance(place, File) and place in groups:
