@@ -105,11 +105,11 @@ class Predictor:
         spread = np.stack(self.description.spread_of(quantiles))
         at_quantiles = self.biomass.choose(self.biomass.candidates(spread), grid)
         agb = expectation(at_quantiles)
-        result = {"agb": agb, "carbon": agb * self.biomass.carbon_fraction} | layers
-        if uncertainty:
+        result = {"agb": agb, "carbon": agb * self.biomass.carbon_fraction} | layers | {"height": spread[1]}
+        if uncertainty and (bounded := self.description.bounded_heights):
             result["unfamiliar"] = np.round(layers["unfamiliar"])
             wider = widening(novelty(result["unfamiliar"], layers["remoteness"]))
-            result["height_low"], result["height_high"] = uncertainty.interval.apply(quantiles, wider)
+            result["height_low"], result["height_high"] = bounded.bounds(quantiles, wider)
             factor = uncertainty.biomass.factor if uncertainty.biomass else 1.0
             result["agb_sd"] = (at_quantiles[2] - at_quantiles[0]) * wider * (factor / (2 * Z90))
         return result
@@ -171,6 +171,7 @@ class Predictions:
     def tags(self) -> Mapping[str, object]:
         description = self.predictor.description
         nominal, errors = description.inputs.nominal_scale, description.uncertainty
+        bounded = description.bounded_heights
         return {
             **self.predictor.file,
             "model_preset": description.preset,
@@ -180,6 +181,7 @@ class Predictions:
             "model_validation": description.validation,
             "coefficients": self.predictor.biomass.record(),
             **({"model_uncertainty": errors.model_dump(exclude={"familiarity"})} if errors else {}),
+            **({"model_ceiling_m": f"{bounded.ceiling_m:.9g}"} if bounded else {}),
             **({"nominal_scale": nominal} if nominal else {}),
         }
 

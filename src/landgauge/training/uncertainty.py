@@ -23,17 +23,17 @@ def measure_uncertainty(predictor: Predictor, pieces: Sequence[Piece], crops: Cr
     quantiles = np.concatenate([quantiles_of(each)[:, keep] for each, keep in zip(raw, labelled, strict=True)], axis=1)
     true = np.concatenate([piece.true["height"][keep] for piece, keep in zip(pieces, labelled, strict=True)])
 
-    tallest = max(float(np.ceil(np.quantile(true, 0.999))), TREE_M)
-    scatter = np.histogram2d(true, quantiles[1], _SCATTER_BINS, [[0, tallest]] * 2)[0]
     inputs = predictor.description.inputs
     batches = (
         crops[step] for step in range(_FAMILIARITY_PIXELS // (crops.recipe.batch_size * crops.recipe.crop**2) + 1)
     )
-    seen = [
-        _labelled_looks(image.numpy(), heights.numpy(), inputs)
-        for batch in batches
-        for image, heights in zip(batch.image, batch.targets["height"], strict=True)
-    ]
+    seen, trained = [], []
+    for batch in batches:
+        for image, heights in zip(batch.image, batch.targets["height"], strict=True):
+            seen.append(_labelled_looks(image.numpy(), heights.numpy(), inputs))
+            trained.append(heights.numpy().ravel())
+    tallest = max(_top_height_m(true), _top_height_m(np.concatenate(trained)))
+    scatter = np.histogram2d(true, quantiles[1], _SCATTER_BINS, [[0, tallest]] * 2)[0]
     held_out = [_labelled_looks(piece.read(piece.window), piece.true["height"], inputs) for piece in pieces]
     uncertainty = Uncertainty(
         # Biomass needs a distribution that is right given the prediction; an interval must also hold on the
@@ -53,6 +53,12 @@ def measure_uncertainty(predictor: Predictor, pieces: Sequence[Piece], crops: Cr
         mapped = stretched.finish(layers | beside, piece.grid[piece.window])
         patches.append(Patch(mapped["agb"], piece.true["agb"], mapped["agb_sd"]))
     return uncertainty.model_copy(update={"biomass": fit_errors(patches, (inputs.pixel_size_m,) * 2)})
+
+
+def _top_height_m(heights: np.ndarray) -> float:
+    """Return the height that one tree pixel in a thousand exceeds. It sets the ceiling of the model's maps."""
+    trees = heights[heights >= TREE_M]
+    return float(np.ceil(np.quantile(trees, 0.999))) if len(trees) else TREE_M
 
 
 def _labelled_looks(image: np.ndarray, heights: np.ndarray, inputs: Inputs) -> np.ndarray:
