@@ -4,8 +4,8 @@
 
 FOLDER is the Hérault data set. Its sites are averaged to 2 m and set 600 m apart in one scene, and a model trains
 briefly on the airport and the vineyard. True biomass is a formula of the measured heights. Each draw calibrates on 30
-random plots with 15% measurement error, and reports on the wooded 1 ha stands of each site. The scene's new ground is
-the training split's town and woodland, or with --test the test split's.
+random plots in the wooded 1 ha stands, with 15% measurement error, and reports on those stands and on each site. The
+scene's new ground is the training split's town and woodland, or with --test the test split's.
 """
 
 import argparse
@@ -22,6 +22,8 @@ from rasterio.transform import from_origin
 import landgauge
 from benchmarks.measure import WORK
 from landgauge.mapping.prediction import Predictor
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.resample import Reader
 
 SCRATCH = WORK / "calibrated-intervals"
 CRS = "EPSG:2154"
@@ -98,7 +100,7 @@ def remember_predictions() -> None:
     predict = Predictor.predict
     remembered = {}
 
-    def predict_once(predictor, read, grid, window):
+    def predict_once(predictor: Predictor, read: Reader, grid: Grid, window: Window) -> dict[str, np.ndarray]:
         if window not in remembered:
             remembered[window] = predict(predictor, read, grid, window)
         return remembered[window]
@@ -132,7 +134,7 @@ def main() -> None:
     heights, sites = make_scene(given.folder, "test" if given.test else "train")
     scene, model = SCRATCH / "scene.tif", SCRATCH / "model.safetensors"
     if not model.exists():
-        landgauge.train(image=scene, height=SCRATCH / "training.tif", output=model, backbone="compact", steps=150)
+        landgauge.train(image=scene, height=SCRATCH / "training.tif", output=model, backbone="compact", steps=700)
     remember_predictions()
     landgauge.map(scene, SCRATCH / "first.tif", model=model, overwrite=True)
 
@@ -150,7 +152,10 @@ def main() -> None:
     zones = write_squares("zones.gpkg", places)
     truth = np.array([true_t[place].sum() for place in places])
 
-    candidates = [place for place in squares(PLOT_PIXELS) if np.isfinite(heights[place]).all()]
+    wooded = np.zeros(SHAPE, bool)
+    for place in stands:
+        wooded[place] = np.isfinite(heights[place])
+    candidates = [place for place in squares(PLOT_PIXELS) if wooded[place].all()]
     for design, members in DESIGNS.items():
         allowed = [place for place in candidates if any(sites[site][place].all() for site in members)]
         found = defaultdict(list)
@@ -171,8 +176,9 @@ def main() -> None:
         print(f"Plots on {design}, {len(mapped)} draws")
         for (name, kind), at in groups.items():
             inside = ((low <= truth) & (truth <= high))[:, at].mean()
+            width = np.median((high / low)[:, at])
             print(
-                f"  {name} {kind} ({len(at)}): {inside:.0%} inside; median high/low {np.median((high / low)[:, at]):.1f}"
+                f"  {name} {kind} ({len(at)}): {inside:.0%} inside; median high/low {width:.1f}"
                 f", mapped/true {np.median((mapped / truth)[:, at]):.2f}",
                 flush=True,
             )

@@ -12,7 +12,7 @@ from landgauge.mapping.fitted import FittedAllometry, height_detail_m
 from landgauge.outputs import check_output, write_whole
 from landgauge.physics.variables import UNCERTAINTY
 from landgauge.raster.file import reading
-from landgauge.reporting.calibration import FEWEST_PLOTS, fit_allometry
+from landgauge.reporting.calibration import FEWEST_PLOTS, fit_allometry, survey_of
 from landgauge.reporting.footprints import Footprint, read_footprints
 from landgauge.reporting.maps import MapFile
 from landgauge.vector.features import split_layer
@@ -38,6 +38,8 @@ def calibrate(
     with reading(_CACHE_BYTES):
         source = MapFile(parsing.path(map))
         needed = ["height", *(variable.name for variable in UNCERTAINTY if source.uncertainty)]
+        if source.ceiling_m and not source.has_biomass:
+            needed.append("agb")
         if missing := [name for name in needed if name not in source.bands]:
             raise LandgaugeError(
                 f"{source} has no band {missing[0]}. Make it with --model or --height, and no --variables."
@@ -98,8 +100,10 @@ def calibrate(
             "r2": explained,
         },
         points=np.column_stack([agb, fit.held_out])[:: math.ceil(len(agb) / _MOST_POINTS_KEPT)].round(1).tolist(),
+        tallest_quantile_m=max(plot.tallest_quantile_m for plot in footprints),
+        survey=survey_of(source, footprints, agb, fit),
     )
     record = fitted.model_dump(mode="json") | {"dropped": [{"plot": name, "reason": why} for name, why in dropped]}
     write_whole(target, json.dumps(record, indent=1).encode())
-    del record["points"]
+    del record["points"], record["survey"]["plots"]
     return {"output": str(target), **record, "furthest_plot": worst, "notes": given.notes}

@@ -1,6 +1,5 @@
 """`landgauge report`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,13 @@ from landgauge.reporting.change import Comparison
 from landgauge.reporting.layers import ReportLayers
 from landgauge.reporting.maps import MapFile
 from landgauge.reporting.mask import Masking
-from landgauge.reporting.page import percent, render_page
-from landgauge.reporting.tables import Row, as_csv, as_geopackage, rows_of
-from landgauge.reporting.totals import basis_of, columns
-from landgauge.reporting.zonal import BLOCK, ZonalSums, zonal_sums
+from landgauge.reporting.notes import report_notes
+from landgauge.reporting.page import render_page
+from landgauge.reporting.tables import as_csv, as_geopackage, rows_of
+from landgauge.reporting.totals import columns
+from landgauge.reporting.zonal import BLOCK, zonal_sums
 from landgauge.reporting.zones import read_zones
 from landgauge.vector.features import split_layer
-
-_NOTABLE_NOVELTY, _NOTABLE_EXTRAPOLATION = 0.3, 0.1
 
 
 def report(
@@ -68,7 +66,7 @@ def report(
         *rows, total = rows_of(table)
         if kept and total["coverage"] == "excluded":
             raise LandgaugeError(f"The mask {mask} keeps no ground in any zone. Check it, and the codes in --classes.")
-        notes = _notes(rows, layers, found) + notes
+        notes = report_notes(rows, total, layers, found) + notes
         contents = {
             "csv": as_csv(rows),
             "geopackage": as_geopackage(table, parcels),
@@ -76,41 +74,6 @@ def report(
         }
     write_together({files[role]: content for role, content in contents.items()})
     return {**{role: str(path) for role, path in files.items()}, "total": total, "zones": rows, "notes": notes}
-
-
-def _notes(rows: Sequence[Row], layers: ReportLayers, found: ZonalSums) -> list[str]:
-    novel, taller = (
-        found.sums[name][-1] / max(found.sums["agb"][-1], 1e-30) for name in ("novel agb", "extrapolated agb")
-    )
-    source, basis, notes = layers.source, basis_of(layers), []
-    if not source.has_biomass:
-        notes.append("The map has no biomass or carbon. Make it with --model or --height to get totals.")
-    elif not basis.calibrated:
-        covers = f" Intervals cover {basis.interval_covers}." if layers.map_errors else ""
-        notes.append(
-            f"The allometry is {basis.allometry}: it was not fitted to plots here, and can be wrong by a large "
-            f"factor.{covers} Run `landgauge calibrate` with field plots before relying on these totals."
-        )
-    if source.uncertainty and source.has_biomass and "agb_sd" not in source.bands:
-        notes.append("The map lacks the band agb_sd, so height error is unknown. Make it again without --variables.")
-    if incomplete := sum(row["coverage"] in ("partial", "none") for row in rows):
-        notes.append(
-            f"{incomplete} of {len(rows)} zones are not wholly mapped (cloud, no data, or off the map). "
-            "Their totals are for the mapped part only."
-        )
-    if novel > _NOTABLE_NOVELTY and layers.map_errors and not layers.bias_is_calibrated:
-        notes.append(
-            f"This ground is {percent(novel)} new to the model: far from its training ground, of another date, or "
-            "unlike it. The intervals are wider for that; heights measured here would narrow them."
-        )
-    if source.fitted and taller > _NOTABLE_EXTRAPOLATION:
-        notes.append(
-            f"{percent(taller)} of the biomass is in trees taller than any in the plots "
-            f"({source.fitted.height_range_m[1]:.1f} m), so the intervals are wider. Add plots in tall stands."
-        )
-    if layers.comparison and not layers.between_dates:
-        notes.append("Too little forest is stable between the maps to measure their error, so change has no interval.")
-    return notes
 
 
 def _spare_other_files(files: dict[str, Path]) -> None:

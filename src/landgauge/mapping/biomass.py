@@ -50,6 +50,8 @@ class Biomass:
 
     def candidates(self, height_m: np.ndarray) -> list[np.ndarray]:
         """Biomass under each allometry, to be resampled if need be and then passed to `choose`."""
+        if self.fitted:
+            return [self.fitted.agb(height_m)]
         return [allometry.agb(height_m) for allometry in self.allometries.values()]
 
     def choose(self, candidates: list[np.ndarray], grid: Grid) -> np.ndarray:

@@ -31,6 +31,16 @@ class Allometry:
         with np.errstate(divide="ignore"):  # twice as fast as a power, which NumPy does not vectorise
             return self.a * np.exp(self.b * np.log(np.maximum(height_m, 0)))
 
+    def height_m(self, agb: np.ndarray) -> np.ndarray:
+        """Return the heights that have this biomass."""
+        return (np.maximum(agb, 0) / self.a) ** (1 / self.b)
+
+
+def height_of_high_quantile(allometry: Allometry, agb: np.ndarray, low: np.ndarray, median: np.ndarray) -> np.ndarray:
+    """Return the high quantile of height that, with the other two, has the expected biomass `agb`."""
+    rest = expectation([allometry.agb(low), allometry.agb(median), 0])
+    return allometry.height_m((agb - rest) / _QUANTILE_WEIGHTS[-1])
+
 
 def expectation(at_quantiles: Iterable[Any]) -> np.ndarray:
     """The mean of a quantity, given its values at `QUANTILES` of height along the first axis.

@@ -9,8 +9,11 @@ from scipy.interpolate import CubicSpline
 from scipy.optimize import minimize_scalar
 
 from landgauge.errors import LandgaugeError
+from landgauge.mapping.fitted import PlotRecord, PlotSurvey
 from landgauge.physics.correlation import Correlation, correlation_of_points
 from landgauge.reporting.footprints import EXPONENTS, Footprint
+from landgauge.reporting.maps import MapFile
+from landgauge.reporting.representation import record_survey
 
 FEWEST_PLOTS = 8
 _FOLDS = 10
@@ -26,6 +29,8 @@ class Fit:
     correlation: Correlation
     worst: int
     """The position of the plot furthest from the curve, for its biomass."""
+    fitted: np.ndarray
+    """Each plot's biomass on the curve."""
     held_out: np.ndarray
     """Each plot's biomass as predicted by a fit that left its neighbourhood out."""
 
@@ -83,5 +88,17 @@ def fit_allometry(footprints: Sequence[Footprint], agb: np.ndarray, name: object
         float(scatter),
         correlation,
         int(np.abs(standardised).argmax()),
+        fitted,
         held_out,
     )
+
+
+def survey_of(source: MapFile, footprints: Sequence[Footprint], agb: np.ndarray, fit: Fit) -> PlotSurvey:
+    """Describe the plots, so that a report can tell which ground they represent."""
+    cols, rows = (np.array([plot.centre_m for plot in footprints]) / source.grid.pixel_size_m).T
+    lons, lats = source.grid.lonlat(cols, rows)
+    records = [
+        PlotRecord(float(lon), float(lat), plot.canopy_m, plot.novelty, float(measured), float(mapped))
+        for plot, lon, lat, measured, mapped in zip(footprints, lons, lats, agb, fit.fitted, strict=True)
+    ]
+    return record_survey(records, source.grid.pixel_side_m)

@@ -45,7 +45,14 @@ class Comparison:
             )
         if later.grid.overlap(earlier.grid) is None:
             raise LandgaugeError(f"{earlier} does not overlap {later}. Give --since a map of the same ground.")
-        return self._check_dates()
+        notes = self._check_dates()
+        if later.ceiling_m != earlier.ceiling_m:
+            unbounded = earlier if later.ceiling_m else later
+            notes.append(
+                f"{unbounded} is from a version of landgauge that did not bound a model's heights, so its most extreme "
+                "pixels can pass for change. Map that date again."
+            )
+        return notes
 
     def _check_dates(self) -> list[str]:
         if not (self.later.dates and self.earlier.dates):

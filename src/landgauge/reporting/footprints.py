@@ -9,11 +9,13 @@ from itertools import accumulate, repeat
 import numpy as np
 import shapely
 
-from landgauge.physics.allometry import expectation
+from landgauge.physics.allometry import Allometry, expectation, height_of_high_quantile
 from landgauge.physics.intervals import novelty, widening
+from landgauge.physics.quantiles import height_ceiling_m
 from landgauge.raster.grid import Window
 from landgauge.raster.loop import run_blocks
 from landgauge.reporting.maps import MapFile
+from landgauge.reporting.representation import canopy_weights
 from landgauge.vector.areas import pixel_areas_ha
 from landgauge.vector.coverage import cover
 from landgauge.vector.features import in_pixels, repaired
@@ -24,7 +26,7 @@ _LEAST_MAPPED_SHARE = 0.9
 _MOST_PIXELS = 1 << 20
 _NEIGHBOURHOOD = 512
 _CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
-_BANDS = ("height", "height_low", "height_high", "unfamiliar", "remoteness")
+_BANDS = ("height", "height_low", "height_high", "unfamiliar", "remoteness", "agb", "carbon")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,12 @@ class Footprint:
     tallest_m: float
     area_ha: float
     centre_m: tuple[float, float]
+    """From the map's top left corner."""
+    tallest_quantile_m: float = 0.0
+    canopy_m: float = 0.0
+    """The height of its trees: the mean height, weighted by height."""
+    novelty: float = 0.0
+    """How new its trees are to the model."""
 
 
 def read_footprints(source: MapFile, plots: Plots) -> list[Footprint | str]:
@@ -76,8 +84,11 @@ def _footprint(
     inside = shares > 0
     weights = (shares[inside] / shares.sum()).astype(float)
     layers = {name: layer[inside].astype(float) for name, layer in layers.items()}
+    heights = _distribution(source, layers)
+    canopy = weights * canopy_weights(layers["height"])
+    novel = novelty(layers["unfamiliar"], layers["remoteness"]) if source.uncertainty else np.zeros(len(canopy))
     # The exponents are multiples of the first, so each power is the last one times the first.
-    raised = accumulate(repeat(_distribution(source, layers) ** EXPONENTS[0], len(EXPONENTS)), np.multiply)
+    raised = accumulate(repeat(heights ** EXPONENTS[0], len(EXPONENTS)), np.multiply)
     powers = np.array([each.dot(weights) for each in raised]).T
     (left, top, right, bottom), (across, down) = outline.bounds, source.grid.pixel_size_m
     return Footprint(
@@ -86,6 +97,9 @@ def _footprint(
         float(layers["height"].max()),
         pixels * float(layers["hectares"][0]),
         ((left + right) / 2 * across, (top + bottom) / 2 * down),
+        float(heights.max()),
+        float(np.average(np.maximum(layers["height"], 0), weights=canopy)),
+        float(np.average(novel, weights=canopy)),
     )
 
 
@@ -94,11 +108,17 @@ def _distribution(source: MapFile, layers: dict[str, np.ndarray]) -> np.ndarray:
     if not source.uncertainty:
         return np.maximum(layers["height"], 0)[None]
     interval = np.stack([layers[name] for name in ("height_low", "height", "height_high")])
-    quantiles = source.uncertainty.interval.undo(
-        interval, widening(novelty(layers["unfamiliar"], layers["remoteness"]))
-    )
+    wider = widening(novelty(layers["unfamiliar"], layers["remoteness"]))
+    quantiles = source.uncertainty.interval.undo(interval, wider)
     low, high = source.uncertainty.distribution.apply(quantiles)
-    return np.stack([low, quantiles[1], high])
+    if source.ceiling_m:
+        # An interval that was cut off at the ceiling no longer tells the high quantile, but the biomass does.
+        cut_off = layers["height_high"] >= 0.9999 * source.ceiling_m * wider
+        allometry = Allometry(**next(iter(source.coefficients["allometries"].values())))
+        implied = height_of_high_quantile(allometry, layers["agb"], low, quantiles[1])
+        high = np.where(cut_off, np.maximum(high, implied), high)
+    ceiling_m = source.ceiling_m or height_ceiling_m(source.uncertainty.scatter_top_m)
+    return np.minimum([low, quantiles[1], high], ceiling_m)
 
 
 def _outlines(source: MapFile, plots: Plots) -> np.ndarray:

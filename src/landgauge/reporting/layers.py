@@ -1,18 +1,24 @@
 """What a report adds up, block by block."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.correlation import Correlation, ErrorModel
 from landgauge.physics.heights import TALLEST_M
-from landgauge.physics.intervals import TREE_M, novelty
+from landgauge.physics.intervals import TRANSFER_BIAS, TREE_M, novelty
 from landgauge.raster.grid import Window
 from landgauge.reporting.change import PIXEL_SIGMAS, Comparison
 from landgauge.reporting.maps import MapFile
 from landgauge.reporting.mask import Mask
+from landgauge.reporting.representation import Representation
 from landgauge.reporting.zonal import Layers
+
+MIN_EXTRAPOLATION_ERROR = 0.3
+"""Assumed, in the logarithm, for biomass in trees taller than any in the plots."""
+_PATCH_REACHES = 1 / 8  # about half the distance between neighbouring plots, within which they cannot see errors
 
 
 @dataclass(frozen=True)
@@ -23,21 +29,46 @@ class ReportLayers:
     between_dates: ErrorModel | None = None
 
     @property
-    def map_errors(self) -> ErrorModel | None:
-        uncertainty = self.source.uncertainty
-        return uncertainty.biomass if uncertainty and "agb_sd" in self.source.bands else None
+    def model_errors(self) -> ErrorModel | None:
+        """Return the errors of the model that made the map, whichever bands the map has."""
+        return self.source.uncertainty.biomass if self.source.uncertainty else None
 
     @property
-    def bias_is_calibrated(self) -> bool:
-        """Plots on this very imagery have measured the model's bias here, and the allometry has absorbed it."""
-        return self.source.fitted is not None and self.source.fitted.scenes == self.source.scene_ids
+    def map_errors(self) -> ErrorModel | None:
+        return self.model_errors if "agb_sd" in self.source.bands else None
+
+    @property
+    def missing_bands(self) -> list[str]:
+        """Return the bands that the intervals of a model's map need, and that this one lacks."""
+        if not (self.source.uncertainty and self.source.has_biomass):
+            return []
+        needed = ["agb_sd", "unfamiliar", "remoteness", *(["height"] if self.source.fitted else [])]
+        return [name for name in needed if name not in self.source.bands]
+
+    @property
+    def has_interval(self) -> bool:
+        """Tell whether the errors are known. Without its pixels' errors, a model's interval would be too narrow."""
+        return bool(self.map_errors if self.model_errors else self.source.fitted)
+
+    @cached_property
+    def representation(self) -> Representation | None:
+        """Return the plots that can speak for this map. A model's errors on other imagery are not its errors here."""
+        fitted = self.source.fitted
+        if not (fitted and fitted.survey) or self.missing_bands:
+            return None
+        if fitted.heights == "predicted" and fitted.scenes != self.source.scene_ids:
+            return None
+        return Representation(fitted.survey)
 
     @property
     def correlations(self) -> dict[str, Correlation]:
         models = {"agb": self.map_errors, "change": self.between_dates}
-        fitted = self.source.fitted if self.source.has_biomass else None
-        scatter = {"scatter": fitted.scatter_correlation} if fitted else {}
-        return {name: model.correlation for name, model in models.items() if model} | scatter
+        found = {name: model.correlation for name, model in models.items() if model}
+        if self.source.fitted and self.source.has_biomass:
+            found["scatter"] = self.source.fitted.scatter_correlation
+        if self.representation and self.model_errors:
+            found["between plots"] = Correlation((self.representation.survey.reach_m * _PATCH_REACHES,), (1.0,))
+        return found
 
     def read(self, window: Window) -> Layers:
         source = self.source
@@ -69,24 +100,56 @@ class ReportLayers:
                     "If you resampled it, use an average, not a sum."
                 )
             bands["tree"] = (bands["height"] >= TREE_M).astype(np.float32)
-        if "agb" in bands and {"unfamiliar", "remoteness"} <= bands.keys():
-            bands["novel agb"] = bands["agb"] * novelty(bands["unfamiliar"], bands["remoteness"])
-        if "agb" in bands and source.fitted:
-            bands["agb log agb"] = bands["agb"] * np.log(np.maximum(bands["agb"], 1e-9))
-            bands["scatter"] = np.sqrt(
-                np.maximum(bands["agb"], 0) * (source.fitted.scatter_t / source.fitted.plot_area_ha)
-            )
-            if "height" in bands:
-                bands["extrapolated agb"] = bands["agb"] * (bands["height"] > source.fitted.height_range_m[1])
+        if "agb" in bands:
+            bands |= self._error_layers(window, bands)
         heights = bands.get("height")
         bands.pop("remoteness", None)
         if self.mask:
             bands = {name: layer * mapped for name, layer in bands.items()}
         if (deviation := bands.pop("agb_sd", None)) is not None and self.map_errors:
             errors["agb"] = deviation
-        if "scatter" in bands:
-            errors["scatter"] = bands.pop("scatter")
+        for name in ("scatter", "between plots"):
+            if name in bands:
+                errors[name] = bands.pop(name)
         return Layers({"mapped": mapped, **bands, **summed}, errors, heights)
+
+    def _error_layers(self, window: Window, bands: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the layers from which the errors of a zone's biomass are worked out."""
+        source = self.source
+        agb = bands["agb"]
+        if not source.uncertainty:
+            novel = np.zeros_like(agb)
+        elif {"unfamiliar", "remoteness"} <= bands.keys():
+            novel = novelty(bands["unfamiliar"], bands["remoteness"])
+        else:
+            novel = np.ones_like(agb)
+        if not (fitted := source.fitted):
+            return {"novel agb": agb * novel} if source.uncertainty else {}
+
+        height = bands["height"] if "height" in bands else fitted.height_m(agb)
+        tallest_m = max(fitted.height_range_m[1], 1e-3)
+        # The margin keeps rounding from making the tallest pixel of the plots taller than itself.
+        extrapolated = agb * (height > 1.0001 * tallest_m)
+        extrapolation_error = np.maximum(np.log(np.maximum(height / tallest_m, 1)), MIN_EXTRAPOLATION_ERROR)
+        layers = {
+            "agb log agb": agb * np.log(np.maximum(agb, 1e-9)),
+            "scatter": np.sqrt(np.maximum(agb, 0) * (fitted.scatter_t / fitted.plot_area_ha)),
+            "extrapolated agb": extrapolated,
+            "extrapolation error": extrapolated * extrapolation_error,
+        }
+        represented_agb = np.zeros_like(agb)
+        if self.representation:
+            evidence = self.representation.evidence(source.grid[window], height, novel)
+            represented_agb = agb * evidence.represented
+            layers["represented agb"] = represented_agb
+            if self.model_errors:
+                patch_error = min(self.representation.survey.relative_error, TRANSFER_BIAS)
+                layers["plot offset"] = represented_agb * evidence.log_offset
+                layers["between plots"] = represented_agb * novel * patch_error
+        # Coefficients from plots on new ground carry the model's error there to all other ground, its own included.
+        plot_novelty = fitted.survey.novelty if fitted.survey else 1.0
+        layers["novel agb"] = (agb - represented_agb) * np.maximum(novel, plot_novelty)
+        return layers
 
     def _add_change(
         self,

@@ -39,6 +39,8 @@ class MapFile:
             fitted, errors = self.coefficients.get("fitted"), self.tags.get("model_uncertainty")
             self.fitted = FittedAllometry.model_validate(fitted) if fitted else None
             self.uncertainty = Uncertainty.model_validate({"familiarity": None, **errors}) if errors else None
+            # Maps from before heights were bounded have no ceiling.
+            self.ceiling_m = float(self.tags["model_ceiling_m"]) if "model_ceiling_m" in self.tags else None
             scenes = self.tags.get("scenes", [])
             self.scenes = sorted(f"{scene['name']} {scene['date'] or ''}".strip() for scene in scenes)
             # These tell one image from another, whatever its file is called.

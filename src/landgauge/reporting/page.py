@@ -26,6 +26,7 @@ _COLUMNS = {
     "area_ha": "Area (ha)",
     "mapped_share": "Mapped",
     "unfamiliar_share": "Unlike training",
+    "represented_share": "Represented by plots",
     "tree_cover": "Tree cover",
     "height_mean_m": "Mean height (m)",
     "height_top_m": "Top height (m)",

@@ -12,8 +12,6 @@ from landgauge.reporting.change import distinguishable
 from landgauge.reporting.layers import ReportLayers
 from landgauge.reporting.zonal import ZonalSums
 
-EXTRAPOLATION_ERROR = 0.3
-"""Assumed, in the logarithm, for biomass in trees taller than any in the plots."""
 _WHOLE = 0.9999
 _DECIMALS = 9  # of a tonne; beyond them lies only rounding
 _NEGLIGIBLE = 1e-6  # of a total: float32 rounding is no change
@@ -30,8 +28,12 @@ class Basis:
 
 def basis_of(layers: ReportLayers) -> Basis:
     source = layers.source
-    covered = ["height error"] * bool(layers.map_errors) + ["allometry error"] * bool(source.fitted)
-    covers = "no interval: error unknown" if not covered else " and ".join(covered) + " only" * (len(covered) == 1)
+    if not layers.has_interval:
+        covers = "no interval: error unknown"
+    elif layers.map_errors and source.fitted:
+        covers = "height error and allometry error"
+    else:
+        covers = "allometry error only" if source.fitted else "height error only"
     if source.fitted:
         return Basis(f"calibrated on {source.fitted.plots} {source.fitted.source}", covers, True)
     names = list(source.coefficients.get("allometries", {}))
@@ -59,6 +61,10 @@ def columns(found: ZonalSums, layers: ReportLayers, off_map_ha: np.ndarray, root
         return sums[name] / np.where(known > 1e-6 * mapped, known, np.nan)
 
     table["unfamiliar_share"] = mean("unfamiliar") if "unfamiliar" in source.bands else mapped * np.nan
+    if source.fitted and source.has_biomass:
+        table["represented_share"] = np.clip(
+            sums["represented agb"] / np.where(sums["agb"] > 0, sums["agb"], np.nan), 0, 1
+        )
     if "height" in source.bands:
         table |= {
             "tree_cover": sums["tree"] / mapped,
@@ -71,7 +77,7 @@ def columns(found: ZonalSums, layers: ReportLayers, off_map_ha: np.ndarray, root
     agb, carbon = (np.where(has_total, sums[name], np.nan) for name in ("agb", "carbon"))
     shared = _shared_variance(found, layers)
     low, high = _interval(agb, _scattered_variance(found, layers), shared)
-    if not (layers.map_errors or source.fitted):
+    if not layers.has_interval:
         low = high = agb * np.nan
     fraction = np.divide(carbon, agb, out=np.full(len(agb), source.carbon_fraction), where=agb > 0)
     totals = {"agb_t": 1.0, "carbon_t": fraction, "co2e_t": fraction * CO2_PER_CARBON}
@@ -100,7 +106,8 @@ def _scattered_variance(found: ZonalSums, layers: ReportLayers) -> np.ndarray:
     """In tonnes squared: the errors that partly cancel over an area."""
     fitted = layers.source.fitted
     independent = fitted.scatter_t * (1 - sum(fitted.scatter_correlation.weights)) if fitted else 0
-    return found.variances.get("agb", 0) + found.variances.get("scatter", 0) + found.sums["agb"] * independent
+    correlated = sum(found.variances.get(name, 0) for name in ("agb", "scatter", "between plots"))
+    return correlated + found.sums["agb"] * independent
 
 
 def _shared_variance(found: ZonalSums, layers: ReportLayers) -> np.ndarray:
@@ -108,13 +115,17 @@ def _shared_variance(found: ZonalSums, layers: ReportLayers) -> np.ndarray:
     sums, source = found.sums, layers.source
     agb = np.maximum(sums["agb"], 1e-30)
     variance = np.zeros(len(agb))
-    if layers.map_errors and not layers.bias_is_calibrated:
-        variance += layers.map_errors.bias**2 + (TRANSFER_BIAS * sums["novel agb"] / agb) ** 2
+    if layers.model_errors:
+        # Where plots represent the ground, the offset that they found takes the place of the model's own errors.
+        unrepresented = 1 - sums["represented agb"] / agb
+        variance += (layers.model_errors.bias * unrepresented) ** 2
+        variance += (TRANSFER_BIAS * sums["novel agb"] / agb) ** 2
+        variance += (sums["plot offset"] / agb) ** 2
     if fitted := source.fitted:
         log_height = (sums["agb log agb"] / agb - math.log(fitted.a)) / fitted.b
         # Towards bare ground the relative error of a power law grows without bound, while its biomass vanishes.
         log_height = np.maximum(log_height, math.log(max(fitted.height_range_m[0], 1)))
-        variance += (EXTRAPOLATION_ERROR * sums["extrapolated agb"] / agb) ** 2
+        variance += (sums["extrapolation error"] / agb) ** 2
         (of_a, both), (_, of_b) = fitted.covariance
         variance += np.maximum(of_a + 2 * both * log_height + of_b * log_height**2, 0)
     return variance
