@@ -79,9 +79,10 @@ def test_intervals_cover_under_known_correlation_and_bias(tmp_path, report):
         "scatter": [[1]],
     }
     grid = RasterFile(write(tmp_path / "grid.tif", flat(0, shape=(side, side)))).grid
-    layout = Container(grid, [MapBand("agb"), MapBand("agb_sd")], {"model_uncertainty": uncertainty})
+    bands = [MapBand(name) for name in ("agb", "agb_sd", "unfamiliar", "remoteness")]
+    layout = Container(grid, bands, {"model_uncertainty": uncertainty})
     with write_map(tmp_path / "map.tif", layout) as writer:
-        writer.write(grid.window, list(flat(200, sigma, shape=grid.shape)))
+        writer.write(grid.window, list(flat(200, sigma, 0, 0, shape=grid.shape)))
     windows = [Window(*random.integers(side - size, size=2).tolist(), size, size) for size in [3, 10, 30, 90, 300] * 8]
     rows = report(tmp_path / "map.tif", [square(window.col, window.row, window.width) for window in windows])["zones"]
     low, high, area = (np.array([row[key] for row in rows]) for key in ("agb_t_low", "agb_t_high", "area_ha"))

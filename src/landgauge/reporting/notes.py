@@ -37,17 +37,17 @@ def report_notes(rows: Sequence[Row], total: Row, layers: ReportLayers, found: Z
             f"{incomplete} of {len(rows)} zones are not wholly mapped (cloud, no data, or off the map). "
             "Their totals are for the mapped part only."
         )
+    if source.fitted and taller > _NOTABLE_EXTRAPOLATION:
+        notes.append(
+            f"{percent(taller)} of the biomass is in trees taller than any in the plots "
+            f"({source.fitted.height_range_m[1]:.1f} m), so the intervals are wider. Add plots in tall stands."
+        )
     if source.fitted and source.has_biomass:
         notes += _representation_notes(rows, total, layers)
     elif novel > _NOTABLE_NOVELTY and layers.map_errors and not layers.missing_bands:
         notes.append(
             f"This ground is {percent(novel)} new to the model: far from its training ground, of another date, or "
             "unlike it. The intervals are wider for that; heights measured here would narrow them."
-        )
-    if source.fitted and taller > _NOTABLE_EXTRAPOLATION:
-        notes.append(
-            f"{percent(taller)} of the biomass is in trees taller than any in the plots "
-            f"({source.fitted.height_range_m[1]:.1f} m), so the intervals are wider. Add plots in tall stands."
         )
     if layers.comparison and not layers.between_dates:
         notes.append("Too little forest is stable between the maps to measure their error, so change has no interval.")
