@@ -7,8 +7,9 @@ from pyproj import Geod
 from rasterio.crs import CRS
 
 from landgauge.raster.grid import LONLAT, Grid, Window
+from landgauge.vector import coverage
 from landgauge.vector.areas import pixel_areas_ha, shape_areas_ha
-from landgauge.vector.coverage import cover
+from landgauge.vector.coverage import Rings, cover
 from landgauge.vector.features import repaired
 from tests.rasters import placed
 
@@ -49,3 +50,31 @@ def test_holes_are_not_area():
     outer, hole = shapely.box(0, 0, 0.01, 0.01), shapely.box(0.002, 0.002, 0.004, 0.004)
     expected = Geod(ellps="WGS84").geometry_area_perimeter(outer)[0] * 0.96 / 1e4
     assert shape_areas_ha(np.array([outer - hole]), LONLAT)[0] == pytest.approx(expected)
+
+
+@given(st.lists(polygons, min_size=1, max_size=3))
+def test_a_small_block_of_dense_outlines_is_that_part_of_the_whole(drawn):
+    shapes, block = shapely.segmentize(repaired(np.array(drawn)), 0.3), Window(4, 5, 3, 2)
+    rows, cols = np.indices(block.shape) + np.reshape(block[:2], (2, 1, 1))
+    pixels = shapely.box(cols, rows, cols + 1, rows + 1)
+    shapes = repaired(shapes)
+    rings, found = Rings(shapes), np.zeros((len(shapes), *block.shape))
+    for position, window, fractions in rings.cover(block):
+        window.view(found[position], block)[:] = fractions
+    expected = shapely.area(shapely.intersection(shapes[:, None, None], pixels))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    touched = rings.touches(block)
+    assert touched[expected.max(axis=0) > 0.02].all()
+    assert shapely.dwithin(shapes[:, None], pixels[touched], 0.02).any(axis=0).all()
+
+
+def test_a_block_gets_few_of_a_long_outlines_vertices_and_holes(monkeypatch):
+    holes = shapely.buffer(shapely.points(np.arange(-900, 900, 10), 5), 1)
+    shape = shapely.Polygon(shapely.Point(0, 0).buffer(1000, quad_segs=5000).exterior, shapely.get_exterior_ring(holes))
+    given_points = []
+    monkeypatch.setattr(
+        coverage, "geometry_mask", lambda shapes, *_, **__: given_points.extend(shapes[0]["coordinates"])
+    )
+    Rings(np.array([shape])).touches(Window(0, -5, 10, 10))
+    assert len(given_points) == 2
+    assert sum(map(len, given_points)) < 100

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,15 +15,17 @@ from landgauge.reporting.zones import Zones
 
 Row = dict[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 def rows_of(table: Mapping[str, Any]) -> list[Row]:
     """With None for a missing value."""
-    lists = [[_plain(value) for value in np.asarray(column).tolist()] for column in table.values()]
+    lists = [[_plain(value) for value in _array(column).tolist()] for column in table.values()]
     return [dict(zip(table, values, strict=True)) for values in zip(*lists, strict=True)]
 
 
 def as_csv(rows: Sequence[Row]) -> bytes:
+    """Return the rows as a CSV file in which numbers stay numbers, and no text can run as a formula."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(rows[0])
@@ -33,7 +36,7 @@ def as_csv(rows: Sequence[Row]) -> bytes:
 
 def as_geopackage(table: Mapping[str, Any], zones: Zones) -> bytes:
     """The zones in their own CRS. `table` may end with the union, which is left out."""
-    columns = [np.asarray(column)[: len(zones.names)] for column in table.values()]
+    columns = [_array(column)[: len(zones.names)] for column in table.values()]
     file = io.BytesIO()
     pyogrio.raw.write(
         file,
@@ -50,6 +53,11 @@ def as_geopackage(table: Mapping[str, Any], zones: Zones) -> bytes:
     return file.getvalue()
 
 
+def _array(column: Any) -> np.ndarray:
+    """Text stays as Python's strings. NumPy's would each be a copy, and as wide as the longest."""
+    return np.asarray(column, object if len(column) and isinstance(column[0], str) else None)
+
+
 def _plain(value: Any) -> Any:
     return None if value == "" or (isinstance(value, float) and math.isnan(value)) else value
 
@@ -57,5 +65,6 @@ def _plain(value: Any) -> Any:
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.9g}"
+    text = "" if value is None else str(value)
     # A leading apostrophe keeps a spreadsheet from running a name as a formula.
-    return "'" + value if value and value.lstrip().startswith(_FORMULA_STARTS) else value or ""
+    return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text) else text

@@ -9,7 +9,9 @@ from rasterio.crs import CRS
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid, crs_name
 from landgauge.vector.areas import shape_areas_ha
-from landgauge.vector.features import clipped, in_pixels, read_polygons
+from landgauge.vector.features import Features, clipped, in_pixels, read_polygons
+from landgauge.vector.layers import MAX_EXACT_FLOAT
+from landgauge.vector.tables import as_text
 
 MOST_ZONES = 200_000
 _NAME_FIELDS = ("zone", "name", "parcel", "parcel_id", "stand", "stand_id", "id")
@@ -25,6 +27,7 @@ class Zones:
     """In the map's pixels: each zone, and last their union."""
     off_map_ha: np.ndarray
     """For each of `outlines`, the area that lies beyond the map's edges."""
+    notes: list[str]
 
 
 def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) -> Zones:
@@ -51,29 +54,31 @@ def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) 
         off_map[leaves] = np.maximum(whole - shape_areas_ha(inside, grid.crs), 0)
     return Zones(
         source,
-        _names(features.fields, id_field, len(features.shapes), source),
+        _names(features, id_field, source),
         features.shapes,
         features.crs,
         outlines,
         off_map,
+        features.notes,
     )
 
 
-def _names(fields: dict[str, np.ndarray], id_field: str | None, count: int, source: str) -> list[str]:
-    """From the chosen field, else the first usual one that is filled in, else the position from 1."""
+def _names(features: Features, id_field: str | None, source: str) -> list[str]:
+    """Name zones by the chosen field, else the first usual one that is filled in, the primary key, or position."""
+    fields = features.key | features.fields
     lowered = {name.lower(): values for name, values in fields.items()}
     if id_field and id_field.lower() not in lowered:
         raise LandgaugeError(
             f"{source} has no field {id_field!r} for --id-field. It has {', '.join(fields) or 'none'}."
         )
-    for field in [id_field.lower()] if id_field else _NAME_FIELDS:
-        names = [_text(value) for value in lowered[field].tolist()] if field in lowered else []
+    for field in [id_field] if id_field else [*_NAME_FIELDS, *features.key]:
+        values = lowered[field.lower()].tolist() if field.lower() in lowered else []
+        if any(isinstance(value, float) and abs(value) > MAX_EXACT_FLOAT for value in values):
+            raise LandgaugeError(
+                f"The field {field!r} of {source} holds numbers too long to keep their last digits. "
+                "Store the ids as text, or choose another field with --id-field."
+            )
+        names = [as_text(value) for value in values]
         if id_field or any(names):
             return [name or f"(feature {position})" for position, name in enumerate(names, 1)]
-    return [str(position) for position in range(1, count + 1)]
-
-
-def _text(value: object) -> str:
-    if isinstance(value, float):  # whole numbers come as floats when some are missing
-        return "" if np.isnan(value) else f"{value:.15g}"
-    return "" if value is None else str(value)
+    return [str(position) for position in range(1, len(features.shapes) + 1)]

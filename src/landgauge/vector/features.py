@@ -1,11 +1,8 @@
-"""Features from any vector file that GDAL reads, and their move to another CRS."""
+"""Features from a vector file, and their move to another CRS."""
 
-import warnings
-import zipfile
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path, PurePosixPath
-from urllib.parse import quote
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, reduce
 
 import numpy as np
 import shapely
@@ -14,18 +11,18 @@ from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import split_layer as split_layer
 from landgauge.raster.grid import Grid
+from landgauge.vector.files import located
+from landgauge.vector.layers import read_layers
 
-SUFFIXES = (".shp", ".gpkg", ".geojson", ".kml", ".kmz", ".fgb", ".gml")
-_LAYER_MARK = "|layername="  # as QGIS writes it
+MAX_CLOSING_GAP = 0.01
+"""A line is closed if its ends lie no further apart than this fraction of its length, as a drawn or walked one's do."""
+MAX_BOUNDARY_GAP = 0.35
+"""Up to this, an open line is likely to be a boundary. A square that lacks its last side has a gap of a third."""
 _LONGEST_EDGE_DEGREES, _LONGEST_EDGE_UNITS = 0.01, 1000.0
 _MOST_ADDED_POINTS = 5_000_000
 _FARTHEST_UNITS = 1e9  # several times round the Earth, even in feet
-
-
-def split_layer(source: str) -> tuple[Path, str | None]:
-    name, _, layer = source.partition(_LAYER_MARK)
-    return Path(name), layer or None
 
 
 @dataclass(frozen=True)
@@ -33,56 +30,82 @@ class Features:
     shapes: np.ndarray
     crs: CRS
     fields: dict[str, np.ndarray]
+    key: dict[str, np.ndarray] = field(default_factory=dict)
+    """The primary key by its name, if the file stores one. It identifies features, and says nothing about them."""
+    notes: list[str] = field(default_factory=list)
 
 
 def read_features(
-    source: str, *, with_fields: bool = True, areas_only: bool = False, most: int | None = None
+    source: str, *, with_fields: bool = True, areas_only: bool = False, limit: int | None = None
 ) -> Features:
-    """Flat shapes of any type, None where a feature has none. Reading stops after `most` of a layer."""
-    from pyogrio import raw  # it loads a second GDAL, and pandas if there is one
-    from pyogrio.errors import DataLayerError, DataSourceError
+    """Read flat shapes of any type, None where a feature has none. A closed line becomes the polygon that it bounds.
 
-    path, layer = split_layer(source)
-    if not path.exists():
-        raise LandgaugeError(f"{path} does not exist. Check the path.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            name = _gdal_name(path)
-            parts = [
-                raw.read(name, layer=each, columns=None if with_fields else [], force_2d=True, max_features=most)
-                for each in ([layer] if layer else _layers(name, path, areas_only))
-            ]
-    except (DataSourceError, DataLayerError, ValueError, zipfile.BadZipFile) as error:
-        raise LandgaugeError(
-            f"Cannot read {source} as a vector file ({str(error).split(';')[0].rstrip('.')}). "
-            "Give a GeoPackage, Shapefile, GeoJSON or KML."
-        ) from error
-    parts = [part for part in parts if part[2] is not None and len(part[2])]
-    if not parts:
-        raise LandgaugeError(f"{source} holds no features. Give a layer that has some.")
-    shapes = shapely.from_wkb(np.concatenate([part[2] for part in parts]), on_invalid="fix")
-    tables = [dict(zip(part[0]["fields"], part[3], strict=True)) for part in parts]
-    shared = [field for field in tables[0] if all(field in table for table in tables)]
-    return Features(
-        shapes,
-        _crs(source, parts[0][0]["crs"], shapes),
-        {field: np.concatenate([table[field] for table in tables]) for field in shared},
-    )
+    Reading stops after `limit` features of a layer.
+    """
+    with located(source) as (file, name):
+        layers = read_layers(source, file, name, with_fields=with_fields, areas_only=areas_only, limit=limit)
+    layers = [layer for layer in layers if layer.shapes is not None and len(layer.shapes)]
+    if not layers:
+        raise LandgaugeError(f"{source} holds no features with a geometry. Give a layer that has some.")
+    shapes = np.concatenate([layer.shapes for layer in layers if layer.shapes is not None])
+    crs = _crs(source, layers[0].crs, shapes)
+    notes = [note for layer in layers for note in layer.notes]
+    closed = 0
+    for position in np.flatnonzero(shapely.get_dimensions(shapes) == 1):
+        if area := _enclosed(shapes[position]):
+            shapes[position] = area
+            closed += 1
+    if closed:
+        notes.append(f"Closed lines in {source} were read as polygons ({closed:,} of {len(shapes):,} features).")
+    shared = [name for name in layers[0].fields if all(name in layer.fields for layer in layers)]
+    fields = {name: np.concatenate([layer.fields[name] for layer in layers]) for name in shared}
+    return Features(shapes, crs, fields, layers[0].key if len(layers) == 1 else {}, notes)
 
 
 def read_polygons(source: str, *, with_fields: bool = False) -> Features:
-    """One valid shape for each feature, empty where it has no area."""
+    """Read one valid shape for each feature, empty where it has no area."""
     features = read_features(source, with_fields=with_fields, areas_only=True)
-    shapes = np.where(shapely.get_dimensions(features.shapes) == 2, features.shapes, shapely.Polygon())
-    shapes = repaired(shapes)
-    if not shapely.area(shapes).any():
-        raise LandgaugeError(f"{source} holds no polygons. Give a layer of areas, not of points or lines.")
-    return replace(features, shapes=shapes)
+    dimensions = shapely.get_dimensions(features.shapes)
+    for position in np.flatnonzero(dimensions == 1):
+        if any(MAX_CLOSING_GAP < _gap(line) <= MAX_BOUNDARY_GAP for line in _lines(features.shapes[position])):
+            x, y = shapely.get_coordinates(features.shapes[position])[0]
+            raise LandgaugeError(
+                f"{source}: feature {position + 1}, which starts at {x:.9g}, {y:.9g}, is a line that does not close. "
+                "Join its ends if it is a boundary, or else remove it."
+            )
+    shapes = repaired(features.shapes)
+    kinds = {0: "points", 1: "open lines"}
+    counts = Counter(kinds.get(each, "empty shapes") for each in dimensions[shapely.is_empty(shapes)].tolist())
+    found = ", ".join(f"{kind}: {count:,}" for kind, count in counts.items())
+    if counts.total() == len(shapes):
+        raise LandgaugeError(f"{source} holds no polygons ({found}). Give polygons, or lines that close.")
+    notes = [f"Some features of {source} are not polygons and have no area ({found})."] if counts else []
+    return replace(features, shapes=shapes, notes=features.notes + notes)
+
+
+def _enclosed(shape: shapely.Geometry) -> shapely.Geometry | None:
+    """Return the area inside a feature's lines, if all of them are closed. A ring inside another is a hole."""
+    lines = _lines(shape)
+    if not len(lines) or any(_gap(line) > MAX_CLOSING_GAP or len(line.coords) < 4 for line in lines):
+        return None
+    areas = repaired(np.array([shapely.Polygon(line.coords) for line in lines]))
+    return reduce(shapely.symmetric_difference, areas)
+
+
+def _lines(shape: shapely.Geometry) -> np.ndarray:
+    """Return a feature's lines, with those that meet end to end joined."""
+    return shapely.get_parts(shapely.line_merge(shape))
+
+
+def _gap(line: shapely.LineString) -> float:
+    """Return the distance between a line's ends, as a fraction of its length."""
+    points = shapely.get_coordinates(line)
+    return float(np.hypot(*(points[0] - points[-1]))) / line.length
 
 
 def repaired(shapes: np.ndarray) -> np.ndarray:
     """Valid polygons: crossed rings are untangled, overlapping parts joined, and stray lines dropped."""
-    shapes = shapes.copy()
+    shapes = np.where(shapely.get_dimensions(shapes) == 2, shapes, shapely.Polygon())
     invalid = ~shapely.is_valid(shapes)
     shapes[invalid] = shapely.make_valid(shapes[invalid], method="structure", keep_collapsed=False)
     return _only_areas(shapes)
@@ -143,43 +166,13 @@ def _transformer(source: str, target: str) -> Transformer:
     return Transformer.from_crs(source, target, always_xy=True)
 
 
-def _gdal_name(path: Path) -> str:
-    """pyogrio takes `!` and `;` for parts of a URL, unless the name is one of GDAL's virtual paths."""
-    name = path.absolute().as_posix()
-    if path.suffix.lower() == ".zip" and path.is_file():
-        return f"/vsizip/{{{name}}}/{_inside_zip(path)}".removesuffix("/.")
-    return f"/vsicached?file={quote(name)}" if "!" in name or ";" in path.name else name
-
-
-def _inside_zip(path: Path) -> str:
-    """GDAL looks only at the top of a zip, and people zip whole folders."""
-    with zipfile.ZipFile(path) as archive:
-        members = [member for member in map(PurePosixPath, archive.namelist()) if not member.name.startswith(".")]
-    files = [member for member in members if member.suffix.lower() in SUFFIXES]
-    places = {member.parent for member in files if member.suffix.lower() == ".shp"} or set(files)
-    if len(places) > 1:
-        raise LandgaugeError(f"{path} holds several vector files, or folders of them. Unpack it, and name one.")
-    return str(places.pop()) if places else "."
-
-
-def _layers(name: str, path: Path, areas_only: bool) -> list[str]:
-    """The one layer to read, or all of a KML file's, which are only its folders."""
-    from pyogrio import list_layers
-
-    kinds = {layer: kind for layer, kind in list_layers(name) if kind}
-    areas = [layer for layer, kind in kinds.items() if "Point" not in kind and "Line" not in kind]
-    layers = areas if areas and areas_only else list(kinds)
-    if len(layers) > 1 and path.suffix.lower() not in (".kml", ".kmz"):
-        raise LandgaugeError(
-            f"{path} has several layers: {', '.join(layers)}. Choose one, as in '{path}{_LAYER_MARK}{layers[0]}'."
-        )
-    return layers
-
-
 def _crs(source: str, declared: str | None, shapes: np.ndarray) -> CRS:
-    crs = CRS.from_user_input(declared) if declared else None
+    try:
+        crs = CRS.from_user_input(declared) if declared else None
+    except ValueError:
+        crs = None
     if crs is None or not (crs.is_geographic or crs.is_projected) or "undefined" in crs.to_wkt()[:40].lower():
-        raise LandgaugeError(f"{source} has no CRS. Restore its .prj file, or assign one (ogr2ogr -a_srs).")
+        raise LandgaugeError(f"{source} has no CRS. Assign one (ogr2ogr -a_srs), or restore a Shapefile's .prj file.")
     reach = np.abs(shapely.get_coordinates(shapes))
     if crs.is_geographic and (reach > (540, 90)).any():
         raise LandgaugeError(

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,16 +13,18 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import HDF5_SUFFIXES, find_files, is_folder, is_hidden
 from landgauge.outputs import NO_ROOM
 from landgauge.raster.grid import LONLAT
-from landgauge.vector.placement import Extent
+from landgauge.vector import headings
+from landgauge.vector.placement import Extent, numbers
+from landgauge.vector.tables import Table, words
 
 MAX_SHOTS, MAX_UNPACKED_GIGABYTES = 1_000_000, 20
 RADIUS_M = 12.5
-SUFFIXES = (".h5", ".hdf5")
 _BLOCK = 1 << 18  # shots read at once
-_LEAST_SENSITIVITY = 0.95
-INSENSITIVE = f"sensitivity outside {_LEAST_SENSITIVITY} to 1"
+MIN_SENSITIVITY = 0.95
+_SHAPEFILE_NAME_LENGTH = 10
 _EPOCH = np.datetime64("2018-01-01")
 _SHOT = np.dtype([("number", "u8"), ("lon", "f8"), ("lat", "f8"), ("value", "f8"), ("day", "M8[D]"), ("fault", "O")])
 
@@ -52,13 +54,14 @@ class Granule(NamedTuple):
 def find_granules(path: Path, product: Product) -> list[Granule]:
     """The HDF5 files that a path is or holds. GEDI's other products are passed over if there is anything else."""
     granules = []
-    for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
-        if file.suffix.lower() in SUFFIXES:
+    is_searched = is_folder(path) and not any(path.glob("*.shp", case_sensitive=False))
+    for file in find_files(path, ((*HDF5_SUFFIXES, ".zip"),), "GEDI granules") if is_searched else [path]:
+        if file.suffix.lower() in HDF5_SUFFIXES:
             granules.append(Granule(file))
-        elif file.suffix.lower() == ".zip":
+        elif file.suffix.lower() == ".zip" and file.is_file():
             with _reading(file), zipfile.ZipFile(file) as archive:
-                names = [name for name in sorted(archive.namelist()) if not Path(name).name.startswith(".")]
-            granules += [Granule(file, name) for name in names if name.lower().endswith(SUFFIXES)]
+                names = [name for name in sorted(archive.namelist()) if not any(map(is_hidden, Path(name).parts))]
+            granules += [Granule(file, name) for name in names if name.lower().endswith(HDF5_SUFFIXES)]
     other = re.compile(rf"(?!{product.prefix})GEDI0\d_[A-Z]")
     return [each for each in granules if not other.search(Path(str(each)).name)] or granules
 
@@ -86,8 +89,47 @@ def read_shots(source: object, granules: list[Granule], product: Product, extent
     return shots
 
 
-def is_sensitive(sensitivity: np.ndarray) -> np.ndarray:
-    return (sensitivity >= _LEAST_SENSITIVITY) & (sensitivity <= 1)
+def table_faults(table: Table, product: Product, value_column: int) -> dict[str, np.ndarray] | None:
+    """Filter a table of shots as a granule is, by the flags that it has. Return None if it is not GEDI's."""
+
+    def read(name: str) -> np.ndarray | None:
+        # A Shapefile cuts the names of its columns short.
+        for spelling in (name, name[:_SHAPEFILE_NAME_LENGTH]):
+            for column in headings.matching(table.headings, "(geolocation)?" + spelling.replace("_", "")):
+                return _flags(table, column)
+        return None
+
+    faults = _quality_faults(product, read)
+    has_own_column = headings.matching(table.headings, r"shotnumber?|(lat|lon)lowest(mode)?|degrade\w+|l[24]a?quali\w+")
+    has_own_values = re.match(rf"{product.dataset} ?\d*\b", words(table.headings[value_column]))
+    # Field crews also write agbd and quality_flag, but never sensitivity.
+    if has_own_column or (has_own_values and (product is L2A or read("sensitivity") is not None)):
+        return faults
+    return None
+
+
+def _flags(table: Table, column: int) -> np.ndarray:
+    texts = np.array([row.text(column).lower() for row in table.rows])
+    is_boolean = np.isin(texts, ("true", "false"))
+    return np.where(is_boolean, texts == "true", np.nan) if is_boolean.any() else numbers(table, column)
+
+
+def _quality_faults(product: Product, read: Callable[[str], np.ndarray | None]) -> dict[str, np.ndarray]:
+    """Return which shots fail each test. `read` gives a variable, or None if it is absent and so cannot be tested."""
+    tests: list[tuple[str, tuple[str, ...], float, float]] = [
+        (f"{product.level} quality flag is not 1", product.flags, 1, 1),
+        ("degraded pointing or position", ("degrade_flag",), 0, 0),
+        ("degraded pointing or position", ("degrade_include_flag",), 1, 1),  # subsets of version 3 have only this
+        (f"sensitivity outside {MIN_SENSITIVITY} to 1", ("sensitivity",), MIN_SENSITIVITY, 1),
+        ("L2 quality flag is not 1", ("l2_quality_flag", "l2a_quality_flag_rel3", "l2a_quality_flag"), 1, 1),
+        ("canopy top is an outlier", ("elev_highestreturn_outlier_flag",), 0, 0),  # returns from cloud and fog
+    ]
+    faults = {}
+    for fault, names, lowest, highest in tests:
+        for name in names:
+            if fault not in faults and (values := read(name)) is not None:
+                faults[fault] = ~((values >= lowest) & (values <= highest))
+    return faults
 
 
 def _holding(product: Product, granule: Granule, beams: list[Any]) -> list[Any]:
@@ -112,23 +154,13 @@ def _block(granule: Granule, beam: Any, block: slice, product: Product, extent: 
             chosen - chosen[0]
         ]
 
-    values, sensitivity = read(product.dataset), read("sensitivity")
+    for names in (product.flags, ("degrade_flag", "degrade_include_flag"), ("sensitivity",)):
+        _dataset(granule, beam, *names)  # a granule must have these
+    values = read(product.dataset)
     if product.percentile is not None:  # a low percentile can lie below the ground's mean
         values = np.where(values[:, product.percentile] > -100, values[:, product.percentile].clip(0), np.nan)
-    has_only_summary = "degrade_flag" not in beam and "degrade_include_flag" in beam  # subsets of version 3
-    faults = {
-        f"{product.level} quality flag is not 1": read(*product.flags) != 1,
-        "degraded pointing or position": read("degrade_include_flag") != 1
-        if has_only_summary
-        else read("degrade_flag") != 0,
-        INSENSITIVE: ~is_sensitive(sensitivity),
-        f"no {product.holds}": ~(np.isfinite(values) & (values >= 0)),
-    }
-    for name in ("l2_quality_flag", "l2a_quality_flag_rel3"):
-        if name in beam:
-            faults["L2 quality flag is not 1"] = read(name) != 1
-    if "elev_highestreturn_outlier_flag" in beam:  # version 3 marks returns from cloud and fog
-        faults["canopy top is an outlier"] = read("elev_highestreturn_outlier_flag") != 0
+    faults = _quality_faults(product, lambda name: read(name) if name in beam else None)
+    faults[f"no {product.holds}"] = ~(np.isfinite(values) & (values >= 0))
     shots["number"], shots["lon"], shots["lat"], shots["value"] = read("shot_number"), lon[chosen], lat[chosen], values
     shots["day"] = _EPOCH + read("delta_time").astype("m8[s]") if "delta_time" in beam else "NaT"
     shots["fault"] = np.select(list(faults.values()), list(faults), "")

@@ -20,20 +20,27 @@ _OTHER_UNIT = rf"\b({'|'.join([*_TONNES, *_HECTARES])}|[kc]?m ?\d?|ft ?\d?|kt|gg
 _HEIGHT = r"((canopy|tree|top|mean|max|dominant|vegetation|veg) ?)*(height|hauteur|ht|hgt|h)|chm|rh ?\d{1,3}"
 
 _BEFORE = r"(plot|gps|cent(re|er)|decimal|point|utm|coord)*"
-_AFTER = r"(dd|deg|(decimal)?(degrees?)?|wgs(84)?|lowestmode|coord(inate)?|m|utm\d*[ns]?|l93|[en])"
+_AFTER = r"(dd|dms|ddm|dm|deg|(decimal)?(degrees?)?|wgs(84)?|lowestmode|coord(inate)?|m|utm\d*[ns]?|l93|[en])"
 _AXES = {
     "lon": "lon|long|lng|longitude?",
     "lat": "lat|latitude?",
     "x": "x|east|easting|(?<=utm)e",
     "y": "y|north|northing|(?<=utm)n",
 }
-_NAMES = ("plot(id|name|no|nr|number|code)?|idplot", "shotnumber", "id", "name", "(site|point|sample)(id|name)?")
+_NAMES = ("plot(id|name|no|nr|number|code)?|idplot", "shotnumber?", "id", "name", "(site|point|sample)(id|name)?")
 
 
 def coordinate_columns(headings: list[str], *axes: str) -> list[list[int]]:
     """The candidates for each axis, or nothing unless every axis has one."""
     columns = [matching(headings, rf"{_BEFORE}({_AXES[axis]}){_AFTER}{{0,3}}") for axis in axes]
     return columns if all(columns) else []
+
+
+def angle_columns(headings: list[str], axis: str) -> list[list[int]]:
+    """Return the column, if any, of minutes, of seconds and of the hemisphere for `lon` or `lat`."""
+    parts = ("min|minutes?", "sec|seconds?", "dir|direction|hem|hemi|hemisphere|ref|ns|ew")
+    minutes, seconds, hemisphere = (matching(headings, rf"{_BEFORE}({_AXES[axis]})({part})")[:1] for part in parts)
+    return [minutes, seconds, hemisphere or matching(headings, "ew" if axis == "lon" else "ns")[:1]]
 
 
 def is_header(headings: list[str]) -> bool:

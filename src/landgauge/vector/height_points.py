@@ -13,15 +13,13 @@ import shapely
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import HDF5_SUFFIXES, TABLE_SUFFIXES, VECTOR_SUFFIXES, split_layer
 from landgauge.physics.heights import metres_in, require_canopy, require_length, screened
 from landgauge.raster.grid import LONLAT
-from landgauge.vector import features, gedi, headings, tables
+from landgauge.vector import gedi, headings, tables
 from landgauge.vector.placement import Extent, ignored, numbers, placing, read_placed
 
-SUFFIXES = (
-    *(".csv", ".tsv", ".tab", ".txt", ".psv", *tables.WORKBOOK_SUFFIXES, *gedi.SUFFIXES),
-    *(".zip", ".json", *features.SUFFIXES),
-)
+SUFFIXES = (*TABLE_SUFFIXES, *HDF5_SUFFIXES, *VECTOR_SUFFIXES, ".txt", ".zip", ".json")
 _MOST_SLIPS = 0.05  # with more impossible heights than this, the unit is the likelier fault
 _RELATIVE_HEIGHT = re.compile(r"rh[ _]?(\d{1,3})(?!\d)", re.I)
 
@@ -98,7 +96,10 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
     placed = read_placed(source, extent, options.crs, lambda table: headings.height_column(table, options.field)[0])
     column, own_unit = headings.height_column(placed.table, options.field)
     heading, unit = placed.table.headings[column], own_unit or options.unit or "m"
-    heights, counts = screened(stated := numbers(placed.table, column) * (metres_in(unit) or 1))
+    flags = gedi.table_faults(placed.table, gedi.L2A, column) or {}
+    is_flagged = np.any(list(flags.values()), axis=0)
+    stated = np.where(is_flagged, np.nan, numbers(placed.table, column)) * (metres_in(unit) or 1)
+    heights, counts = screened(stated)
     if 0 < counts[1] <= _MOST_SLIPS * counts[0]:
         row = placed.table.rows[(np.isnan(heights) & ~np.isnan(stated)).argmax()]
         raise placed.table.error(row, column, f"which is no canopy's height in {unit}. Correct it, or leave it empty")
@@ -115,13 +116,12 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
         footprint = f"a radius of {radii} m" if relative else "the pixel that holds it"
         placed.notes.append(f"{source} gives no radius, so each point stands for {footprint}; see --radius.")
     radii = np.where(is_point, radii, 0.0)
-    checks = placed.faults(extent) | {"no height": np.isnan(heights), "no radius": np.isnan(radii)}
-    checks |= _gedi_faults(placed.table) if relative else {}
+    checks = placed.faults(extent) | flags | {"no height": np.isnan(heights), "no radius": np.isnan(radii)}
     faults = np.select(list(checks.values()), list(checks), "")
     kept = faults == ""
     return HeightPoints(
         source,
-        [features.split_layer(source)[0]],
+        [split_layer(source)[0]],
         placed.shapes[kept],
         placed.crs,
         radii[kept],
@@ -131,20 +131,6 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
         f"rh{int(relative[1])}" if relative else "height",
         [_tally(source, faults), *placed.notes],
     )
-
-
-def _gedi_faults(table: tables.Table) -> dict[str, np.ndarray]:
-    """A table of shots is filtered as a granule is, by those of the columns that it has."""
-    tests = {
-        "quality flag is not 1": ("(l2a?)?qualityflag(rel3)?", lambda flags: flags == 1),
-        "degraded pointing or position": ("degradeflag", lambda flags: flags == 0),
-        gedi.INSENSITIVE: ("sensitivity", gedi.is_sensitive),
-    }
-    return {
-        fault: ~passes(numbers(table, column))
-        for fault, (pattern, passes) in tests.items()
-        for column in headings.matching(table.headings, pattern)[:1]
-    }
 
 
 def _days(table: tables.Table) -> np.ndarray:

@@ -14,16 +14,20 @@ from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import WORKBOOK_SUFFIXES, split_layer
 from landgauge.raster.grid import LONLAT
 from landgauge.vector import headings, tables
-from landgauge.vector.features import move_points, read_features, repaired, split_layer
+from landgauge.vector.angles import with_decimal_degrees
+from landgauge.vector.features import move_points, read_features, repaired
+from landgauge.vector.files import located
+from landgauge.vector.layers import PARQUET_SUFFIXES, read_parquet
+from landgauge.vector.summaries import summary_rows
 from landgauge.vector.tables import Row, Table
 
 MAX_RADIUS_M = 1000
 Bounds = tuple[float, float, float, float]
 ValueColumn = Callable[[Table], int]
 _FILLS = (-9999, -99999)
-_SUMMARY = re.compile(r"((grand |sub-?)?totals?|sum|mean|average|median|min|max|sd|st ?dev):?", re.I)
 
 
 @dataclass(frozen=True)
@@ -93,10 +97,9 @@ def placing(source: str, extent: Extent, radius: float | None) -> Iterator[Path]
 
 def read_placed(source: str, extent: Extent, crs: str | None, value_column: ValueColumn) -> Placed:
     """`crs` is that of a table's coordinates."""
-    path, sheet = split_layer(source)
-    if path.is_file() and path.suffix.lower() in tables.TEXT_SUFFIXES + tables.WORKBOOK_SUFFIXES:
-        return _from_table(_table(path, sheet), extent, _stated_crs(crs), value_column)
-    features = read_features(source, most=tables.MAX_ROWS + 1)
+    if table := _read_table(source):
+        return _from_table(table, extent, _stated_crs(crs), value_column)
+    features = read_features(source, limit=tables.MAX_ROWS + 1)
     tables.check_length(source, len(features.shapes))
     shapes = features.shapes.copy()
     is_area = shapely.get_dimensions(shapes) == 2
@@ -104,10 +107,8 @@ def read_placed(source: str, extent: Extent, crs: str | None, value_column: Valu
     shapes[is_area] = repaired(shapes[is_area])
     shapes[is_point] = shapely.centroid(shapes[is_point])
     shapes[~(is_area | is_point) | shapely.is_empty(shapes)] = None
-    columns = [values.tolist() for values in features.fields.values()]
-    rows = [Row(f"feature {at + 1}", [tables.as_cell(each[at]) for each in columns]) for at in range(len(shapes))]
-    table = Table(source, list(features.fields), rows)
-    return Placed(table, shapes, features.crs, "not one point or a polygon", ignored({"--crs": crs}))
+    table = _attribute_table(source, features.fields | features.key, len(shapes), "feature")
+    return Placed(table, shapes, features.crs, "not one point or a polygon", features.notes + ignored({"--crs": crs}))
 
 
 def ignored(options: Mapping[str, object]) -> list[str]:
@@ -119,10 +120,27 @@ def numbers(table: Table, column: int) -> np.ndarray:
     return np.where(np.isin(values, _FILLS), np.nan, values)
 
 
-def _table(path: Path, sheet: str | None) -> Table:
-    found = {
-        name: table for name, table in tables.read_tables(path, headings.is_header).items() if sheet in (None, name)
-    }
+def _attribute_table(source: str, fields: Mapping[str, np.ndarray], count: int, row_word: str) -> Table:
+    columns = [values.tolist() for values in fields.values()]
+    rows = [Row(f"{row_word} {at + 1}", [tables.as_cell(each[at]) for each in columns]) for at in range(count)]
+    return Table(source, list(fields), rows)
+
+
+def _read_table(source: str) -> Table | None:
+    """Return None if the file holds features, which have their own geometry."""
+    with located(source) as (file, sheet):
+        suffix = file.suffix.lower()
+        if suffix in PARQUET_SUFFIXES:
+            layer = read_parquet(source, file, tables.MAX_ROWS + 1)
+            if layer.shapes is not None or not headings.is_header(list(layer.fields)):
+                return None
+            count = len(next(iter(layer.fields.values())))
+            tables.check_length(source, count)
+            return _attribute_table(source, layer.fields, count, "row")
+        if file.is_dir() or suffix not in tables.TEXT_SUFFIXES + WORKBOOK_SUFFIXES:
+            return None
+    path = split_layer(source)[0]
+    found = tables.read_tables(source, headings.is_header)
     if not found:
         raise LandgaugeError(
             f"{path} has no {f'sheet {sheet!r} with ' if sheet else ''}columns headed lon and lat, or x and y. "
@@ -155,6 +173,7 @@ def _from_table(table: Table, extent: Extent, stated: CRS | None, value_column: 
         raise LandgaugeError(f"{table.source} has coordinates in an unknown unit. Give decimal degrees or metres.")
     pair = xy if xy and (not lonlat or (stated and stated.is_projected)) else lonlat
     columns = [headings.only(table, candidates, "the same coordinate") for candidates in pair]
+    table = with_decimal_degrees(table, columns)
     table, notes = _without_remarks(table, [*columns, value_column(table)])
     xs, ys = (numbers(table, column) for column in columns)
     placed = np.isfinite(xs) & np.isfinite(ys)
@@ -196,7 +215,7 @@ def _without_remarks(table: Table, needed: list[int]) -> tuple[Table, list[str]]
     """Subheadings, footers and totals are not plots. A row that is only missing its values is."""
 
     def is_remark(row: Row) -> bool:
-        if _SUMMARY.fullmatch(row.text(0)) or (name is not None and _SUMMARY.fullmatch(row.text(name))):
+        if row.place in summaries:
             return True
         cells = [row.cell(column) for column in needed]
         if count := sum(bool(tables.readings(cell)) for cell in cells):
@@ -206,6 +225,7 @@ def _without_remarks(table: Table, needed: list[int]) -> tuple[Table, list[str]]
         return not all(cells) or not re.search(r"\d", row.text(needed[0]))
 
     name = headings.name_column(table)
+    summaries = summary_rows(table, [0] if name is None else [0, name], needed)
     remarks = dict.fromkeys(row.place for row in table.rows if is_remark(row))
     listed = ", ".join(list(remarks)[:5]) + (f" and {len(remarks) - 5} more" if len(remarks) > 5 else "")
     rows = [row for row in table.rows if row.place not in remarks]

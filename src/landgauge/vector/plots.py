@@ -14,6 +14,7 @@ from landgauge.vector.placement import Extent, Placed, ignored, numbers, placing
 from landgauge.vector.tables import Table
 
 MAX_AGB_T_HA = 8000
+_GEDI_NOTE = "GEDI L4A biomass is itself modelled from lidar, and its footprints may lie about 10 m out of place."
 
 
 @dataclass(frozen=True)
@@ -63,22 +64,32 @@ def _from_gedi(source: str, granules: list[gedi.Granule], extent: Extent, radius
     usable = shots["fault"] == ""
     kept, dropped = shots[usable], [(str(number), fault) for number, fault in shots[~usable][["number", "fault"]]]
     radii = np.full(len(kept), float(radius or gedi.RADIUS_M))
-    notes = ["GEDI L4A biomass is itself modelled from lidar, and its footprints may lie about 10 m out of place."]
     names, points = list(map(str, kept["number"])), shapely.points(kept["lon"], kept["lat"])
-    return Plots(names, points, LONLAT, radii, kept["value"], "GEDI L4A", dropped, notes)
+    return Plots(names, points, LONLAT, radii, kept["value"], "GEDI L4A", dropped, [_GEDI_NOTE])
 
 
 def _field_plots(placed: Placed, extent: Extent, radius: float | None, agb_field: str | None) -> Plots:
     """One plot for each row, less those with a fault."""
     table, shapes, crs, notes = placed.table, placed.shapes, placed.crs, placed.notes
-    agb = _biomass(table, agb_field, notes)
+    flags = gedi.table_faults(table, gedi.L4A, headings.biomass_column(table, agb_field)[0])
+    kind = "field plots" if flags is None else "GEDI L4A"
+    if flags is not None:
+        notes.append(_GEDI_NOTE)
+        if not flags:
+            notes.append(f"{table.source} has none of GEDI's quality flags, so its shots were taken to be filtered.")
+    flags = flags or {}
+    agb = _biomass(table, agb_field, notes, np.any(list(flags.values()), axis=0))
     is_point = shapely.get_dimensions(shapes) == 0
     radii = np.where(is_point, _radii(placed, radius) if is_point.any() else np.nan, np.nan)
-    checks = placed.faults(extent) | {
-        "no biomass": np.isnan(agb),
-        "negative biomass": agb < 0,
-        "no plot size": is_point & ~(radii > 0),
-    }
+    checks = (
+        placed.faults(extent)
+        | flags
+        | {
+            "no biomass": np.isnan(agb),
+            "negative biomass": agb < 0,
+            "no plot size": is_point & ~(radii > 0),
+        }
+    )
     faults = np.select(list(checks.values()), list(checks), "").tolist()
     first: dict[tuple[bytes, float], int] = {}
     for at in [at for at, fault in enumerate(faults) if not fault]:
@@ -92,14 +103,12 @@ def _field_plots(placed: Placed, extent: Extent, radius: float | None, agb_field
     kept = list(first.values())
     names = _names(table, kept, notes)
     dropped = [(name, fault) for name, fault in zip(names, faults, strict=True) if fault]
-    return Plots([names[at] for at in kept], shapes[kept], crs, radii[kept], agb[kept], "field plots", dropped, notes)
+    return Plots([names[at] for at in kept], shapes[kept], crs, radii[kept], agb[kept], kind, dropped, notes)
 
 
 def _names(table: Table, kept: list[int], notes: list[str]) -> list[str]:
     column = headings.name_column(table)
-    names = [
-        row.place if column is None or str(row.cell(column)) in ("", "nan") else row.text(column) for row in table.rows
-    ]
+    names = [row.place if column is None or row.text(column) in ("", "nan") else row.text(column) for row in table.rows]
     counts = Counter(names[at] for at in kept)
     if shared := [at for at in kept if counts[names[at]] > 1]:
         notes.append(f"{len(shared)} plots share a name, such as {names[shared[0]]!r}, but not a footprint; all count.")
@@ -108,12 +117,12 @@ def _names(table: Table, kept: list[int], notes: list[str]) -> list[str]:
     return names
 
 
-def _biomass(table: Table, field: str | None, notes: list[str]) -> np.ndarray:
+def _biomass(table: Table, field: str | None, notes: list[str], is_flagged: np.ndarray) -> np.ndarray:
     column, factor = headings.biomass_column(table, field)
     if factor != 1:
         notes.append(f"{table.headings[column]} was {'converted to' if factor else 'taken to be in'} t/ha.")
     agb = numbers(table, column) * (factor or 1)
-    if (excess := agb > MAX_AGB_T_HA).any():
+    if (excess := (agb > MAX_AGB_T_HA) & ~is_flagged).any():
         problem = f"which is over {MAX_AGB_T_HA:,} t/ha. Correct it, or put its unit in the heading, as in agb_kg_ha"
         raise table.error(table.rows[excess.argmax()], column, problem)
     return agb

@@ -9,13 +9,13 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import WORKBOOK_SUFFIXES
+from landgauge.vector.files import File, decode, located, size_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".psv", "")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 MAX_ROWS, MAX_MEGABYTES, MAX_TITLE_ROWS = 200_000, 100, 100
 
 Cell = str | float
@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
     def text(self, column: int) -> str:
         cell = self.cell(column)
-        return cell if isinstance(cell, str) else f"{cell:.15g}"
+        return as_text(cell)
 
 
 @dataclass(frozen=True)
@@ -101,15 +101,32 @@ def as_cell(value: object) -> Cell:
     return value if isinstance(value, float) else "" if value is None else str(value).strip()
 
 
-def read_tables(path: Path, is_header: IsHeader) -> dict[str, Table]:
-    """What lies under the first row that `is_header` accepts, for each sheet that has one. Text is one sheet, ""."""
-    try:
-        if path.stat().st_size > MAX_MEGABYTES * 1e6:
-            raise LandgaugeError(f"{path} is larger than {MAX_MEGABYTES} MB. Keep only the rows and columns needed.")
-        return (_sheets if path.suffix.lower() in WORKBOOK_SUFFIXES else _text)(path, is_header)
-    except (OSError, csv.Error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise LandgaugeError(f"Cannot read {path} ({reason}). Check the file, and save it again.") from error
+def as_text(value: object) -> str:
+    """Return a value as a user would write it: empty if it is missing, and a whole number with all its digits."""
+    if isinstance(value, float):
+        if math.isnan(value):
+            return ""
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e20 else f"{value:.15g}"
+    return "" if value is None else str(value)
+
+
+def read_tables(source: object, is_header: IsHeader) -> dict[str, Table]:
+    """Return what lies under the first row that `is_header` accepts, for each sheet that has one.
+
+    Text is one sheet, named "". The file may be zipped, and `source` may choose a sheet.
+    """
+    with located(str(source)) as (file, sheet):
+        try:
+            if size_of(file) > MAX_MEGABYTES * 1e6:
+                raise LandgaugeError(
+                    f"{file} is larger than {MAX_MEGABYTES} MB. Keep only the rows and columns needed."
+                )
+            if file.suffix.lower() not in WORKBOOK_SUFFIXES:
+                return _text(file, is_header)
+            return {name: table for name, table in _sheets(file, is_header).items() if sheet in (None, name)}
+        except (OSError, csv.Error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise LandgaugeError(f"Cannot read {file} ({reason}). Check the file, and save it again.") from error
 
 
 def check_length(source: object, rows: int) -> None:
@@ -121,10 +138,13 @@ def _marks(found: Iterable[dict[str, float]]) -> set[str]:
     return {mark for each in found if len(each) == 1 for mark in each}
 
 
-def _text(path: Path, is_header: IsHeader) -> dict[str, Table]:
-    text = path.read_text("utf-8-sig", errors="replace")
+def _text(path: File, is_header: IsHeader) -> dict[str, Table]:
+    text = re.sub(r"\r\n?", "\n", decode(path.read_bytes()))
     if "\0" in text:
-        raise LandgaugeError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as a workbook named .xlsx.")
+        raise LandgaugeError(
+            f"{path} is not UTF-8 text, nor UTF-16 with a byte-order mark. "
+            "Save it as CSV UTF-8, or as a workbook named .xlsx."
+        )
     check_length(path, text.count("\n") - 1)
     for separator in "\t;,| ":
         if table := _table(str(path), _records(text, separator), is_header, separator):
@@ -158,12 +178,12 @@ def _check_alignment(table: Table, row: Row) -> None:
         )
 
 
-def _sheets(path: Path, is_header: IsHeader) -> dict[str, Table]:
+def _sheets(path: File, is_header: IsHeader) -> dict[str, Table]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     tables = {}
     try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        with CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes())) as book:
             for name in book.sheet_names:
                 sheet = book.get_sheet_by_name(name, load_merged_cells=False).to_python(
                     skip_empty_area=False, nrows=MAX_ROWS + 2
