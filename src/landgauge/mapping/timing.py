@@ -114,7 +114,14 @@ def choose_dates(
         day = match.moved.target
     if horizon in ("short", "long") and isinstance(asked, dt.date):
         day = asked
-    return DateChoice(kept, day, list(_notes(match, kept, len(scenes), day, description)))
+    notes = list(_notes(match, kept, len(scenes), day, description))
+    reads_dates = description.temporal is not None and description.temporal.name != "max"
+    if description.target.dated and reads_dates and not (description.timings or isinstance(asked, dt.date)):
+        notes.append(
+            f"{model} does not record its labels' day, and may score far lower for {day} than for that. Give it as "
+            "--target-date, or train the model again."
+        )
+    return DateChoice(kept, day, notes)
 
 
 def _inferred_timings(model: Path, description: TaskModelDescription) -> tuple[Timing, ...]:
@@ -254,8 +261,6 @@ def _notes(
             f"Mapped from {len(kept)} of {given} scenes ({_span(used)}){described}. The model learned from imagery of "
             f"{learned}. --dates chooses other scenes, and --target-date another day or year."
         )
-    if target.horizon == "short" and target.dated and not is_recorded:
-        yield "This model does not record its labels' day. Give that day as --target-date, or train it again."
     start, end = match.dates[0], match.dates[-1]
     misses = [(end - match.moved.last).days]
     if target.horizon == "static":
