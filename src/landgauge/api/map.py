@@ -14,6 +14,7 @@ from landgauge.mapping.selection import select_variables
 from landgauge.mapping.sources import MeasuredHeights, Source
 from landgauge.outputs import check_output
 from landgauge.physics.formula import parse_index
+from landgauge.physics.variables import RATIO_INDICES
 from landgauge.raster.file import reading
 from landgauge.raster.grid import crs_name
 from landgauge.sensors.composite import CLOUD_BUFFER_M, Composite, Imagery, combine, scenes_of, select
@@ -147,7 +148,8 @@ def map(
             if source and not any(variable.name in source.names for variable in chosen):
                 source = None
             mapper = Mapper(imagery, chosen, source, outline)
-            check_stated_scaling(imagery, mapper.bands, overrides)
+            ratios_only = all(variable in RATIO_INDICES for variable in chosen)
+            check_stated_scaling(imagery, mapper.bands, overrides, ratios_only=ratios_only)
             statistics = mapper.write(target, cog=cog, scheduler=scheduler)
         if preview:
             from landgauge.mapping.picture import draw_map

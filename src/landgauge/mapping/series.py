@@ -32,6 +32,7 @@ from landgauge.raster.resample import resample
 from landgauge.sensors.composite import median
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.quality import grow
+from landgauge.sensors.sampling import require_like_training
 from landgauge.sensors.scene import Scene
 
 _CACHE_BYTES = 256 << 20
@@ -49,9 +50,15 @@ def scratch_archive(
         folder.mkdir()
         store = Store(folder)
         job = Ingestion(store, required.cells, 1, Overrides(), required=required, ground=ground)
-        for scene in scenes:
-            if failures := job(_fitted(scene, model)).failures:
+        fitted = [_fitted(scene, model) for scene in scenes]
+        for scene in fitted:
+            if failures := job(scene).failures:
                 raise LandgaugeError(failures[0])
+        sensing = model.sensing
+        names = [band.name for band in sensing.bands]
+        require_like_training(
+            fitted, names, sensing.mean, sensing.deviation, sensing.unit, f"of {model.target.name}", seasonal=True
+        )
         if read_description(store.root) is None:
             raise LandgaugeError(f"{scenes[0]} is all cloud or nodata on this ground. Give another scene or area.")
         yield Archive(store.root)

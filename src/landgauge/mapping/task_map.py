@@ -9,7 +9,6 @@ import numpy as np
 
 from landgauge import __version__
 from landgauge.archive.frames import evenly_spaced
-from landgauge.errors import LandgaugeError
 from landgauge.mapping.mapper import write_blocks
 from landgauge.mapping.prediction import one_window_a_core
 from landgauge.mapping.series import SeriesPredictor, scratch_archive
@@ -25,7 +24,6 @@ from landgauge.sensors.scene import Scene
 from landgauge.vector.aoi import Outline
 
 _BLOCK_CELLS, _PROBED_BANDS = 8, 3
-_MOST_RATIO = 12  # 8-bit against 12-bit numbers is a ratio of 16
 
 
 def map_task(
@@ -45,12 +43,7 @@ def map_task(
     assert isinstance(network, TaskNetwork) and isinstance(description, TaskModelDescription)
     whole, where, target = outline.window if outline else grid.window, choose_device(device), description.target
     with scratch_archive(scenes, description, grid[whole], output) as archive:
-        found, sensing = archive.statistics(16), description.sensing
-        if min(sensing.mean) > 0 and not 1 / _MOST_RATIO < found.mean.mean() / np.mean(sensing.mean) < _MOST_RATIO:
-            raise LandgaugeError(
-                f"{scenes[0]} has typical values of {np.mean(found.mean):.4g}, but {model} was trained on values near "
-                f"{np.mean(sensing.mean):.4g}. Use imagery with the same bit depth and --scale."
-            )
+        sensing = description.sensing
         with within_device_memory(where):
             network.to(where)
         predictor = SeriesPredictor(network, archive, grid[whole], where, choose_precision(where, precision), day)
@@ -84,7 +77,7 @@ class _Block:
         for scene in self.scenes:
             if unseen.any():
                 probes = [scene.bands[at].name for at in evenly_spaced(len(scene.bands), _PROBED_BANDS)]
-                unseen &= ~np.nan_to_num(scene.read_onto(probes, self.grid[window])).any(axis=0)
+                unseen &= np.isnan(scene.read_onto(probes, self.grid[window])).all(axis=0)
         np.copyto(layers, np.nan, where=unseen | ~self.outline.touches(window) if self.outline else unseen)
         return list(layers), None
 
