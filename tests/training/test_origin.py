@@ -50,7 +50,10 @@ def test_the_new_variable_is_learned_and_scored_on_unseen_ground(site, model, ex
     assert scores["training_pixels"] > 320 * 208  # more than all the ground that height was learned on
 
 
-@pytest.mark.parametrize(("dtype", "fill"), [("uint8", 255), ("int16", -9999), ("uint16", 65535), ("float32", -9999)])
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [("uint8", 255), ("float32", 255), ("int16", -999), ("int16", -9999), ("uint16", 65535), ("float32", -9999)],
+)
 def test_an_undeclared_fill_is_not_learned(tmp_path, dtype, fill):
     cover = np.tile(np.array([10, 30, fill, fill], dtype), (8, 2))
     raster = TargetRaster(write(tmp_path / "cover.tif", cover), "cover")
@@ -62,8 +65,6 @@ def test_an_undeclared_fill_is_not_learned(tmp_path, dtype, fill):
 @pytest.mark.parametrize(
     ("values", "dtype", "message"),
     [
-        ((10, 100, 255), "float32", "holds 255 and no value near it"),
-        ((10, 100, -999), "int16", "-a_nodata -999"),
         ((0, 0, 255), "uint8", "store a mask as 0 and 1"),
         ((10, 240, 255), "int16", None),
     ],

@@ -7,13 +7,13 @@ import numpy as np
 from landgauge import parsing
 from landgauge.api.inputs import MAX_YEARS, Dates, arguments, open_pairs, require_one_subject, require_pairs_fit
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import find_rasters
 from landgauge.mapping.classes import parse_classes
 from landgauge.models.description import read_description
 from landgauge.models.series_description import read_ground
-from landgauge.raster.file import RasterFile, reading
-from landgauge.raster.header import require_georeferencing
+from landgauge.raster.file import reading
+from landgauge.raster.single_band import ClassRaster
 from landgauge.sensors.composite import CLOUD_BUFFER_M
-from landgauge.training.label_files import raster_paths
 from landgauge.training.metrics import HEIGHT_CLASSES_M
 from landgauge.training.target_raster import SomeTargets, TargetRaster
 
@@ -70,15 +70,14 @@ def evaluate(
         for raster in (pair.heights for pair in pairs if isinstance(pair.heights, TargetRaster)):
             if raster.unit and (learned_in := description.unit_of(raster.name)) not in ("", raster.unit):
                 raise LandgaugeError(f"{raster} is in {raster.unit}, and {path} learned {learned_in}. Convert it.")
-        masks = [RasterFile(file) for file in raster_paths(given["mask"] or ())]
-        for file in masks:
-            require_georeferencing(file.grid, file)
+        masks = [ClassRaster(file, "a --mask", codes) for file in find_rasters(given["mask"] or ())]
 
         from landgauge.mapping.prediction import Predictor
+        from landgauge.models.hardware import choose_device
         from landgauge.training.evaluation import Mask, evaluate_pairs
         from landgauge.training.seen import Seen
 
-        predictor = Predictor.load(path, None, device, precision)
+        predictor = Predictor.load(path, None, str(choose_device(device, notes)), precision)
         earlier = list(read_ground(path).values())
         found = evaluate_pairs(
             predictor,
@@ -87,6 +86,7 @@ def evaluate(
             Seen(np.concatenate(earlier)) if earlier else None,
             include_training=include_training,
         )
+        notes += [note for file in masks for note in file.notes][:1]
 
     if not found.model.pixels:
         if found.training_pixels:
@@ -132,6 +132,8 @@ def _evaluate_on_task(given: dict[str, Any]) -> dict[str, Any]:
 
     task = Task(given["task"], given["archive"])
     splits = parsing.words(given["split"] or ()) or [name for name in task.splits if name not in ("train", "val")]
-    with team.joined("evaluate", given) as where:
+    notes: list[str] = []
+    with team.joined("evaluate", given, notes) as where:
         path, include = parsing.path(given["model"]), given["include_training"]
-        return evaluate_on_task(path, task, splits or ["test"], given["frames"], where, include_training=include)
+        result = evaluate_on_task(path, task, splits or ["test"], given["frames"], where, include_training=include)
+    return result | {"notes": notes + result["notes"]}

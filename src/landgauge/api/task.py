@@ -12,6 +12,7 @@ from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import in_period
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import is_vector
 from landgauge.models.records import MOST_FRAMES
 from landgauge.outputs import atomic_folder, explained
 from landgauge.raster.file import reading
@@ -20,10 +21,10 @@ from landgauge.tasks.builder import Builder
 from landgauge.tasks.class_table import read_class_table
 from landgauge.tasks.description import DEFAULT_FRAMES, Horizon, Kind
 from landgauge.tasks.filters import Filters
-from landgauge.tasks.finding import find_labels, is_vector
+from landgauge.tasks.finding import find_labels
 from landgauge.tasks.folder import check_folder
 from landgauge.tasks.ground import Ground
-from landgauge.tasks.horizons import Match, Rule, default_match, settle_times
+from landgauge.tasks.horizons import Match, Rule, default_match, settle_times, stamps_of_year
 from landgauge.tasks.polygons import PolygonLabels
 from landgauge.tasks.products import Product, find_product
 from landgauge.tasks.rasters import RasterLabels
@@ -104,8 +105,9 @@ def task(
         notes: list[str] = []
         if not chosen_kind and source.kind != "segmentation":
             notes.append(f"The labels look like a {source.kind} task. --kind chooses another.")
-        rule = Rule(chosen_horizon, chosen_match or default_match(source.stamps, days, chosen_horizon), declared)
-        stamps = settle_times(source.stamps, days, rule, year, source.name, notes)
+        stamps = source.stamps if year is None else stamps_of_year(source, year, chosen_horizon, notes)
+        rule = Rule(chosen_horizon, chosen_match or default_match(stamps, days, chosen_horizon), declared)
+        stamps = settle_times(source, stamps, days, rule, notes, is_stated=year is not None)
         name = declared.name if declared else re.sub(r"[^\w.-]+", "_", target.resolve().name)[:80]
         builder = Builder(name, opened.root, opened.catalog, ground, owners, source, rule, table, filters, notes)
         options = SplitOptions(seed, buffer, area, declared, has_pixels=builder.kind != "multilabel")

@@ -31,7 +31,10 @@ OpenCanopy = Annotated[Path | None, option("That data set, in place of --image a
 Target = Annotated[
     list[str] | None, option("A variable of your own, in place of --height. May be repeated.", "NAME=RASTER")
 ]
-HeightUnit = Annotated[str | None, option("m, dm, cm, mm, ft or us-ft, for heights that state no unit.", "UNIT")]
+HeightUnit = Annotated[
+    str | None,
+    option("m, dm, cm, mm, ft or us-ft, for heights that state no unit. It also admits tall forest.", "UNIT"),
+]
 HeightDate = Annotated[str | None, option("When the heights were measured.", "YYYY-MM-DD")]
 HeightField = Annotated[
     str | None, option("The points' column of heights; for GEDI, rh0 to rh100 (default rh98).", "NAME")

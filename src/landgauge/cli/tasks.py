@@ -28,7 +28,7 @@ def task(
     ] = None,
     field: Annotated[str | None, option("The polygons' field that holds the labels.", "NAME")] = None,
     unit: Annotated[str | None, option("The unit of a regression's labels.", "TEXT")] = None,
-    year: Annotated[int | None, option("The labels' year, if their names do not say.", "YYYY")] = None,
+    year: Annotated[int | None, option("The labels' year, whatever their names say.", "YYYY")] = None,
     match: Annotated[str | None, option("Pair labels with images of their date, their year, or any.", "HOW")] = None,
     dates: shared.Dates = None,
     min_class_share: Annotated[float | None, option("Rarer classes are ignored (default 0.01).", "SHARE")] = None,

@@ -1,58 +1,61 @@
 """Measured canopy heights, in metres on any grid, with the biomass that they imply."""
 
 import datetime as dt
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import is_points
 from landgauge.mapping.biomass import Biomass
-from landgauge.physics.heights import metres_in, require_canopy, require_length, screened
-from landgauge.raster.file import UNDECLARED_FILL, RasterFile
+from landgauge.mapping.height_units import height_unit
+from landgauge.physics.height_codes import BYTE_CODES, TREE_SIZED_CODES, CodeCounts
+from landgauge.physics.heights import LOWEST_M, TALLEST_M, require_canopy, screened
 from landgauge.raster.grid import Grid, Window
-from landgauge.raster.header import require_georeferencing
+from landgauge.raster.nodata import outlying_codes
 from landgauge.raster.resample import resample
+from landgauge.raster.single_band import MeasurementRaster
 from landgauge.sensors.dates import find_date
 
-_ENOUGH_TO_JUDGE = 1 << 20
+_MIN_PIXELS_TO_JUDGE = 1 << 20
+_RANGE_COUNTS = 3  # those of `screened`, which come before those of the codes
+
+
+class HeightFile(MeasurementRaster):
+    """The band of heights, and its unit."""
+
+    def __init__(self, path: Path, unit: str | None) -> None:
+        super().__init__(path, "canopy heights", "height")
+        self.unit = height_unit(self, self.band, unit)
+
+    def in_metres(self, stored: np.ndarray) -> np.ndarray:
+        return stored * (self.band.scale * self.unit.metres) + self.band.offset * self.unit.metres
+
+    def _choose_fill(self, values: np.ndarray) -> set[int]:
+        """An outlying code that no tree could measure is fill, whatever other nodata the file declares."""
+        codes = np.array(sorted(outlying_codes(values, are_classes=False)), int)
+        heights = self.in_metres(codes)
+        impossible = codes[(heights > TALLEST_M) | (heights < LOWEST_M)]
+        return super()._choose_fill(values).union(impossible.tolist())
 
 
 class HeightRaster:
-    """One band of heights above the ground. It counts what it reads, so that `verify` can judge the unit."""
+    """One band of heights above the ground. It counts what it reads, so that `verify` can judge the values."""
+
+    _file_type = HeightFile
 
     def __init__(self, path: Path, unit: str | None = None, date: dt.date | None = None) -> None:
-        if path.suffix.lower() in (".csv", ".xlsx", ".h5", ".zip", ".shp", ".geojson"):
+        if is_points(path):
             raise LandgaugeError(
                 f"{path} is not a raster. To map from points, first `landgauge train` a model on them."
             )
-        self.file = RasterFile(path)
-        header = self.file.header
-        require_georeferencing(header.grid, path)
-        named = [band for band in header.bands if band.description.lower() == "height"]
-        if len(header.bands) > 1 and not named:
-            raise LandgaugeError(
-                f"{path} has {len(header.bands)} bands and none is named height. Give a one-band raster of canopy "
-                "heights, and check that the image and the heights are not swapped."
-            )
-        self.grid = header.grid
-        self._band = band = (named or header.bands)[0]
-        require_length(unit)
-        tags = {key.lower(): value for key, value in (header.tags | band.tags).items()}
-        own = band.unit or tags.get("units") or tags.get("unit") or ""
-        if band.unit and metres_in(own) is None and unit is None and own.lower() not in ("unknown", "none"):
-            raise LandgaugeError(f"{path} gives its unit as {own!r}, which is no known length. Pass --height-unit.")
-        self._has_own_unit = metres_in(own) is not None
-        self.unit = own if self._has_own_unit else unit or "m"
-        self._metres = metres_in(self.unit) or 1.0
-        self.notes = []
-        if unit and metres_in(unit) != self._metres:
-            self.notes.append(f"{path} states its own unit, {own}, so --height-unit {unit} was not applied to it.")
-        if not (unit or self._has_own_unit):
-            self.notes.append(f"{path} states no unit, so metres were assumed. If it is in feet, pass --height-unit.")
-        self.date = date or find_date(path.name, header.tags)
-        self._fill = (*UNDECLARED_FILL, *([255] if band.dtype == "uint8" and self._metres == 1 else []))
-        self._counts, self._reported = np.zeros((2, 3), np.int64)
+        self.file = self._file_type(path, unit)
+        self.grid = self.file.grid
+        self.unit = self.file.unit.name
+        self.date = date or find_date(path.name, self.file.header.tags)
+        self._counts = np.zeros(_RANGE_COUNTS + CodeCounts().array.size, np.int64)
+        self._reported = self._counts.copy()
 
     def __str__(self) -> str:
         return str(self.file)
@@ -61,8 +64,21 @@ class HeightRaster:
     def paths(self) -> list[Path]:
         return self.file.paths
 
+    @property
+    def notes(self) -> list[str]:
+        """The guesses made about the file, as far as its sample and what has been read show them."""
+        notes = [self.file.unit.note] if self.file.unit.note else []
+        notes += self.file.notes
+        counts = CodeCounts(self._sample_counts.array + self._counts[_RANGE_COUNTS:])
+        if codes := [str(code) for code in counts.pixels if code in self._codes and code not in self.file.fill]:
+            notes.append(
+                f"{self} holds {', '.join(codes)}, taken as codes for water, snow or no data and not as trees. "
+                "That ground has no height."
+            )
+        return notes
+
     def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
-        """`height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling.
+        """Return `height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling.
 
         A fitted allometry is the exception: it was fitted to a map's resampled heights, and holds for those.
         """
@@ -71,20 +87,53 @@ class HeightRaster:
         return {"height": layers[0], "agb": agb, "carbon": agb * biomass.carbon_fraction}
 
     def new_counts(self) -> np.ndarray:
-        """Since the last call. Those of every process that read the file add up."""
+        """Return the counts since the last call. Those of every process that read the file add up."""
         counts = self._counts.copy()
-        new, self._reported = counts - self._reported, counts
+        new = counts - self._reported
+        self._reported = counts
         return new
 
     def verify(self, counts: np.ndarray | None = None) -> None:
         """Refuse the file if the values read so far cannot be canopy heights in its unit."""
-        remedy = "correct the unit in the file (gdal_edit -units)" if self._has_own_unit else "pass --height-unit"
-        require_canopy((self._counts if counts is None else counts).tolist(), self, self.unit, remedy)
+        counts = self._counts if counts is None else counts
+        unit = self.file.unit
+        remedy = "correct the unit in the file (gdal_edit -units)" if unit.is_declared else "pass --height-unit"
+        require_canopy(counts[:_RANGE_COUNTS].tolist(), self, unit.name, remedy, unit_is_stated=unit.is_stated)
+        CodeCounts(self._sample_counts.array + counts[_RANGE_COUNTS:]).require_unblended(self, self._codes)
+        total, _, low = counts[:_RANGE_COUNTS]
+        if total and not unit.is_stated:
+            CodeCounts(counts[_RANGE_COUNTS:]).require_no_stray_giants(self, self.grid.pixel_side_m, 1 - low / total)
+
+    @property
+    def _codes(self) -> tuple[int, ...]:
+        return self._judged_sample[0]
+
+    @property
+    def _sample_counts(self) -> CodeCounts:
+        return self._judged_sample[1]
+
+    @cached_property
+    def _judged_sample(self) -> tuple[tuple[int, ...], CodeCounts]:
+        """The heights in metres that are class codes in this file, and what its sample shows of them."""
+        parts = [self.file.in_metres(self.file.read_declared(window)) for window in self.file.sample_windows()]
+
+        def count(codes: tuple[int, ...]) -> CodeCounts:
+            return CodeCounts(sum((CodeCounts.of(part, codes)[0].array for part in parts), CodeCounts().array))
+
+        codes: tuple[int, ...] = () if count(()).reaches_codes else TREE_SIZED_CODES
+        # With no possible height beside it, 250 is more likely to be decimetres.
+        if any((part <= TALLEST_M).any() for part in parts):
+            codes += BYTE_CODES
+        return codes, count(codes)
 
     def _read(self, biomass: Biomass, window: Window) -> np.ndarray:
-        stored = self.file.read_values([self._band.index], window, self._fill)[0]
-        heights, counts = screened(stored * (self._band.scale * self._metres) + self._band.offset * self._metres)
-        self._counts += counts
-        if self._counts[0] > _ENOUGH_TO_JUDGE and self._counts[1] > self._counts[0] / 4:
+        heights = self.file.in_metres(self.file.read_band(window))
+        code_counts, coded = CodeCounts.of(heights, self._codes)
+        if coded is not None:
+            heights[coded] = np.nan
+        heights, range_counts = screened(heights)
+        self._counts += [*range_counts, *code_counts.array]
+        total, impossible = self._counts[:2]
+        if total > _MIN_PIXELS_TO_JUDGE and impossible > total / 4:
             self.verify()
         return np.stack([heights, *biomass.candidates(heights)])

@@ -1,5 +1,8 @@
 """The units of measured canopy heights, and the values that they can have."""
 
+import math
+import shlex
+
 import numpy as np
 
 from landgauge.errors import LandgaugeError
@@ -15,13 +18,20 @@ _SPELLINGS = {
 LENGTHS_M = {word: factor for factor, words in _SPELLINGS.items() for word in words.split()}
 
 TALLEST_M = 120.0  # the tallest tree known is 116 m
-_LOWEST_M = -10.0  # a terrain model's errors leave small negative heights, which mean 0
-_MOST_IMPOSSIBLE_SHARE = 0.002  # birds, masts and wires
-_GAP_M, _LEAST_GAP_SHARE = 45.0, 0.01  # no canopy is this tall everywhere
+LOWEST_M = -10.0  # a terrain model's errors leave small negative heights, which mean 0
+_MAX_IMPOSSIBLE_FRACTION = 0.002  # birds, masts and wires
+_GAP_M = 45.0  # few canopies are this tall everywhere
+_MIN_GAP_FRACTION = 0.01
 
 
 def metres_in(unit: str) -> float | None:
+    """Return the length of a unit in metres, or None if it is not a known length."""
     return LENGTHS_M.get("".join(filter(str.isalpha, unit.lower())))
+
+
+def same_length(first: str, second: str) -> bool:
+    """Return whether two units are the same length. The two kinds of foot differ by 2 ppm, and count as one."""
+    return math.isclose(metres_in(first) or math.nan, metres_in(second) or math.nan, rel_tol=1e-5)
 
 
 def require_length(unit: str | None) -> None:
@@ -30,21 +40,24 @@ def require_length(unit: str | None) -> None:
 
 
 def screened(heights_m: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """The heights, NaN where impossible; and counts for `require_canopy`, which add up over parts of a file."""
-    impossible = (heights_m > TALLEST_M) | (heights_m < _LOWEST_M)
-    counts = [int(np.count_nonzero(mask)) for mask in (heights_m == heights_m, impossible, heights_m < _GAP_M)]
+    """Return the heights, NaN where impossible, and counts for `require_canopy` that add up over parts of a file."""
+    impossible = (heights_m > TALLEST_M) | (heights_m < LOWEST_M)
+    counts = [int(np.count_nonzero(mask)) for mask in (~np.isnan(heights_m), impossible, heights_m < _GAP_M)]
     return np.where(impossible, np.nan, np.maximum(heights_m, 0)), counts
 
 
-def require_canopy(counts: list[int], source: object, unit: str, remedy: str) -> None:
+def require_canopy(counts: list[int], source: object, unit: str, remedy: str, *, unit_is_stated: bool = False) -> None:
+    """Refuse values that cannot be canopy heights. Once the user states the unit, any possible height is admitted."""
     total, impossible, low = counts
-    if impossible > _MOST_IMPOSSIBLE_SHARE * total:
-        cause = f"{impossible / total:.1%} of its values are above {TALLEST_M:g} m or below {_LOWEST_M:g} m"
-    elif low < _LEAST_GAP_SHARE * total:
+    if impossible > _MAX_IMPOSSIBLE_FRACTION * total:
+        cause = f"{impossible / total:.1%} of its values are above {TALLEST_M:g} m or below {LOWEST_M:g} m"
+        last_resort = "If they are fill, declare it as nodata."
+    elif low < _MIN_GAP_FRACTION * total and not unit_is_stated:
         cause = f"nearly all of its values are above {_GAP_M:g} m"
+        last_resort = f"If the forest is that tall, confirm it with --height-unit {shlex.quote(unit)}."
     else:
         return
     raise LandgaugeError(
         f"{source} cannot be canopy heights in {unit}: {cause}. If they are in dm, cm or ft, {remedy}. "
-        "If they are elevations, subtract the terrain model first. If they are fill, declare it as nodata."
+        f"If they are elevations, subtract the terrain model first. {last_resort}"
     )

@@ -8,29 +8,36 @@ import numpy as np
 import shapely
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import is_raster, suffix_of
 from landgauge.mapping.biomass import require_overlap
 from landgauge.mapping.classes import selected
-from landgauge.raster.file import RASTER_SUFFIXES, RasterFile
 from landgauge.raster.grid import Grid, Window
-from landgauge.raster.header import require_georeferencing
 from landgauge.raster.resample import resample
+from landgauge.raster.single_band import ClassRaster
 from landgauge.vector.coverage import cover
 from landgauge.vector.features import in_pixels, read_polygons
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
 class RasterMask:
     def __init__(self, source: str, classes: Sequence[float], grid: Grid, map_name: object) -> None:
-        self._file, self._classes, self._grid = RasterFile(source), classes, grid
-        require_georeferencing(self._file.grid, source)
+        self._file = ClassRaster(source, "a mask", classes)
+        self._classes = classes
+        self._grid = grid
         require_overlap(self._file, grid, map_name)
 
+    @property
+    def notes(self) -> list[str]:
+        return self._file.notes
+
     def kept(self, window: Window) -> np.ndarray:
-        """The share of each pixel that counts; NaN beyond the mask, where nobody has said."""
+        """The fraction of each pixel that counts; NaN beyond the mask, where nobody has said."""
         finer = np.prod(self._file.grid.pixel_size_m) < np.prod(self._grid.pixel_size_m) / 2
         return resample(self._read, 1, self._file.grid, self._grid[window], "smooth" if finer else "nearest")[0]
 
     def _read(self, window: Window) -> np.ndarray:
-        codes = self._file.read_values([1], window)
+        codes = self._file.read_band(window)[None]
         return selected(codes, self._classes).astype(np.float32)
 
 
@@ -41,6 +48,7 @@ class VectorMask:
         if not joined.intersects(shapely.box(0, 0, grid.width, grid.height)):
             raise LandgaugeError(f"No polygon of the mask {source} lies on {map_name}. Check the CRS of each.")
         self._parts = shapely.STRtree(shapely.get_parts(joined))
+        self.notes: list[str] = []
 
     def kept(self, window: Window) -> np.ndarray:
         near = self._parts.query(shapely.box(*window.bounds))
@@ -65,7 +73,8 @@ class Masking:
         return Path(self.source).name + (f", classes {codes}" if codes else "")
 
     def on(self, grid: Grid, map_name: object) -> Mask:
-        if self.source.lower().endswith(RASTER_SUFFIXES) or (self.classes and Path(self.source).is_dir()):
+        is_picture = suffix_of(self.source) in _PICTURE_SUFFIXES
+        if is_raster(self.source) or is_picture or (self.classes and Path(self.source).is_dir()):
             return RasterMask(self.source, self.classes, grid, map_name)
         if self.classes:
             raise LandgaugeError(f"--classes selects from a raster, and {self.source} is not one. Leave --classes out.")

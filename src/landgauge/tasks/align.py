@@ -7,8 +7,8 @@ import numpy as np
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.raster.single_band import SingleBand
 from landgauge.tasks.ground import Ground
 
 _NODES = np.linspace(0, 1, 4)
@@ -56,16 +56,18 @@ class Projection:
         return _picks(np.floor(rows), np.floor(cols), grid, Window(0, 0, size, size))
 
 
-def paint(codes: np.ndarray, fill: float, file: RasterFile, picks: list[Picks], fills: Collection[float]) -> None:
+def paint(codes: np.ndarray, fill: float, file: SingleBand, picks: list[Picks], fills: Collection[float]) -> None:
     """Put a file's labels wherever a cell still holds `fill`, so that one tile's fill never covers another's."""
     for part, window, places, inside in picks:
-        values = file.read([1], window).ravel().take(places)
+        values = file.read([file.band.index], window).ravel().take(places)
         target = part.view(codes, Window(0, 0, *codes.shape))
         usable = target == fill if inside is None else inside & (target == fill)
         for code in set(fills) - {fill}:
             usable &= values != code
         if values.dtype.kind == "f":
             usable &= np.abs(values) < 2**31
+        if file.alpha:
+            usable &= file.read([file.alpha.index], window).ravel().take(places) > 0
         if file.header.has_mask_band:
             with file.dataset() as source:
                 usable &= source.read_masks(1, window=window.ranges).ravel().take(places) > 0

@@ -76,6 +76,7 @@ class Builder:
                 f"{self.source.name} labels no pixel of {self.archive}: it is nodata on all that ground. "
                 "Check the labels' CRS and nodata value."
             )
+        self.notes += self.source.notes
         classifier = Classifier(self.source, self.kind, self.rule, self.table, self.filters, self.notes)
         classes, shares = classifier.classify(found, [draft.dates for draft in drafts], area)
         kept = self._filter(shares, np.array([label.labelled for label in found]) / area)
@@ -111,7 +112,11 @@ class Builder:
             dropped=dict(self.dropped),
             notes=tuple(self.notes),
         )
-        pq.write_table(self._table(folder, drafts, splits[kept], shares[kept]), folder / description.table_name)
+        pq.write_table(
+            self._table(folder, drafts, splits[kept], shares[kept]),
+            folder / description.table_name,
+            write_page_checksum=True,
+        )
         (folder / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=1), "utf-8")
         for key in labels.keys() - {(draft.cell, draft.stamp) for draft in drafts}:
             with suppress(OSError):  # an empty label was never written, and a folder may hold others

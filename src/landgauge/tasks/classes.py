@@ -8,6 +8,7 @@ from itertools import compress
 import numpy as np
 
 from landgauge.errors import LandgaugeError
+from landgauge.raster.nodata import fill_note, undeclared_fill
 from landgauge.tasks import legend
 from landgauge.tasks.class_table import ClassTable
 from landgauge.tasks.description import IGNORE, Kind, LabelClass
@@ -70,7 +71,7 @@ class Classifier:
         elif source.names:
             codes = {source.names[code]: [code] for code in sorted(found)}
         elif self.kind == "change":
-            codes = legend.mask_classes(found, source.name)
+            codes = legend.mask_classes(self._without_fill(found), source.name)
         else:
             codes = self._unnamed(found)
         if len(codes) >= IGNORE:
@@ -80,12 +81,16 @@ class Classifier:
             )
         return legend.unchanged_first(codes, source.name) if self.kind == "change" else codes
 
-    def _unnamed(self, found: set[int]) -> Codes:
-        fill = legend.undeclared_fill(found)
-        if not (codes := sorted(found - fill)):
+    def _without_fill(self, found: set[int]) -> set[int]:
+        fill = found & undeclared_fill(found, self.source.nodata, are_classes=True)
+        if fill == found:
             raise LandgaugeError(f"{self.source.name} holds only the fill {min(fill)} on this ground. Check its CRS.")
         if fill:
-            self.notes.append(f"The code {min(fill)} is taken as fill. If it is a class, name it in --classes.")
+            self.notes.append(fill_note(self.source.name, fill, "If it is a class, name it in --classes."))
+        return found - fill
+
+    def _unnamed(self, found: set[int]) -> Codes:
+        codes = sorted(self._without_fill(found))
         if len(codes) > _MANY_CLASSES:
             self.notes.append(f"{len(codes)} codes are taken as classes. For measurements, pass --kind regression.")
         if suspect := {0, 255}.intersection(codes):

@@ -2,18 +2,21 @@
 
 import datetime as dt
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal, NamedTuple
 
 from landgauge.errors import LandgaugeError
 from landgauge.tasks.description import Horizon
 from landgauge.tasks.products import Product
-from landgauge.tasks.stamps import Stamp, whole_year
+from landgauge.tasks.sources import Source
+from landgauge.tasks.stamps import Stamp, spelled, whole_year
 
 Match = Literal["date", "year", "any"]
 NO_MATCH, ONE_FRAME = "no label of its time", "one observation"
+_MAX_LISTED_TIMES = 6
 
 
 class Pairing(NamedTuple):
@@ -90,35 +93,82 @@ def is_day(stamp: Stamp) -> bool:
     return len(stamp) == 1 and stamp[0][0] == stamp[0][1]
 
 
+def stamps_of_year(source: Source, year: int, horizon: Horizon, notes: list[str]) -> list[Stamp]:
+    """Return each label's time given `--year`, which replaces whatever other time a file's name suggests."""
+    stamps = source.stamps
+    if horizon == "change" and any(len(stamp) == 2 for stamp in stamps):
+        return [stamp if stamp and stamp[0][0].year <= year <= stamp[-1][1].year else () for stamp in stamps]
+    stated = (whole_year(year),)
+    times = {stamp for stamp in stamps if len(stamp) == 1}
+    if len(times) < 2:
+        return [stated] * len(stamps)
+    if source.dated_by_field:
+        notes.append(f"The polygons of {source.name} have dates of their own, which --year does not change.")
+        return [stamp if len(stamp) == 1 else stated for stamp in stamps]
+    # The days of a series stay apart within the stated year.
+    settled = [stamp if is_day(stamp) and stamp[0][0].year == year else stated for stamp in stamps]
+    _require_tiles(source, [part for part, stamp in enumerate(settled) if stamp == stated], year)
+    return settled
+
+
+def _require_tiles(source: Source, parts: Sequence[int], year: int) -> None:
+    """Refuse to give one year to maps of the same ground from different times, as all but one would be lost."""
+    parts_of_cell = defaultdict(list)
+    for part in parts:
+        for cell in source.reach[part].tolist():
+            parts_of_cell[cell].append(part)
+    neighbours = {pair for found in parts_of_cell.values() for pair in combinations(found, 2)}
+    for first, second in sorted(neighbours):
+        one, other = source.stamps[first], source.stamps[second]
+        if one != other and source.share_ground(first, second):
+            raise LandgaugeError(
+                f"--year {year} would give one year to maps of the same ground that are named {spelled(one)} and "
+                f"{spelled(other)}, in {source.name}. Give only the map of that year, or leave out --year."
+            )
+
+
 def settle_times(
-    stamps: Sequence[Stamp], dates: set[dt.date], rule: Rule, year: int | None, name: str, notes: list[str]
+    source: Source, stamps: Sequence[Stamp], dates: set[dt.date], rule: Rule, notes: list[str], *, is_stated: bool
 ) -> list[Stamp]:
-    """Each label's time, with what its name does not tell taken from --year or from imagery of one year."""
+    """Return each label's time. One that is still unknown is taken from imagery of a single year."""
+    name = source.name
     if rule.product and rule.product.timeless:
         if rule.horizon == "long":
             raise LandgaugeError(f"{rule.product.name} is one map for all years, so there is nothing to forecast.")
         if not rule.product.event_epoch:
-            return list(stamps)
+            return [()] * len(stamps)
         # A map of changes has a last year, after which it would seem to say that nothing happened.
-        if year is None and not all(stamps) and max(dates).year - 1 > rule.product.surely_mapped:
+        if not all(stamps) and max(dates).year - 1 > rule.product.surely_mapped:
             raise LandgaugeError(f"Cannot tell the last year that {name} maps. Give it as --year.")
-        return [stamp or (whole_year(year),) for stamp in stamps] if year else list(stamps)
-    if rule.horizon == "change":
-        return [stamp if len(stamp) == 2 and rule.match != "any" else () for stamp in stamps]
-    known: list[Stamp] = [stamp if len(stamp) == 1 else () for stamp in stamps]
-    if year is not None:
-        return [stamp if stamp and len(set(known)) > 1 else (whole_year(year),) for stamp in known]
-    if all(known) or (rule.match == "any" and rule.horizon != "long"):
-        return known
+        known = list(stamps)
+    elif rule.horizon == "change":
+        known = [stamp if len(stamp) == 2 and rule.match != "any" else () for stamp in stamps]
+    else:
+        known = [stamp if len(stamp) == 1 else () for stamp in stamps]
+        if not all(known) and (rule.match != "any" or rule.horizon == "long"):
+            year = _year_of_imagery(stamps, dates, rule, name)
+            notes.append(f"{name} names no single year, so it is taken to be of {year}, like all the imagery.")
+            return [(whole_year(year),)] * len(stamps)
+    if any(known) and not (is_stated or source.dated_by_field):
+        times = sorted({spelled(stamp).replace("_", " to ") for stamp in known if stamp})
+        listed = ", ".join(times) if len(times) <= _MAX_LISTED_TIMES else f"{len(times)} times, from {times[0]}"
+        notes.append(f"{name} is taken to be of {listed}, by its name or tags. --year sets another year.")
+    return known
+
+
+def _year_of_imagery(stamps: Sequence[Stamp], dates: set[dt.date], rule: Rule, name: str) -> int:
+    """Return the imagery's year, unless it has several or anything suggests that the labels are of another."""
     years = sorted({date.year for date in dates})
-    if len(years) > 1 or any(known) or rule.horizon == "long":
+    agrees = all(not stamp or stamp[0][0].year <= years[0] <= stamp[-1][1].year for stamp in stamps)
+    some_dated = any(len(stamp) == 1 for stamp in stamps)
+    is_periodic = rule.product is not None and rule.product.years_before > 0
+    if len(years) > 1 or some_dated or not agrees or is_periodic or rule.horizon == "long":
         timeless = "" if rule.horizon == "long" else ", or pass --match any if they hold for every date"
         raise LandgaugeError(
             f"Cannot tell which year {name} describes, and the imagery is of {span(years)}. "
             f"Put one year or date in each file's name, pass --year{timeless}."
         )
-    notes.append(f"{name} names no single year, so it is taken to be of {years[0]}, like all the imagery.")
-    return [(whole_year(years[0]),)] * len(known)
+    return years[0]
 
 
 def default_match(stamps: Sequence[Stamp], dates: set[dt.date], horizon: Horizon) -> Match:

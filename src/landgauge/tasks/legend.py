@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import UNDECLARED_FILL
 from landgauge.tasks.class_table import ClassTable
 from landgauge.tasks.description import IGNORE, Colour, LabelClass
 from landgauge.tasks.products import Codes, Product
@@ -18,7 +17,6 @@ _DISTINCT = (  # Tableau's twenty, dark ones first
     *("1f77b4", "ff7f0e", "2ca02c", "d62728", "9467bd", "8c564b", "e377c2", "7f7f7f", "bcbd22", "17becf"),
     *("aec7e8", "ffbb78", "98df8a", "ff9896", "c5b0d5", "c49c94", "f7b6d2", "c7c7c7", "dbdb8d", "9edae5"),
 )
-_LEAST_GREY = 100
 _GOLDEN_TURN = 0.381966
 _UNCHANGED = re.compile(r"un|no[nt]?\b|no ?change|stable|same|false|background")
 _CHANGED = ("change", "changed", "loss", "yes", "true")
@@ -53,18 +51,9 @@ def table_classes(table: ClassTable, found: Collection[int], source: object) -> 
     return table.classes
 
 
-def undeclared_fill(found: Collection[int]) -> set[int]:
-    """255 is a class in a mask or among grey levels, and fill beside several small codes."""
-    fill = set(found).intersection(UNDECLARED_FILL)
-    others = set(found) - fill - {255}
-    if 255 in found and len(others) > 1 and 254 not in others and (1 in others or max(others) < _LEAST_GREY):
-        fill.add(255)
-    return fill
-
-
 def mask_classes(found: Collection[int], source: object) -> Codes:
-    """A change mask with no table. Beside 0 and 1, 255 is fill; beside 0 alone, it is change."""
-    changed = set(found).difference([0], UNDECLARED_FILL, [255] if 1 in found else [])
+    """Return the classes of a change mask that has no table, from its codes other than fill."""
+    changed = set(found) - {0}
     if len(changed) > 1:
         raise LandgaugeError(
             f"{source} holds {_listed(found)}, but a change mask has 0 for unchanged and one other code. "

@@ -12,8 +12,8 @@ from rasterio.features import rasterize
 
 from landgauge.archive.cells import zone_crs
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import UNDECLARED_FILL
 from landgauge.raster.grid import Grid, crs_name
+from landgauge.raster.nodata import fill_note, undeclared_fill
 from landgauge.tasks.class_table import ClassTable, is_left_out
 from landgauge.tasks.description import Colour, Kind
 from landgauge.tasks.ground import Ground
@@ -43,12 +43,18 @@ class PolygonLabels:
         self.colours: Mapping[int, Colour] = {}
         self.unit: str | None = None
         self.stamps: list[Stamp] = []
+        self.dated_by_field = False
+        self.nodata: float | None = None
+        self.notes: list[str] = []
         self._parts: list[dict[int, list[tuple[shapely.Geometry, str]]]] = []
         for path in paths:
             features = read_polygons(str(path), with_fields=True)
-            self._add(
-                features, _texts(features.fields[_field(path, features, field)]), _stamps(path, features, product)
-            )
+            stamps = _stamps_in_field(path, features)
+            if stamps:
+                self.dated_by_field = True
+            else:
+                stamps = [stamp_of(path, product, {}, is_change=kind == "change")] * len(features.shapes)
+            self._add(features, _texts(features.fields[_field(path, features, field)]), stamps)
         self.reach = [np.array(sorted(part), int) for part in self._parts]
         texts = {text for part in self._parts for found in part.values() for _, text in found}
         if kind is None and table is None and any(re.fullmatch(r"-?\d*\.\d+", text) for text in texts):
@@ -57,6 +63,14 @@ class PolygonLabels:
         self.names: Mapping[int, str] = {}
         if kind == "regression" and (wrong := sorted(text for text in texts if not _is_number(text))):
             raise LandgaugeError(f"{self.name} holds {wrong[0]!r}, which is not a number. Check --field and --kind.")
+        self._fill_numbers: set[float] = set()
+        if kind == "regression":
+            numbers = set(map(float, texts))
+            self._fill_numbers = numbers.intersection(undeclared_fill(numbers, None, are_classes=False))
+            if self._fill_numbers:
+                self.notes.append(
+                    fill_note(self.name, self._fill_numbers, "If it is a measurement, rescale the field.")
+                )
         self._codes = {} if kind == "regression" else self._number_classes(texts, table)
         if product and self.names:
             raise LandgaugeError(
@@ -72,7 +86,9 @@ class PolygonLabels:
         for parts in layers:
             if self.kind == "regression":
                 grid, found = self._grid(cell), self._found(cell, parts)
-                numbers = [(shape, np.nan if float(text) in UNDECLARED_FILL else float(text)) for shape, text in found]
+                numbers = [
+                    (shape, np.nan if float(text) in self._fill_numbers else float(text)) for shape, text in found
+                ]
                 yield counted(rasterize(numbers, grid.shape, np.nan, transform=grid.transform, dtype="float32"), np.nan)
                 continue
             codes, masks = self._masks(cell, parts)
@@ -82,6 +98,15 @@ class PolygonLabels:
             else:  # a pixel that two classes claim is neither's
                 values = np.where(masks.sum(axis=0) == 1, codes[masks.argmax(axis=0)], self.fill)
                 yield counted(values.astype(np.int32 if abs(values).max() < 2**31 else np.int64), self.fill)
+
+    def share_ground(self, first: int, second: int) -> bool:
+        for cell in self._parts[first].keys() & self._parts[second].keys():
+            one, other = (
+                shapely.union_all([shape for shape, _ in self._parts[part][cell]]) for part in (first, second)
+            )
+            if one.intersection(other).area > _MEANT_OVERLAP * min(one.area, other.area):
+                return True
+        return False
 
     def extent(self) -> str:
         return self._extent
@@ -160,14 +185,15 @@ def _field(path: Path, features: Features, asked: str | None) -> str:
     return likely[0]
 
 
-def _stamps(path: Path, features: Features, product: Product | None) -> list[Stamp]:
+def _stamps_in_field(path: Path, features: Features) -> list[Stamp]:
+    """Return each polygon's own date or year, or nothing if there is no such field."""
     for name in (name for wanted in _TIME_FIELDS for name in features.fields if words(name) == wanted):
         texts = _texts(features.fields[name])
         stamps = {text: stamp_in_field(text) for text in set(texts)}
         if wrong := [text for text, stamp in stamps.items() if not stamp]:
             raise LandgaugeError(f"{path}: a polygon's {name} is {min(wrong)!r}. Write each as YYYY or YYYY-MM-DD.")
         return [stamps[text] for text in texts]
-    return [stamp_of(path, product, {})] * len(features.shapes)
+    return []
 
 
 def _texts(values: np.ndarray) -> list[str]:

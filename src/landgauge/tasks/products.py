@@ -21,7 +21,7 @@ class Product:
     min_entropy: float = 0.1
     min_change: float = 0
     year_pattern: str | None = None
-    """Finds the year in a name that holds several."""
+    """Finds the year, of four digits or two, in the provider's file names."""
     years_by_name: Mapping[str, int] = field(default_factory=dict)
     """For releases whose files are named after another year than the last that they map."""
     years_before: int = 0
@@ -83,6 +83,7 @@ _DECLARED = (
         fill=(0, 255),
         background=_NOT_CROPS,
         max_background=0.8,
+        year_pattern=r"(?<![a-z])cdl[-_]?(\d{4})(?![\dm])",
         other_layers="confidence|cultivated|frequency",
         merged_in_forecasts={"almonds": "other crops"},
     ),
@@ -119,7 +120,7 @@ _DECLARED = (
         fill=(250, 0, 255),
         background=(51, 72, 73, 74),
         max_background=0.1,
-        year_pattern=r"(?:nlcd|lndcov)_?(\d{4})",
+        year_pattern=r"(?:nlcde?|lndcov)[-_ ]?(\d{4}|92|0[1468]|1[1369]|21)(?![\dm])",
         other_layers="lndchg|lndcnf|fctimp|impdsc|spcchg|impervious|change_index",
     ),
     Product(
@@ -159,9 +160,10 @@ _DECLARED = (
         },
         fill=(128, 0, 48, 49, 50, -128, 255, 990, 995, 999),
         background=_clc(*range(4, 12), 31, 33, 34, 39),
-        year_pattern=r".*clc_?(\d{4})",  # CLC2018_CLC2012 is the map of 2012, as revised for 2018
+        # CLC2018_CLC2012 is the map of 2012, as revised for 2018. g100_06 is that of 2006 at 100 m.
+        year_pattern=r".*(?:clc[-_ ]?|(?<![a-z])g(?:100|250)_)(\d{4}|90|00|06|12|18|24)(?![\dm])",
         years_before=5,
-        other_layers=r"_cha\d",
+        other_layers=r"_cha\d|_ch\d\d",
         last_training_year=2012,
     ),
     Product(
@@ -171,7 +173,7 @@ _DECLARED = (
         fill=(255,),
         min_entropy=0,
         min_change=0.1,
-        year_pattern=r"(?:gfc-?|global_forest_change_)(\d{4})",
+        year_pattern=r"(?:gfc[-_]?|global_forest_change_)(\d{4})",
         years_by_name={"hansen_gfc2013": 2012, "hansen_gfc2014": 2013, "hansen_gfc2015": 2014},
         timeless=True,
         other_layers=r"treecover|_gain|datamask|_first|_last|_loss_\d\d[ns]",

@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from landgauge.errors import LandgaugeError
-from landgauge.raster.file import UNDECLARED_FILL, RasterFile
-from landgauge.raster.grid import Grid, Window
-from landgauge.raster.header import require_georeferencing
+from landgauge.raster.grid import Grid
 from landgauge.raster.resample import resample
+from landgauge.raster.single_band import MeasurementRaster
 from landgauge.tasks.align import Picks, Projection, paint
 from landgauge.tasks.description import Colour, Kind
 from landgauge.tasks.ground import Ground
@@ -19,35 +17,46 @@ from landgauge.tasks.products import Product
 from landgauge.tasks.sources import Label, counted, named, probes
 from landgauge.tasks.stamps import stamp_of
 
+_MAX_TILE_OVERLAP = 0.5
+
 
 class RasterLabels:
+    dated_by_field = False
+
     def __init__(self, paths: Sequence[Path], ground: Ground, kind: Kind | None, product: Product | None) -> None:
         self.name = named(paths)
         self.names: Mapping[int, str] = {}
-        self._ground, self._files = ground, [RasterFile(path.as_posix()) for path in paths]
+        self._ground = ground
+        has_other_bands = bool(product and product.has_other_bands)
+        self._files = [MeasurementRaster(path.as_posix(), "labels", first_of_many=has_other_bands) for path in paths]
         self._fills = product.fill if product else ()
-        bands = [file.header.bands[0] for file in self._files]
+        bands = [file.band for file in self._files]
         # Exports of forest loss declare 0 as nodata, though it means no loss.
         meant = {code for codes in product.classes.values() for code in codes} if product else set()
         self._nodata = [[] if band.nodata is None or band.nodata in meant else [band.nodata] for band in bands]
-        for file in self._files:
-            require_georeferencing(file.grid, file)
-            count = sum(not band.is_alpha for band in file.header.bands)
-            if count > 1 and not (product and product.has_other_bands):
-                raise LandgaugeError(
-                    f"{file} has {count} bands, but labels are one band of codes or numbers. Check that it is not "
-                    "imagery or a picture of the labels, and take the band you mean (gdal_translate -b)."
-                )
+        self.nodata = next((band.nodata for band in bands if band.nodata is not None), None)
         self.stamps = [
-            stamp_of(path, product, file.header.tags, [band.description])
+            stamp_of(path, product, file.header.tags, [band.description], is_change=kind == "change")
             for path, file, band in zip(paths, self._files, bands, strict=True)
         ]
         self._locate()
-        self.unit = bands[0].unit or None
         self.colours = self._palette()
         self._dtype = np.result_type(*(band.dtype for band in bands))
         self.kind: Kind = kind or ("regression" if self._holds_measurements() else "segmentation")
         self.fill = np.nan if self.kind == "regression" else self._choose_fill()
+        self.unit = (self._files[0].declared_unit() or None) if self.kind == "regression" else None
+
+    @property
+    def notes(self) -> list[str]:
+        """The fill among classes is reported with the classes, once all their codes are known."""
+        return [note for file in self._files for note in file.notes][:1] if self.kind == "regression" else []
+
+    def share_ground(self, first: int, second: int) -> bool:
+        one, other = self._files[first].grid, self._files[second].grid
+        for grid, shared in ((one, one.overlap(other)), (other, other.overlap(one))):
+            if shared and shared.area > _MAX_TILE_OVERLAP * grid.window.area:
+                return True
+        return False
 
     def read(self, cell: int, layers: Sequence[Sequence[int]]) -> Iterator[Label]:
         shape = (self._ground.cells.size,) * 2
@@ -92,22 +101,18 @@ class RasterLabels:
 
     def _holds_measurements(self) -> bool:
         """Whole numbers do too, where their band has a scale."""
-        if any(file.header.bands[0].scale != 1 for file in self._files):
+        if any(file.band.scale != 1 for file in self._files):
             return True
         return self._dtype.kind == "f" and any(
-            (self._files[part].read_values([1], picks.window) % 1 > 0).any()
+            (self._files[part].read_declared(picks.window) % 1 > 0).any()
             for part, cell in probes(self.reach)
             for picks in self._projections[self._first_on_grid[part]].picks(cell, self._files[part].grid)
         )
 
-    def _numbers(self, file: RasterFile, cell: int) -> np.ndarray:
-        def read(window: Window) -> np.ndarray:
-            return file.read_values([1], window, UNDECLARED_FILL)
-
-        band = file.header.bands[0]
-        return resample(read, 1, file.grid, self._ground.cells.grid(self._ground[cell]))[0] * band.scale + band.offset
+    def _numbers(self, file: MeasurementRaster, cell: int) -> np.ndarray:
+        return resample(file.read_scaled, 1, file.grid, self._ground.cells.grid(self._ground[cell]))[0]
 
     def _palette(self) -> Mapping[int, Colour]:
         with self._files[0].dataset() as source, suppress(ValueError):
-            return {code: colour[:3] for code, colour in source.colormap(1).items()}
+            return {code: colour[:3] for code, colour in source.colormap(self._files[0].band.index).items()}
         return {}

@@ -33,6 +33,17 @@ class Source(Protocol):
     kind: Kind
     fill: float
     unit: str | None
+    dated_by_field: bool
+    """Whether the times are in the data, and not guessed from the files' names."""
+    nodata: float | None
+    """What the files declare."""
+
+    @property
+    def notes(self) -> list[str]:
+        """The guesses made in reading them."""
+
+    def share_ground(self, first: int, second: int) -> bool:
+        """Return whether two parts overlap, as two maps do and two tiles of one map do not."""
 
     def read(self, cell: int, layers: Sequence[Sequence[int]]) -> Iterator[Label]:
         """A label for each group of parts."""

@@ -6,48 +6,72 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from landgauge.parsing import Period
-from landgauge.sensors.dates import date_in_text, find_date
-from landgauge.tasks.products import Product
+from landgauge.sensors.dates import date_in_text, dates_in_text, find_date, years_in_text
+from landgauge.tasks.products import PRODUCTS, Product
 
 Stamp = tuple[Period, ...]
-"""Empty if unknown; one day or one year; or two of them, before and after a change."""
+"""Empty if unknown; one day or one year; or several, such as those before and after a change."""
 
-_YEAR = re.compile(r"(?<!\d)(19[7-9]\d|20[0-3]\d)(?!\d|m(?![a-z]))")
-_DAY = re.compile(r"(?<!\d)\d{4}([-_.]?)\d\d\1\d\d(?!\d)")
+# The layer of tree cover bears its own year beside that of its release, as in GFC-2023-v1.11_treecover2000.
+_LAYER_PATTERN = r"treecover_?(\d{4})(?!\d)"
 
 
 def whole_year(year: int) -> Period:
     return dt.date(year, 1, 1), dt.date(year, 12, 31)
 
 
-def stamp_of(path: Path, product: Product | None, tags: Mapping[str, str], descriptions: Sequence[str] = ()) -> Stamp:
-    """A full date in a product's name is its release, so only years count there."""
-    for name, year in product.years_by_name.items() if product else ():
-        if name in path.name.lower():
-            return (whole_year(year),)
-    if product and product.year_pattern and (found := re.search(product.year_pattern, path.name, re.I)):
-        return (whole_year(int(found[1])),)
+def stamp_of(
+    path: Path,
+    product: Product | None,
+    tags: Mapping[str, str],
+    descriptions: Sequence[str] = (),
+    *,
+    is_change: bool = False,
+) -> Stamp:
+    """Return the time of a file of labels. A full date in a product's name is its release, so only years count."""
+    if year := _year_in_product_name(path.name, product, is_change=is_change):
+        return (whole_year(year),)
     if product and product.timeless:
         return ()
+    folder = path.absolute().parent.name
     if not product:
-        days = sorted({day for found in _DAY.finditer(path.name) if (day := date_in_text(found[0]))})
+        days = sorted(set(dates_in_text(path.name)))
         if len(days) == 2:
-            return tuple((day, day) for day in days)
+            return tuple(map(_day, days))
         if day := find_date(path.name, tags):
             return (_day(day),)
-    folder = path.absolute().parent.name
-    if not product and _DAY.fullmatch(folder) and not _YEAR.search(path.name) and (day := date_in_text(folder)):
-        return (_day(day),)
-    for text in (path.name, *descriptions, folder if _YEAR.fullmatch(folder) else ""):
-        if years := sorted(set(_YEAR.findall(text))):
-            return tuple(whole_year(int(year)) for year in years) if len(years) <= 2 else ()
+        is_named_for_a_day = not any(map(str.isalpha, folder))
+        if is_named_for_a_day and not years_in_text(path.name) and (day := date_in_text(folder)):
+            return (_day(day),)
+    for text in (path.name, *descriptions, folder if folder.isdecimal() else ""):
+        if years := years_in_text(text):
+            return tuple(map(whole_year, years))
     return ()
+
+
+def _year_in_product_name(name: str, product: Product | None, *, is_change: bool) -> int | None:
+    """Return the year of a file that is named as its provider names it, even where no product is stated."""
+    patterns: list[str | None] = []
+    if product:
+        for release, year in product.years_by_name.items():
+            if release in name.lower():
+                return year
+        patterns = [product.year_pattern]
+    elif not is_change:
+        patterns = [_LAYER_PATTERN, *(each.year_pattern for each in PRODUCTS.values() if not each.timeless)]
+    for pattern in patterns:
+        if pattern and (found := re.search(pattern, name, re.IGNORECASE)):
+            if len(found[1]) == 2:
+                return dt.date.strptime(found[1], "%y").year
+            if years_in_text(found[1]):
+                return int(found[1])
+    return None
 
 
 def stamp_in_field(text: str) -> Stamp:
     if day := date_in_text(text):
         return (_day(day),)
-    return (whole_year(int(text)),) if _YEAR.fullmatch(text) else ()
+    return (whole_year(int(text)),) if text.isdecimal() and years_in_text(text) else ()
 
 
 def spelled(stamp: Stamp) -> str:

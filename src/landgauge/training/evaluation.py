@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from landgauge.mapping.biomass import read_classes
 from landgauge.mapping.classes import selected
 from landgauge.mapping.prediction import Predictions, Predictor
 from landgauge.models.description import BANDS
-from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.loop import run_blocks
+from landgauge.raster.single_band import ClassRaster
 from landgauge.training.metrics import HEIGHT_CLASSES_M, Scores
 from landgauge.training.pairs import Pair
 from landgauge.training.seen import Seen
@@ -21,13 +20,13 @@ from landgauge.training.targets import scored_values
 
 @dataclass(frozen=True)
 class Mask:
-    files: Sequence[RasterFile]
+    files: Sequence[ClassRaster]
     classes: Sequence[float]
 
     def read(self, grid: Grid) -> np.ndarray:
         inside = np.zeros(grid.shape, bool)
         for file in self.files:
-            inside |= selected(read_classes(file, grid), self.classes)
+            inside |= selected(file.read_onto(grid), self.classes)
         return inside
 
 

@@ -14,11 +14,10 @@ from rasterio.crs import CRS
 from rasterio.features import geometry_mask
 
 from landgauge.errors import LandgaugeError
-from landgauge.mapping.biomass import read_classes
-from landgauge.mapping.heights import HeightRaster
-from landgauge.raster.file import RasterFile
+from landgauge.mapping.heights import HeightFile, HeightRaster
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import Header
+from landgauge.raster.single_band import ClassRaster
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.training.pairs import Pair, Tile
@@ -46,10 +45,11 @@ def open_tiles(
         if not (root / year).is_dir():
             continue
         (scene,) = open_scenes(_mosaic(root / year, "spot"), replace(overrides, bands=_BANDS))
-        heights = _Heights(_mosaic(root / year, "lidar"))
-        scored = (
-            Vegetation(RasterFile(_mosaic(root / year, "lidar_classification")), *forests).read if forests else None
-        )
+        heights = _Heights(_mosaic(root / year, "lidar"), "dm")
+        scored = None
+        if forests:
+            classes = ClassRaster(_mosaic(root / year, "lidar_classification"), "the LiDAR classes")
+            scored = Vegetation(classes, *forests).read
         chosen = wanted & (years == year)
         corners = shapely.bounds(in_pixels(tiles.shapes[chosen], tiles.crs, scene.grid))
         # A kilometre is 666.7 pixels. Rounding each edge gives every pixel to exactly one tile.
@@ -73,7 +73,7 @@ def _mosaic(folder: Path, name: str) -> Path:
     raise LandgaugeError(f"{folder} has no {name}.vrt or {name}.tif. Download that year again.")
 
 
-class _Lidar(RasterFile):
+class _Lidar(HeightFile):
     """Inside a tile 0 is bare ground, even where the mosaic declares it as nodata."""
 
     @cached_property
@@ -83,21 +83,19 @@ class _Lidar(RasterFile):
 
 
 class _Heights(HeightRaster):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "dm")
-        self.file = _Lidar(path)
+    _file_type = _Lidar
 
 
 @dataclass(frozen=True)
 class Vegetation:
     """High vegetation by that year's LiDAR, or inside a forest's outline: so clearings count."""
 
-    classes: RasterFile
+    classes: ClassRaster
     forests: shapely.STRtree
     crs: CRS
 
     def read(self, grid: Grid) -> np.ndarray:
-        inside = read_classes(self.classes, grid) == _HIGH_VEGETATION
+        inside = self.classes.read_onto(grid) == _HIGH_VEGETATION
         assert grid.crs is not None
         outline = reproject(np.array([shapely.box(*grid.bounds)]), grid.crs, self.crs)[0]
         near = reproject(self.forests.geometries[self.forests.query(outline)], self.crs, grid.crs)

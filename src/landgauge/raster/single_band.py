@@ -1,0 +1,170 @@
+"""Rasters of one band: heights, other measurements, labels, masks and forest types."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+
+from landgauge.errors import LandgaugeError
+from landgauge.raster.band_units import band_unit, vrt_rescales, vrt_sources
+from landgauge.raster.file import RasterFile
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.header import BandHeader, require_georeferencing
+from landgauge.raster.nodata import fill_note, outlying_codes, undeclared_fill
+from landgauge.raster.resample import resample
+
+_SAMPLE_SIDE = 128
+_SAMPLES_ACROSS = 8
+
+
+def choose_band(file: RasterFile, role: str, name: str | None = None, *, first_of_many: bool = False) -> BandHeader:
+    """Return the band called `name`, or else the only one besides alpha. Messages call the raster `role`."""
+    bands = [band for band in file.header.bands if not band.is_alpha] or list(file.header.bands)
+    for band in bands:
+        if band.description.lower() == name:
+            return band
+    if len(bands) == 1:
+        return bands[0]
+    if {"red", "green", "blue"} <= {band.colour for band in bands}:
+        raise LandgaugeError(
+            f"{file} is a colour picture of {len(bands)} bands, but {role} must be one band of values. Give the "
+            "raster that it was drawn from, or if it is all grey, take one band (gdal_translate -b 1)."
+        )
+    if first_of_many:
+        return bands[0]
+    unnamed = f" and none is named {name}" if name else ""
+    raise LandgaugeError(
+        f"{file} has {len(bands)} bands{unnamed}, but {role} must be one band of values. Check that it is not the "
+        "imagery, and take the band that you mean (gdal_translate -b)."
+    )
+
+
+class SingleBand(RasterFile, ABC):
+    """One band of a georeferenced raster, read with its undeclared fill as NaN."""
+
+    def __init__(
+        self, uri: str | os.PathLike[str], role: str, name: str | None = None, *, first_of_many: bool = False
+    ) -> None:
+        super().__init__(uri)
+        self.band = choose_band(self, role, name, first_of_many=first_of_many)
+        self.alpha = next((band for band in self.header.bands if band.is_alpha and band != self.band), None)
+        require_georeferencing(self.grid, self)
+        self._met_fill: set[int] = set()
+
+    @cached_property
+    def fill(self) -> set[int]:
+        """The stored numbers that are fill although the file does not say so."""
+        values = self.sample_values
+        fill = self._choose_fill(values)
+        self._met_fill.update(code for code in fill if code in values)
+        return fill
+
+    @property
+    def met_fill(self) -> set[int]:
+        """Those of `fill` that the sample, or anything read since, holds."""
+        return self.fill & self._met_fill
+
+    @property
+    def sample_values(self) -> np.ndarray:
+        """The distinct stored numbers of the sample."""
+        return np.unique(np.concatenate([self.read_declared(window).ravel() for window in self.sample_windows()]))
+
+    def sample_windows(self) -> list[Window]:
+        """Return windows that cover a small raster and are spread over a large one. Every command judges by these."""
+        if self.grid.window.area <= (_SAMPLES_ACROSS * _SAMPLE_SIDE) ** 2:
+            return [self.grid.window]
+        height = min(_SAMPLE_SIDE, self.grid.height)
+        width = min(_SAMPLE_SIDE, self.grid.width)
+        rows = np.unique(np.linspace(0, self.grid.height - height, _SAMPLES_ACROSS, dtype=int)).tolist()
+        cols = np.unique(np.linspace(0, self.grid.width - width, _SAMPLES_ACROSS, dtype=int)).tolist()
+        return [Window(row, col, height, width) for row, col in product(rows, cols)]
+
+    def read_declared(self, window: Window) -> np.ndarray:
+        """Return the stored numbers as floats, NaN where the file itself says that it has no data."""
+        values = self.read_values([self.band.index], window)[0]
+        if self.alpha:
+            values[self.read([self.alpha.index], window)[0] == 0] = np.nan
+        return values
+
+    def read_band(self, window: Window) -> np.ndarray:
+        """Return the stored numbers as floats, NaN at fill of either kind."""
+        values = self.read_declared(window)
+        lowest = np.fmin.reduce(values, axis=None)
+        highest = np.fmax.reduce(values, axis=None)
+        for code in self.fill:
+            if lowest <= code <= highest and (found := values == code).any():
+                values[found] = np.nan
+                self._met_fill.add(code)
+        return values
+
+    @abstractmethod
+    def _choose_fill(self, values: np.ndarray) -> set[int]:
+        """Return the undeclared fill of a file whose sample holds these distinct values."""
+
+
+class MeasurementRaster(SingleBand):
+    """A raster of a continuous quantity."""
+
+    _outlying: frozenset[int] = frozenset()
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.met_fill:
+            return []
+        return [fill_note(self, self.met_fill, "If it is a measurement, rescale the raster.")]
+
+    def read_band(self, window: Window) -> np.ndarray:
+        """Return the stored numbers, and refuse a code that looks like fill in a file that declares another."""
+        values = super().read_band(window)
+        for code in self._outlying - self.fill:
+            if (values == code).any():
+                raise LandgaugeError(
+                    f"{self} declares {self.band.nodata:g} as nodata, but also holds {code} and no value near it. If "
+                    "that is fill too, replace it with the nodata (gdal_calc); if it is a measurement, rescale the "
+                    "raster."
+                )
+        return values
+
+    def declared_unit(self) -> str:
+        """Return the band's unit, or else the one that a VRT's sources share, or an empty string."""
+        unit = band_unit(self, self.band)
+        if unit or vrt_rescales(self, self.band):
+            return unit
+        units = {band_unit(source, source.header.bands[0]) for source in vrt_sources(self)} - {""}
+        if len(units) > 1:
+            raise LandgaugeError(
+                f"{self} mixes sources in {' and '.join(sorted(units))}. Give them one unit, and build the VRT again."
+            )
+        return units.pop() if units else ""
+
+    def read_scaled(self, window: Window) -> np.ndarray:
+        """Return the measurements as (1, row, column), with the band's scale and offset applied."""
+        return self.read_band(window)[None] * self.band.scale + self.band.offset
+
+    def _choose_fill(self, values: np.ndarray) -> set[int]:
+        self._outlying = frozenset(code for code in outlying_codes(values, are_classes=False) if code in values)
+        return undeclared_fill(values, self.band.nodata, are_classes=False)
+
+
+class ClassRaster(SingleBand):
+    """A mask or a map of classes. The codes in `stated` were named by the user, so they are never fill."""
+
+    def __init__(self, uri: str | os.PathLike[str], role: str, stated: Collection[float] = ()) -> None:
+        super().__init__(uri, role)
+        self._stated = stated
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.met_fill:
+            return []
+        return [fill_note(self, self.met_fill, "If it is a class, name it among the codes or declare the nodata.")]
+
+    def read_onto(self, grid: Grid) -> np.ndarray:
+        """Return the class under the centre of each pixel of `grid`, NaN where there is none."""
+        return resample(lambda window: self.read_band(window)[None], 1, self.grid, grid, "nearest")[0]
+
+    def _choose_fill(self, values: np.ndarray) -> set[int]:
+        return undeclared_fill(values, self.band.nodata, are_classes=True).difference(self._stated)
