@@ -12,7 +12,7 @@ from landgauge.mapping.classes import parse_classes
 from landgauge.models.description import read_description
 from landgauge.models.series_description import read_ground
 from landgauge.raster.file import reading
-from landgauge.raster.single_band import ClassRaster
+from landgauge.raster.single_band import ClassRaster, notes_of_tiles
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.training.metrics import HEIGHT_CLASSES_M
 from landgauge.training.target_raster import SomeTargets, TargetRaster
@@ -86,7 +86,7 @@ def evaluate(
             Seen(np.concatenate(earlier)) if earlier else None,
             include_training=include_training,
         )
-        notes += [note for file in masks for note in file.notes][:1]
+        notes += notes_of_tiles(masks)
 
     if not found.model.pixels:
         if found.training_pixels:

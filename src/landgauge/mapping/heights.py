@@ -60,6 +60,11 @@ class HeightRaster:
     def __str__(self) -> str:
         return str(self.file)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Judge the file before it is sent to other processes, so that each does not read the sample again."""
+        vars(self.file)["fill"] = self.file.fill
+        return vars(self) | {"_judged_sample": self._judged_sample}
+
     @property
     def paths(self) -> list[Path]:
         return self.file.paths

@@ -2,9 +2,10 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import product
+from typing import Protocol
 
 import numpy as np
 
@@ -40,6 +41,20 @@ def choose_band(file: RasterFile, role: str, name: str | None = None, *, first_o
         f"{file} has {len(bands)} bands{unnamed}, but {role} must be one band of values. Check that it is not the "
         "imagery, and take the band that you mean (gdal_translate -b)."
     )
+
+
+class _HasNotes(Protocol):
+    @property
+    def notes(self) -> list[str]: ...
+
+
+def notes_of_tiles(tiles: Iterable[_HasNotes]) -> list[str]:
+    """Return the notes of many rasters, keeping only the first of those that differ just in the file they name."""
+    notes: dict[str, str] = {}
+    for tile in tiles:
+        for note in tile.notes:
+            notes.setdefault(note.replace(str(tile), ""), note)
+    return list(notes.values())
 
 
 class SingleBand(RasterFile, ABC):

@@ -9,7 +9,7 @@ import shapely
 
 from landgauge.raster.grid import Grid
 from landgauge.raster.resample import resample
-from landgauge.raster.single_band import MeasurementRaster
+from landgauge.raster.single_band import MeasurementRaster, notes_of_tiles
 from landgauge.tasks.align import Picks, Projection, paint
 from landgauge.tasks.description import Colour, Kind
 from landgauge.tasks.ground import Ground
@@ -49,7 +49,9 @@ class RasterLabels:
     @property
     def notes(self) -> list[str]:
         """The fill among classes is reported with the classes, once all their codes are known."""
-        return [note for file in self._files for note in file.notes][:1] if self.kind == "regression" else []
+        if self.kind != "regression":
+            return []
+        return notes_of_tiles(file for file, cells in zip(self._files, self.reach, strict=True) if len(cells))
 
     def share_ground(self, first: int, second: int) -> bool:
         one, other = self._files[first].grid, self._files[second].grid
