@@ -156,7 +156,7 @@ def test_one_name_in_two_places_is_two_plots(read):
         ("x,y,agb\n4994000,500000,20", "look swapped"),
         ("x,y,agb\n700000,6444500,20", "no plots on the map.*--crs"),
         ("lon,lat,agb\n500000,4994000,20", "line 2: lat is '4994000', which is not in degrees"),
-        ("lon,lat,agb\n3°0'E,45°6'N,20", "line 2: lon .* not a number"),
+        ("lon,lat,agb\nabout 3,45°6'N,20", "line 2: lon .* not a number"),
         (CLEAN.replace("120.5", "12O.5"), "line 2: agb is '12O.5', which is not a number"),
         (CLEAN.replace("120.5", "120,5"), "line 2: 6 values lie under 5 headings"),
         (CLEAN.replace("A2", '"A2'), "line 3: a quotation mark is not closed"),

@@ -21,13 +21,14 @@ class Area:
     shapes: np.ndarray
     crs: CRS | None
     """None for a box given in the scene's own coordinates."""
+    notes: Sequence[str] = ()
 
     @classmethod
     def parse(cls, value: parsing.SomePath | Sequence[float], option: str = "--aoi") -> Area:
         """A file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789+-.,; ")):
             found = read_polygons(str(value))
-            return cls(str(value), found.shapes, found.crs)
+            return cls(str(value), found.shapes, found.crs, found.notes)
         box = parsing.numbers(value.replace(" ", ",") if isinstance(value, str) else value, option)
         in_degrees = len(box) == 4 and max(map(abs, box[::2])) <= 180 and max(map(abs, box[1::2])) <= 90
         if in_degrees and box[0] > box[2]:
