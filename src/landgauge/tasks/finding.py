@@ -9,8 +9,6 @@ from landgauge.inputs import RASTER_SUFFIXES, VECTOR_SUFFIXES, find_files, is_ve
 from landgauge.tasks.products import Product
 from landgauge.tasks.sources import named
 
-__all__ = ["find_labels", "is_vector"]
-
 
 def find_labels(labels: parsing.SomePaths, product: Product | None) -> list[Path]:
     """List the label files. A folder stands for the rasters in it, or failing those for its vector files."""
