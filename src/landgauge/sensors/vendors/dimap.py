@@ -64,7 +64,7 @@ def _open(product: Product) -> Scene:
     sensor = _SENSORS[product.id[:3].upper()]
     # Pleiades Neo splits its bands between RGB and NED files, each with its own tiles and order.
     groups = metadata.all("Data_Files")
-    stored = {}
+    stored: dict[str, Band] = {}
     for group in groups if len(groups) > 1 else [metadata]:
         stored |= _stored_bands(product, group, _CHANNELS[sensor])
     image = next(iter(stored.values())).file
