@@ -15,6 +15,7 @@ import numpy as np
 import tifffile
 from rasterio.io import MemoryFile
 
+from landgauge.raster.checksums import EMPTY_SEAL
 from landgauge.raster.grid import Grid
 from landgauge.raster.tiles import TILE
 
@@ -90,7 +91,7 @@ class Container:
                     compression="zstd",
                     predictor=None if self.classes else 3,
                     subfiletype=1 if level else 0,
-                    extratags=[tag for code, tag in tags.items() if not level or code == _GDAL_NODATA],
+                    extratags=[*(tag for code, tag in tags.items() if not level or code == _GDAL_NODATA), EMPTY_SEAL],
                     metadata=None,
                     software="landgauge",
                 )

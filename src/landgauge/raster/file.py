@@ -3,11 +3,13 @@
 import atexit
 import math
 import os
+import re
 import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, lru_cache
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,9 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from landgauge.errors import LandgaugeError
+from landgauge.outputs.limits import is_out_of_files, open_file_limit, out_of_files_error
+from landgauge.outputs.watch import Snapshot
+from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import Header, read_header
 
@@ -25,13 +30,23 @@ UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
 _HUGE = 1e30
 _SHARED_LANE = 0
 _OPENING = threading.Lock()
-_OPEN_FILES = 128  # below macOS's default limit of 256
+_MAX_HANDLES = 128
+_MAX_VRT_SOURCES = 100  # GDAL's own default for the sources that it keeps open
+_VSI_PREFIXES = re.compile(r"^(/vsi(zip|tar|gzip)/|/vsisubfile/\w+,)+")
+_SUBDATASET = re.compile(r'\w+:"(.+)":.*')
 _LEAST_CACHE_BYTES = 16 << 20
 _MOST_CACHE_BYTES = 1 << 30
+
+type _Handle = tuple[rasterio.DatasetReader, threading.Lock]
+_handles: OrderedDict[tuple[RasterFile, int | None], _Handle] = OrderedDict()
+"""The open datasets, least recently used first. One that is dropped closes when its last reader lets go of it."""
 
 
 class RasterFile:
     """A raster by its GDAL name. It holds no open handle, so it can be pickled and shared by threads."""
+
+    _snapshot: Snapshot | None = None
+    """The files behind this raster, as they were when it was first opened."""
 
     def __init__(self, uri: str | os.PathLike[str]) -> None:
         self.uri = os.fspath(uri)
@@ -40,8 +55,9 @@ class RasterFile:
         return self.uri.removeprefix("/vsizip/").removeprefix("/vsitar/")
 
     def __getstate__(self) -> dict[str, object]:
-        """Another process may work in another folder."""
-        return vars(self) | {"uri": self.uri if self.uri.startswith("/vsi") else str(Path(self.uri).absolute())}
+        """Another process may work in another folder, or on another machine with its own copy of the file."""
+        uri = self.uri if self.uri.startswith("/vsi") else str(Path(self.uri).absolute())
+        return vars(self) | {"uri": uri, "_snapshot": None}
 
     @cached_property
     def header(self) -> Header:
@@ -108,9 +124,13 @@ class RasterFile:
         try:
             with _OPENING if lane == _SHARED_LANE else nullcontext():  # or each thread would open its own
                 source, lock = _open(self, lane if lane != _SHARED_LANE or self.header.driver == "GTiff" else None)
+            if self._snapshot:
+                self._snapshot.watch()
             with lock:
                 yield source
         except (RasterioError, CPLE_BaseError, UnicodeDecodeError) as error:
+            if self._snapshot:
+                self._snapshot.require_unchanged()
             if not self.uri.startswith("/vsi") and not Path(self.uri).exists():
                 raise LandgaugeError(f"{self} does not exist. Check the path.") from error
             if Path(self.uri).is_dir():
@@ -118,10 +138,30 @@ class RasterFile:
             raise self.unreadable(error) from error
 
     def unreadable(self, error: Exception) -> LandgaugeError:
+        if is_out_of_files(error):
+            return out_of_files_error()
         return LandgaugeError(
             f"Cannot read {self}: it is truncated, damaged or not a raster "
             f"({str(error.__cause__ or error).rstrip('.')}). Download or export it again."
         )
+
+    def _open_dataset(self, options: dict[str, str]) -> rasterio.DatasetReader:
+        """Open the file, which must be the one that any earlier handle read."""
+        if self._snapshot:
+            source = rasterio.open(self.uri, **options)
+            if source.driver != "VRT":  # its sources are many, and the command checks them at its end
+                self._snapshot.require_unchanged()
+            return source
+        snapshot = Snapshot(_files_on_disk(self.uri))
+        snapshot.watch()
+        source = rasterio.open(self.uri, **options)
+        names = [self.uri] if source.driver == "GTiff" else list(_parts(source, {self.uri}))
+        for name in names:
+            snapshot.add(_files_on_disk(name))
+            if source.driver == "GTiff" or name.lower().endswith((".tif", ".tiff")):
+                verify_map(Path(name))
+        self._snapshot = snapshot
+        return source
 
     def _on_whole_blocks(self, window: Window) -> bool:
         edges = zip(window[:2], window.shape, self.header.block_shape, self.grid.shape, strict=True)
@@ -133,27 +173,69 @@ class RasterFile:
 
 @contextmanager
 def reading(cache_bytes: int = 0) -> Iterator[None]:
-    """Bound GDAL's block cache, unless the user has set it, and close every file afterwards."""
+    """Bound GDAL's block cache and its open VRT sources, unless the user has, and close every file afterwards."""
     size = min(_LEAST_CACHE_BYTES + cache_bytes, _MOST_CACHE_BYTES)
+    sources = min(max(open_file_limit() // 5, 2), _MAX_VRT_SOURCES)
+    settings = {"GDAL_CACHEMAX": size, "GDAL_MAX_DATASET_POOL_SIZE": sources}
     try:
-        with rasterio.Env(**({} if "GDAL_CACHEMAX" in os.environ else {"GDAL_CACHEMAX": size})):
+        with rasterio.Env(**{name: value for name, value in settings.items() if name not in os.environ}):
             yield
     finally:
         close_files()
 
 
 def close_files() -> None:
-    _open.cache_clear()
+    _handles.clear()
 
 
-@lru_cache(maxsize=_OPEN_FILES)
-def _open(file: RasterFile, lane: int | None) -> tuple[rasterio.DatasetReader, threading.Lock]:
+def max_handles() -> int:
+    """Return how many datasets stay open. Each may hold a mask file too, and the rest of the program needs some."""
+    return min(max(open_file_limit() // 4 - 4, 1), _MAX_HANDLES)
+
+
+def _open(file: RasterFile, lane: int | None) -> _Handle:
+    with suppress(KeyError):
+        _handles.move_to_end((file, lane))
+        return _handles[file, lane]
     # A missing CRS is an error where it matters. `catch_warnings` is not safe in threads, and callers reset filters.
     if not warnings.filters or warnings.filters[0][:3] != ("ignore", None, NotGeoreferencedWarning):
         warnings.simplefilter("ignore", NotGeoreferencedWarning)
     unplaced = lane is not None and file.header.driver == "GTiff"  # looking up its CRS is most of opening a file
     options = {"driver": "GTiff", "GEOREF_SOURCES": "NONE"} if unplaced else {}
-    return rasterio.open(file.uri, **options), threading.Lock()
+    try:
+        source = file._open_dataset(options)
+    except OSError as error:
+        if not is_out_of_files(error):
+            raise
+        close_files()  # the program around us holds more files than was allowed for
+        source = file._open_dataset(options)
+    handle = _handles[file, lane] = source, threading.Lock()
+    with suppress(KeyError):  # another thread may close them all
+        while len(_handles) > max_handles():
+            _handles.popitem(last=False)
+    return handle
+
+
+def _parts(source: rasterio.DatasetReader, seen: set[str]) -> Iterator[str]:
+    """Yield the other files that a dataset's pixels come from, through any depth of VRTs."""
+    for name in source.files:
+        # A viewer may add statistics or overviews to a file at any time.
+        if name not in seen and not name.endswith((".aux.xml", ".ovr")):
+            seen.add(name)
+            yield name
+            if name.lower().endswith(".vrt"):
+                with rasterio.open(name) as inner:
+                    yield from _parts(inner, seen)
+
+
+def _files_on_disk(name: str) -> list[Path]:
+    """Return the file that holds what a GDAL name refers to: itself, its archive, or the file of its subdataset."""
+    if subdataset := _SUBDATASET.fullmatch(name):
+        name = subdataset[1]
+    if not name.startswith("/vsi"):
+        return [Path(name)]
+    member = Path(_VSI_PREFIXES.sub("", name))
+    return [path for path in (member, *member.parents) if path.is_file()]
 
 
 def _is_small_whole(code: float) -> bool:

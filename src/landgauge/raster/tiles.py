@@ -1,13 +1,14 @@
 """What happens to one square tile of a map: compression, halving for overviews, and statistics."""
 
 import math
+from compression import zstd
 from dataclasses import dataclass
 from functools import lru_cache
 
-import imagecodecs
 import numpy as np
 
 TILE = 256
+_ZSTD_OPTIONS = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
 
 
 type Encoded = bytes | bytearray | memoryview
@@ -38,12 +39,17 @@ def _encode_words(words: np.ndarray) -> Encoded:
     differences = np.empty_like(rows)
     np.subtract(rows.ravel()[1:], rows.ravel()[:-1], out=differences.ravel()[1:])
     differences[:, 0] = rows[:, 0]
-    return imagecodecs.zstd_encode(differences, level=1)
+    return _compress(differences)
 
 
 def encode_codes(tile: np.ndarray, codes: np.ndarray) -> Encoded:
     """From positions in `codes`, whose last is for nodata."""
-    return imagecodecs.zstd_encode(codes[np.nan_to_num(tile, nan=-1).astype(np.intp)], level=1)
+    return _compress(codes[np.nan_to_num(tile, nan=-1).astype(np.intp)])
+
+
+def _compress(values: np.ndarray) -> Encoded:
+    """Return a ZSTD frame that ends in a checksum, which any reader's decoder verifies."""
+    return zstd.compress(values.data, options=_ZSTD_OPTIONS)
 
 
 def thin(layer: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from landgauge.outputs import atomic, scratch_beside, write_whole
+from landgauge.outputs import atomic, flushing, scratch_beside, write_whole
+from landgauge.raster.checksums import seal
 from landgauge.raster.container import Container
 from landgauge.raster.grid import Window, round_up
 from landgauge.raster.tiles import TILE, Encoded, Statistics, encode, encode_codes, halve, thin
@@ -81,16 +82,18 @@ def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterato
     with atomic(path) as finished, scratch_beside(path) as unordered:
         first = unordered if cog else finished
         container.create(first)
-        with first.open("ab") as file:
+        with first.open("ab") as file, nullcontext() if cog else flushing(finished):
             writer = MapWriter(container, file)
             yield writer
         container = _with_statistics(container, writer.statistics)
         if cog:
             container.create(finished)
-            _copy_smallest_first(unordered, finished, writer.index)
+            with flushing(finished):
+                _copy_smallest_first(unordered, finished, writer.index)
         else:
             container.write_metadata(finished)
         container.write_index(finished, writer.index)
+        seal(finished)
     # QGIS would lay the old map's statistics and overviews over this one.
     path.with_name(f"{path.name}.ovr").unlink(missing_ok=True)
     if names := container.category_names():

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shutil
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,15 @@ from functools import lru_cache
 from pathlib import Path
 
 from landgauge.errors import LandgaugeError
+from landgauge.outputs.commands import command as command
+from landgauge.outputs.commands import hold, require_ready
+from landgauge.outputs.limits import is_out_of_files, open_file_limit, out_of_files_error
+from landgauge.outputs.locks import remove_abandoned_locks
+from landgauge.outputs.watch import Snapshot
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FLUSHING_THREADS = 16
+_FLUSH_INTERVAL_SECONDS = 0.1
 _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)  # what some network and FUSE file systems answer
 _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
 
@@ -23,8 +30,11 @@ _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
 def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = (), data_sets: Iterable[Path] = ()) -> None:
     """Refuse, before any work is done, an output that could not or must not be written.
 
-    Every file in the folder of one of the `data_sets` is an input too, unless it is a model.
+    Every file in the folder of one of the `data_sets` is an input too, unless it is a model. The running `command`
+    claims the output, and fails if one of `inputs` changes before the output is in place.
     """
+    inputs = list(inputs)
+    Snapshot(inputs).watch()
     with explained(path):
         if path.is_dir():
             raise LandgaugeError(f"{path} is a folder. Give -o a file name.")
@@ -40,6 +50,18 @@ def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = (), da
                 raise LandgaugeError(f"{path} already exists. Pass --overwrite to replace it, or choose another name.")
     with scratch_beside(path) as probe:
         probe.touch()
+        hold(path, overwrite=overwrite)
+
+
+def claim_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Keep other commands from a folder that the running `command` will write with `atomic_folder`.
+
+    Without `overwrite`, anything that is in the folder by then stops it from being replaced.
+    """
+    Snapshot(inputs).watch()
+    with explained(path):
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        hold(path.resolve(), overwrite=overwrite)
 
 
 @contextmanager
@@ -63,6 +85,7 @@ def scratch_beside(path: Path, *, locked: bool = False) -> Iterator[Path]:
 
 @lru_cache  # once for a folder, however many files go into it
 def _remove_abandoned(folder: Path) -> None:
+    remove_abandoned_locks(folder)
     for left in folder.glob(".*.partial"):
         if owner := re.search(rf"\.{_MACHINE}-(\d{{1,9}})-\w{{8}}\.partial$", left.name):
             from psutil import pid_exists
@@ -102,8 +125,27 @@ def flush_all(paths: Iterable[Path]) -> None:
 
     To put many files in place, flush them all, rename them all, and then flush their folders.
     """
-    with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
-        list(pool.map(flush, dict.fromkeys(paths), buffersize=4 * _FLUSHING_THREADS))
+    threads = min(_FLUSHING_THREADS, max(open_file_limit() // 16, 1))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(flush, dict.fromkeys(paths), buffersize=4 * threads))
+
+
+@contextmanager
+def flushing(path: Path) -> Iterator[None]:
+    """Flush a growing file in the background, so that little is left to wait for when it is complete."""
+    done = threading.Event()
+
+    def keep_flushing() -> None:
+        while not done.wait(_FLUSH_INTERVAL_SECONDS):
+            flush(path)
+
+    with ThreadPoolExecutor(1) as pool:
+        flushed = pool.submit(keep_flushing)
+        try:
+            yield
+        finally:
+            done.set()
+        flushed.result()
 
 
 @contextmanager
@@ -112,6 +154,7 @@ def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
     with scratch_beside(path, locked=locked) as scratch:
         yield scratch
         flush(scratch)
+        require_ready(path)
         scratch.replace(path)
         flush(path.parent)
 
@@ -132,6 +175,8 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
                 flush(new)
                 if path.exists():
                     shutil.copy2(path, copies[path])  # not moved, so that a kill at any moment leaves it in place
+        for path in contents:
+            require_ready(path)
         for path, new in written.items():
             undoing.callback(_put_back, copies[path], new, path)
             with explained(path):
@@ -156,6 +201,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         new.mkdir()
         yield new
         flush_all([new, *new.rglob("*")])
+        require_ready(path)
         try:
             if path.exists():
                 path.rename(earlier)
@@ -172,6 +218,8 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_out_of_files(error):
+            raise out_of_files_error() from error
         in_the_way = isinstance(error, FileExistsError | NotADirectoryError)
         cause = "a file stands where its folder should be" if in_the_way else error.strerror or error
         lacks_room = error.errno in (*NO_ROOM, None)
