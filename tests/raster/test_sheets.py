@@ -10,7 +10,7 @@ windows = st.builds(Window, *[st.integers(0, 6)] * 2, *[st.integers(1, 6)] * 2)
 
 @given(st.lists(windows, min_size=1, max_size=12), windows)
 def test_each_pixel_gets_every_rectangle_over_it_once(rectangles, window):
-    filled = Sheets(rectangles).fill(lambda at, part: np.full((1, *part.shape), 2.0**at), window, 1)
+    filled = list(Sheets(rectangles).fill(lambda at, part: np.full((1, *part.shape), 2.0**at), window, 1))
     expected = np.zeros((12, 12))
     for at, (row, col, height, width) in enumerate(rectangles):
         expected[row : row + height, col : col + width] += 2**at

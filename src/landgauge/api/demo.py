@@ -11,7 +11,7 @@ from landgauge.api.report import report
 from landgauge.api.train import train
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.picture import draw_map
-from landgauge.outputs import check_output
+from landgauge.outputs import check_output, command
 from landgauge.raster.file import reading
 from landgauge.simulation.files import save_heights, save_image, save_parcels
 from landgauge.simulation.landscape import simulate
@@ -34,6 +34,7 @@ _FILES = {
 }
 
 
+@command
 def demo(
     output: parsing.SomePath | None = None,
     *,

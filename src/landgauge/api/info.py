@@ -8,8 +8,10 @@ from typing import Any
 from landgauge import parsing
 from landgauge.api.inputs import check_stated_scaling
 from landgauge.errors import LandgaugeError
-from landgauge.outputs import check_output
+from landgauge.outputs import check_output, command
+from landgauge.outputs.pictures import is_replaceable, signed_picture
 from landgauge.physics.variables import INDICES
+from landgauge.raster.checksums import verify_map
 from landgauge.raster.container import decoded_tag
 from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.grid import Grid, crs_name
@@ -28,6 +30,7 @@ _TASK_FILES = (
 )
 
 
+@command
 def info(
     path: parsing.SomePath,
     *,
@@ -47,7 +50,7 @@ def info(
     if source.suffix == ".parquet" or _is_task(source) or any(any(source.glob(name)) for name in _ARCHIVE_FILES):
         if picture:
             check_output(parsing.path(picture), overwrite=overwrite)
-        return _collection(source, picture, archive)
+        return _collection(source, picture, archive, overwrite=overwrite)
     overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
     with reading():
         scenes = open_scenes(source, overrides)
@@ -66,12 +69,26 @@ def _is_task(path: Path) -> bool:
     return any(path.match(name) or any(path.glob(name)) for name in _TASK_FILES)
 
 
-def _collection(path: Path, picture: parsing.SomePath | None, archive: parsing.SomePath | None) -> dict[str, Any]:
+def _collection(
+    path: Path, picture: parsing.SomePath | None, archive: parsing.SomePath | None, *, overwrite: bool
+) -> dict[str, Any]:
+    if picture:
+        if parsing.path(picture).suffix.lower() != ".png":
+            raise LandgaugeError(f"--picture is {picture}. End its name in .png.")
+        return _summary(path, archive, parsing.path(picture), [])
     folder = path if path.is_dir() else path.parent
-    target = parsing.path(picture) if picture else folder / "overview.png" if os.access(folder, os.W_OK) else None
-    if picture and target and target.suffix.lower() != ".png":
-        raise LandgaugeError(f"--picture is {picture}. End its name in .png.")
-    notes = [] if target else [f"{folder} is read-only, so nothing was drawn. Pass --picture FILE."]
+    target = folder / "overview.png"
+    if not os.access(folder, os.W_OK):
+        return _summary(path, archive, None, [f"{folder} is read-only, so nothing was drawn. Pass --picture FILE."])
+    if not (overwrite or is_replaceable(target)):
+        note = f"{target} may be yours, so it was kept and nothing was drawn. Pass --picture FILE or --overwrite."
+        return _summary(path, archive, None, [note])
+    with signed_picture(target) as scratch:
+        summary = _summary(path, archive, scratch, [])
+    return summary | {"picture": str(target) if summary["picture"] else None}
+
+
+def _summary(path: Path, archive: parsing.SomePath | None, target: Path | None, notes: list[str]) -> dict[str, Any]:
     if _is_task(path):
         from landgauge.reporting.task_summary import summarise_task
         from landgauge.tasks.task import Task
@@ -94,15 +111,12 @@ def _scene(scene: Scene, overrides: Overrides) -> dict[str, Any]:
     notes = list(scene.notes)
     present = [name for name in BROAD_BANDS_NM if scene.has(name)]
     if missing := [name for name in BROAD_BANDS_NM if name not in present]:
-        notes.append(
-            f"No band is known to be {', '.join(missing)}. Name the bands in file order, as in "
-            "--bands blue,green,red,nir, or give --wavelengths."
-        )
+        notes.append(f"No band is known to be {', '.join(missing)}. {scene.naming_advice}")
     if not scene.unit.is_reflectance:
         notes.append("The values are not known to be reflectance. --scale (and --offset) would give SAVI and EVI.")
     for check in (
         lambda: require_georeferencing(scene.grid, scene),
-        lambda: check_stated_scaling(scene, present, overrides),
+        lambda: check_stated_scaling(scene, [band.name for band in scene.bands], overrides),
     ):
         try:
             check()
@@ -133,6 +147,7 @@ def _scene(scene: Scene, overrides: Overrides) -> dict[str, Any]:
 
 
 def _map(file: RasterFile) -> dict[str, Any]:
+    verify_map(Path(file.uri), every_tile=True)
     header = file.header
     return {
         "kind": "map",

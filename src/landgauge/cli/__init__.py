@@ -8,6 +8,7 @@ import signal
 import sys
 
 from landgauge.errors import LandgaugeError
+from landgauge.outputs.limits import is_out_of_files, out_of_files_error
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _PROCESS_DEFAULTS = {
@@ -34,6 +35,8 @@ def main() -> None:
     except LandgaugeError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
+        if is_out_of_files(error):
+            sys.exit(f"Error: {out_of_files_error()}")
         sys.exit(f"Error: cannot use {error.filename or 'a file'}: {error.strerror or error}. Check the path.")
     except MemoryError:
         sys.exit("Error: out of memory. Close other programs, or work on a smaller area or fewer scenes at a time.")

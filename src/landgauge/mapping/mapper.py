@@ -1,5 +1,6 @@
 """Imagery to a map file, block by block."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,9 +15,9 @@ from landgauge.mapping.sources import Source
 from landgauge.physics.variables import CLEAR_COUNT, VARIABLES, Variable
 from landgauge.raster.cluster import placed
 from landgauge.raster.container import Container, MapBand
-from landgauge.raster.file import RasterFile, reading
+from landgauge.raster.file import RasterFile, max_handles, reading
 from landgauge.raster.grid import Window, round_up
-from landgauge.raster.loop import run_blocks
+from landgauge.raster.loop import run_blocks, usable_cores
 from landgauge.raster.tiles import TILE, Statistics
 from landgauge.raster.writer import write_map
 from landgauge.sensors.composite import Composite, Imagery, scenes_of
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from landgauge.vector.aoi import Outline
 
 _BLOCK_PIXELS, _LONGEST_SIDE = 512 * 512, 1024
+_MAX_COMPOSITE_CACHE_BYTES = 384 << 20
+_UNCACHED_BLOCK_PIXELS = 1024 * 1024
+_MAX_SPILLED_BYTES = 4 << 30
 
 
 def write_blocks(
@@ -120,7 +124,7 @@ class Mapper:
                 whole,
                 self._block,
                 self.block_shape,
-                threads=threads,
+                threads=threads or self._threads(),
                 cog=cog,
                 scheduler=scheduler,
                 verify=verify,
@@ -137,11 +141,34 @@ class Mapper:
             return self.source.block_shape
         file = scenes_of(self.imagery)[0].files_for(self._read_bands)[0]
         rows, cols = (min(round_up(side, TILE), _LONGEST_SIDE) for side in file.header.block_shape)
+        if self._is_too_deep_to_cache:
+            # Stored blocks on a block's edge are decoded again for its neighbour, so blocks are large.
+            pixels = min(_UNCACHED_BLOCK_PIXELS, max(self.window.area // (2 * usable_cores()), _BLOCK_PIXELS))
+            if not file.is_striped:
+                rows = max(rows, math.isqrt(pixels) // rows * rows)
+            return rows, max(cols, pixels // rows // TILE * TILE)
         return rows, max(cols, round_up(_BLOCK_PIXELS // rows, TILE))
+
+    @cached_property
+    def _is_too_deep_to_cache(self) -> bool:
+        """Whether a composite has too many dates to keep a row of their stored blocks, or their files open."""
+        if not isinstance(self.imagery, Composite) or self.imagery.depth <= 2:
+            return False
+        files = self.imagery.scenes[0].files_for(self._read_bands)
+        row_bytes = self.imagery.depth * sum(file.row_bytes(TILE) for file in files)
+        return row_bytes > _MAX_COMPOSITE_CACHE_BYTES or self.imagery.depth * len(files) > max_handles()
+
+    def _threads(self) -> int | None:
+        """Return few enough threads to bound the temporary files of a deep composite, or None for the usual number."""
+        if not (isinstance(self.imagery, Composite) and self._is_too_deep_to_cache):
+            return None
+        stack_bytes = 4 * self.imagery.depth * len(self._read_bands) * math.prod(self.block_shape)
+        return min(usable_cores() + 1, max(_MAX_SPILLED_BYTES // stack_bytes, 2))
 
     def _cache_bytes(self) -> int:
         """Room for one row of the stored blocks of every file whose blocks straddle the map's."""
-        files = [*self.imagery.files_for(self._read_bands), *(self.source.files if self.source else ())]
+        imagery_files = () if self._is_too_deep_to_cache else self.imagery.files_for(self._read_bands)
+        files = [*imagery_files, *(self.source.files if self.source else ())]
         if self.source and self.source.bands:  # beside a network, decoding a tile again costs little
             return sum(file.row_bytes(self.block_shape[0]) for file in files if file.is_striped) * 5 // 4
         return sum(file.row_bytes(self.block_shape[0]) for file in files if self._straddles(file)) * 9 // 8

@@ -213,8 +213,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
-    """Turn a failure to write into a message."""
+def explained(path: Path, redirect: str | None = None) -> Iterator[None]:
+    """Turn a failure to write into a message. `redirect` says how to choose another folder, if not by -o."""
     try:
         yield
     except OSError as error:
@@ -226,4 +226,4 @@ def explained(path: Path) -> Iterator[None]:
         is_held = isinstance(error, PermissionError) and error.filename2 is not None  # a refused rename
         remedy = "Close it in other programs, or write" if is_held else "Write"
         remedy = "Free some disk space, or write" if lacks_room else remedy
-        raise LandgaugeError(f"Cannot write {path}: {cause}. {remedy} to another folder.") from error
+        raise LandgaugeError(f"Cannot write {path}: {cause}. {redirect or remedy} to another folder.") from error

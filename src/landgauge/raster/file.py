@@ -24,7 +24,6 @@ from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import Header, read_header
 
-RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".img", ".asc")
 UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
 """What rasters of measurements use for no data without saying so."""
 _HUGE = 1e30
@@ -155,9 +154,9 @@ class RasterFile:
         snapshot = Snapshot(_files_on_disk(self.uri))
         snapshot.watch()
         source = rasterio.open(self.uri, **options)
-        names = [self.uri] if source.driver == "GTiff" else list(_parts(source, {self.uri}))
+        names = [self.uri] if source.driver in ("GTiff", "Zarr") else list(_parts(source, {self.uri}))
         for name in names:
-            snapshot.add(_files_on_disk(name))
+            snapshot.add(Path(name).rglob("*") if source.driver == "Zarr" else _files_on_disk(name))
             if source.driver == "GTiff" or name.lower().endswith((".tif", ".tiff")):
                 verify_map(Path(name))
         self._snapshot = snapshot

@@ -1,6 +1,6 @@
 """Overlapping rectangles laid on as few sheets as they need, so that a mosaic costs its depth and not its number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,15 +22,14 @@ class Sheets:
     def __len__(self) -> int:
         return len(self._sheets)
 
-    def fill(self, read: Callable[[int, Window], np.ndarray], window: Window, layers: int) -> list[np.ndarray]:
-        """Each sheet's values on `window`, NaN where it is bare. `read` takes a rectangle's number and a part."""
-        filled = []
+    def fill(self, read: Callable[[int, Window], np.ndarray], window: Window, layers: int) -> Iterator[np.ndarray]:
+        """Yield each sheet's values on `window`, NaN where bare. `read` takes a rectangle's number and a part."""
         for sheet in self._sheets:
             pieces = [(at, piece) for at in sheet if (piece := self._windows[at].intersection(window))]
             if pieces and pieces[0][1] == window:
-                filled.append(read(*pieces[0]))
+                yield read(*pieces[0])
                 continue
-            filled.append(np.full((layers, *window.shape), np.nan, np.float32))
+            filled = np.full((layers, *window.shape), np.nan, np.float32)
             for at, piece in pieces:
-                piece.view(filled[-1], window)[:] = read(at, piece)
-        return filled
+                piece.view(filled, window)[:] = read(at, piece)
+            yield filled

@@ -2,8 +2,9 @@
 
 import datetime as dt
 import math
+import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from landgauge.errors import LandgaugeError
+from landgauge.outputs import explained
 from landgauge.parsing import Period
 from landgauge.physics.units import Unit
 from landgauge.raster.file import RasterFile
@@ -23,7 +25,8 @@ CLOUD_BUFFER_M = 60.0
 _MOST_BUFFER_PIXELS = 256
 _BEND_PIXELS = 8
 _MOST_DAYS_UNASKED = 366
-_MOST_STACKED_VALUES = 1 << 23
+_MAX_STACKED_VALUES = 1 << 23
+_SORTED_VALUES = 1 << 19  # at a time, which keeps them in the processor's cache
 _MOST_PIXELS_IF_SPARSE, _LEAST_COVER = 400_000_000, 0.01
 
 
@@ -80,14 +83,22 @@ class Composite:
             def read(at: int, piece: Window) -> np.ndarray:
                 return read_clear(scenes[at], names, self.grid[piece], self.cloud_buffer_m)
 
-            return median(sheets.fill(read, part, len(names)))
+            return streamed_median(sheets.fill(read, part, len(names)), len(sheets), (len(names), *part.shape))
+
+        def counted(looks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+            for values in looks:
+                result[-1] += ~np.isnan(values[0])
+                yield values
 
         sheets = Sheets(places)
-        depth = len(sheets) + max(len(each) for _, each in passes) - 1
-        for part in window.split(max(_MOST_STACKED_VALUES // (depth * len(names) * window.width), 1), window.width):
-            looks, target = sheets.fill(look, part, len(names)), part.view(result, window)
-            target[:-1], target[-1] = median(looks), sum(~np.isnan(each[0]) for each in looks)
+        looks = counted(sheets.fill(look, window, len(names)))
+        result[:-1] = streamed_median(looks, len(sheets), result[:-1].shape)
         return result
+
+    @cached_property
+    def depth(self) -> int:
+        """How many scenes lie on top of one another, at most."""
+        return len(Sheets([Window(*reach) for reach in self._reaches.tolist()]))
 
     def _passes_in(self, window: Window) -> tuple[list[tuple[list[Scene], Sheets]], list[Window]]:
         """The scenes of each overpass that reach the window, and the part of it that each overpass spans."""
@@ -130,6 +141,29 @@ def read_clear(scene: Scene, names: Sequence[str], grid: Grid, cloud_buffer_m: f
     values = scene.read_onto(names, grid, cloud_buffer=min(buffer, _MOST_BUFFER_PIXELS))
     np.copyto(values, np.nan, where=np.isnan(values).any(axis=0))
     return values
+
+
+def streamed_median(looks: Iterable[np.ndarray], count: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the median of `count` arrays of one shape, in memory that does not grow with their number.
+
+    A stack that is too large waits in a temporary file. Reading a smaller part of every scene at a time would decode
+    each stored tile several times.
+    """
+    size = math.prod(shape)
+    if count <= 2 or count * size <= _MAX_STACKED_VALUES:
+        return median(list(looks))
+    result = np.empty(size, np.float32)
+    step = max(_SORTED_VALUES // count, 1)
+    with explained(Path(tempfile.gettempdir()), "Set TMPDIR"), tempfile.TemporaryFile() as file:
+        for look in looks:
+            file.write(np.ascontiguousarray(look, np.float32).data)
+        for start in range(0, size, step):
+            pieces = np.empty((count, min(step, size - start)), np.float32)
+            for position, piece in enumerate(pieces):
+                file.seek((position * size + start) * result.itemsize)
+                file.readinto(piece.data)
+            result[start : start + step] = median(list(pieces))
+    return result.reshape(shape)
 
 
 def median(looks: Sequence[np.ndarray]) -> np.ndarray:
