@@ -14,7 +14,7 @@ from landgauge.mapping.classes import selected
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import resample
 from landgauge.raster.single_band import ClassRaster
-from landgauge.vector.coverage import cover
+from landgauge.vector.coverage import Rings
 from landgauge.vector.features import in_pixels, read_polygons
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
@@ -47,13 +47,12 @@ class VectorMask:
         joined = shapely.union_all(in_pixels(features.shapes, features.crs, grid))
         if not joined.intersects(shapely.box(0, 0, grid.width, grid.height)):
             raise LandgaugeError(f"No polygon of the mask {source} lies on {map_name}. Check the CRS of each.")
-        self._parts = shapely.STRtree(shapely.get_parts(joined))
-        self.notes: list[str] = []
+        self._rings = Rings(np.array([joined]))
+        self.notes = features.notes
 
     def kept(self, window: Window) -> np.ndarray:
-        near = self._parts.query(shapely.box(*window.bounds))
         shares = np.zeros(window.shape, np.float32)
-        for _, part, fractions in cover(self._parts.geometries[near], window):
+        for _, part, fractions in self._rings.cover(window):
             part.view(shares, window)[:] += fractions
         return shares
 

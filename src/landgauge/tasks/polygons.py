@@ -49,12 +49,13 @@ class PolygonLabels:
         self._parts: list[dict[int, list[tuple[shapely.Geometry, str]]]] = []
         for path in paths:
             features = read_polygons(str(path), with_fields=True)
+            self.notes += features.notes
             stamps = _stamps_in_field(path, features)
             if stamps:
                 self.dated_by_field = True
             else:
                 stamps = [stamp_of(path, product, {}, is_change=kind == "change")] * len(features.shapes)
-            self._add(features, _texts(features.fields[_field(path, features, field)]), stamps)
+            self._add(features, _texts((features.key | features.fields)[_field(path, features, field)]), stamps)
         self.reach = [np.array(sorted(part), int) for part in self._parts]
         texts = {text for part in self._parts for found in part.values() for _, text in found}
         if kind is None and table is None and any(re.fullmatch(r"-?\d*\.\d+", text) for text in texts):
@@ -175,7 +176,7 @@ class PolygonLabels:
 def _field(path: Path, features: Features, asked: str | None) -> str:
     fields = [name for name in features.fields if words(name) not in _TIME_FIELDS]
     if asked:
-        likely = [name for name in features.fields if name.casefold() == asked.casefold()]
+        likely = [name for name in features.key | features.fields if name.casefold() == asked.casefold()]
     else:
         likely = [name for name in fields if re.fullmatch(_LABEL_FIELDS, words(name))] or fields
     if len(likely) != 1:
