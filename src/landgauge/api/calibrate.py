@@ -8,20 +8,21 @@ import numpy as np
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import split_layer
 from landgauge.mapping.fitted import FittedAllometry, height_detail_m
-from landgauge.outputs import check_output, write_whole
+from landgauge.outputs import check_output, command, write_whole
 from landgauge.physics.variables import UNCERTAINTY
 from landgauge.raster.file import reading
 from landgauge.reporting.calibration import FEWEST_PLOTS, fit_allometry, survey_of
 from landgauge.reporting.footprints import Footprint, read_footprints
 from landgauge.reporting.maps import MapFile
-from landgauge.vector.features import split_layer
 from landgauge.vector.plots import read_plots
 
 _CACHE_BYTES = 128 << 20
 _MOST_POINTS_KEPT = 300
 
 
+@command
 def calibrate(
     map: parsing.SomePath,
     *,

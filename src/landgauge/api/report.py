@@ -5,8 +5,9 @@ from typing import Any
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import split_layer
 from landgauge.mapping.classes import parse_classes
-from landgauge.outputs import check_output, write_together
+from landgauge.outputs import check_output, command, write_together
 from landgauge.physics.carbon import Roots
 from landgauge.raster.file import reading
 from landgauge.reporting.change import Comparison
@@ -19,9 +20,9 @@ from landgauge.reporting.tables import as_csv, as_geopackage, rows_of
 from landgauge.reporting.totals import columns
 from landgauge.reporting.zonal import BLOCK, zonal_sums
 from landgauge.reporting.zones import read_zones
-from landgauge.vector.features import split_layer
 
 
+@command
 def report(
     map: parsing.SomePath,
     *,
@@ -66,7 +67,8 @@ def report(
         *rows, total = rows_of(table)
         if kept and total["coverage"] == "excluded":
             raise LandgaugeError(f"The mask {mask} keeps no ground in any zone. Check it, and the codes in --classes.")
-        notes = report_notes(rows, total, layers, found) + notes
+        notes = report_notes(rows, total, layers, found) + parcels.notes + notes
+        notes += [note for ground in (kept, unchanged) if ground for note in ground.notes]
         contents = {
             "csv": as_csv(rows),
             "geopackage": as_geopackage(table, parcels),

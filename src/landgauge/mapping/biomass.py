@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.physics.allometry import CARBON_FRACTION, FOREST_TYPES, Allometry
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid
-from landgauge.raster.header import require_georeferencing
-from landgauge.raster.resample import resample
+from landgauge.raster.single_band import ClassRaster
 
 if TYPE_CHECKING:
     from landgauge.mapping.fitted import FittedAllometry
@@ -27,7 +25,7 @@ class Biomass:
     allometries: Mapping[str, Allometry]
     """The first holds wherever `types` names no other."""
     carbon_fraction: float = CARBON_FRACTION
-    types: RasterFile | None = None
+    types: ClassRaster | None = None
     codes: Mapping[int, str] = field(default_factory=lambda: _STANDARD_CODES)
     fitted: FittedAllometry | None = None
 
@@ -58,7 +56,7 @@ class Biomass:
         """The candidate of each pixel's forest type."""
         agb = candidates[0]
         if self.types:
-            codes = read_classes(self.types, grid)
+            codes = self.types.read_onto(grid)
             unknown = ~np.isin(codes, list(self.codes)) & ~np.isnan(codes)
             if self.codes is _STANDARD_CODES and unknown.any():
                 raise LandgaugeError(
@@ -113,15 +111,8 @@ class BiomassOptions:
             raise LandgaugeError(
                 f"--forest-type is {self.forest_type}. Give {', '.join(FOREST_TYPES)} or a raster file."
             )
-        types = RasterFile(self.forest_type)
-        require_georeferencing(types.grid, types)
         codes = _parse_codes(self.forest_codes) if self.forest_codes else _STANDARD_CODES
-        return Biomass(FOREST_TYPES, fraction, types, codes)
-
-
-def read_classes(file: RasterFile, grid: Grid) -> np.ndarray:
-    """A class raster on any grid, NaN where it has no class."""
-    return resample(partial(file.read_values, [1]), 1, file.grid, grid, "nearest")[0]
+        return Biomass(FOREST_TYPES, fraction, ClassRaster(self.forest_type, "a --forest-type", list(codes)), codes)
 
 
 def require_overlap(file: RasterFile, grid: Grid, name: object) -> None:

@@ -27,6 +27,7 @@ from landgauge.reporting.zones import Zones
 _MAPPED = ("carbon", "height", "ndvi")
 _CHANGE = Variable("change", "Change in carbon", "t C/ha", colours="BrBG")
 _LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
+_RINGS_PER_LINE = 100
 _MOST_LABELS, _MOST_LABEL_CHARACTERS = 30, 18
 
 
@@ -53,7 +54,9 @@ def map_pictures(
 
     rings = shapely.get_rings(shapely.get_parts(shapely.simplify(zones.outlines[:-1], max(window.shape) / 2000)))
     points, owners = shapely.get_coordinates(rings, return_index=True)
-    lines = np.split(points, np.flatnonzero(np.diff(owners)) + 1)
+    # Matplotlib's cost is for each line, so many rings make one line, with a gap of NaN after each.
+    points = np.insert(points, np.flatnonzero(np.diff(owners)) + 1, np.nan, axis=0)
+    lines = np.split(points, np.flatnonzero(np.isnan(points[:, 0]))[_RINGS_PER_LINE::_RINGS_PER_LINE])
     pictures = []
     for variable, layer in shown:
         figure = Figure(figsize=(5.6, 5 * min(max(window.height / window.width, 0.45), 1.4) + 0.4))
@@ -96,9 +99,10 @@ def _carbon_onto(earlier: MapFile, grid: Grid) -> np.ndarray | None:
 
 def _draw_zones(axes: Axes, zones: Zones, lines: Sequence[np.ndarray]) -> None:
     few = len(zones.names) <= _MOST_LABELS
-    halo = [patheffects.withStroke(linewidth=2.2, foreground="white")] if few else []
+    is_bold = few and len(lines) < 10  # bold outlines of a thousand holes would hide the map
+    halo = [patheffects.withStroke(linewidth=2.2, foreground="white")] if is_bold else []
     axes.add_collection(
-        LineCollection(lines, colors="black", linewidths=0.9 if few else 0.2, path_effects=halo), autolim=False
+        LineCollection(lines, colors="black", linewidths=0.9 if is_bold else 0.2, path_effects=halo), autolim=False
     )
     for name, outline in zip(zones.names if few else (), zones.outlines, strict=False):
         # The bundled font has Latin, Greek and Cyrillic letters; other names are in the table only.

@@ -32,7 +32,7 @@ def report_notes(rows: Sequence[Row], total: Row, layers: ReportLayers, found: Z
         )
     if layers.missing_bands:
         notes.append(_missing_bands_note(layers))
-    if incomplete := sum(row["coverage"] in ("partial", "none") for row in rows):
+    if incomplete := sum(row["coverage"] in ("partial", "none") and row["area_ha"] > 0 for row in rows):
         notes.append(
             f"{incomplete} of {len(rows)} zones are not wholly mapped (cloud, no data, or off the map). "
             "Their totals are for the mapped part only."

@@ -1,6 +1,7 @@
 """The report as one self-contained HTML page."""
 
 import datetime as dt
+import io
 import math
 from collections.abc import Sequence
 from importlib import metadata
@@ -59,10 +60,11 @@ def render_page(
     )
     environment.filters |= {"number": number, "percent": percent}
     versions = {"landgauge": __version__, "GDAL": rasterio.__gdal_version__}
-    page = environment.get_template("report.html").render(
+    parts = environment.get_template("report.html").generate(
         total=total,
         columns=shown,
-        rows=[(row["coverage"], [_cell(row, key) for key in shown]) for row in rows],
+        rows=rows,
+        cells_of=lambda row: [_cell(row, key) for key in shown],
         rows_shown=_ROWS_SHOWN,
         basis=basis_of(layers),
         source=source,
@@ -80,7 +82,9 @@ def render_page(
         versions=versions | {name: metadata.version(name) for name in ("numpy", "shapely")},
         today=dt.date.today(),
     )
-    return page.encode()
+    page = io.BytesIO()
+    page.writelines(part.encode() for part in parts)  # piece by piece, as 100,000 zones make millions of pieces
+    return page.getvalue()
 
 
 def number(value: float, digits: int = 3) -> str:
