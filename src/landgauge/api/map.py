@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from landgauge import parsing
 from landgauge.api.inputs import Dates, check_stated_scaling, refuse_options, scene_notes
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import find_raster
 from landgauge.mapping.biomass import BiomassOptions, require_overlap
 from landgauge.mapping.heights import HeightRaster
 from landgauge.mapping.mapper import Mapper
@@ -115,12 +116,13 @@ def map(
         biomass = coefficients.resolve()
         biomass.require_overlap(imagery.grid, imagery)
         notes = scene_notes(imagery)
+        if area:
+            notes += area.notes
         source: Source | None = None
         if height:
-            heights = HeightRaster(parsing.path(height), height_unit)
+            heights = HeightRaster(find_raster(height), height_unit)
             require_overlap(heights.file, imagery.grid[outline.window] if outline else imagery.grid, imagery)
             source = MeasuredHeights(heights, biomass, imagery.grid)
-            notes += heights.notes
             inputs += heights.file.paths
         inputs += [
             Path(path) for path in (model, wavelengths, forest_type, allometry, aoi) if isinstance(path, str | Path)
@@ -151,6 +153,9 @@ def map(
             ratios_only = all(variable in RATIO_INDICES for variable in chosen)
             check_stated_scaling(imagery, mapper.bands, overrides, ratios_only=ratios_only)
             statistics = mapper.write(target, cog=cog, scheduler=scheduler)
+            # Only now is all of the fill in these rasters known.
+            if height:
+                notes += heights.notes
         if preview:
             from landgauge.mapping.picture import draw_map
 
