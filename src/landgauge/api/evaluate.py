@@ -11,6 +11,7 @@ from landgauge.inputs import find_rasters
 from landgauge.mapping.classes import parse_classes
 from landgauge.models.description import read_description
 from landgauge.models.series_description import read_ground
+from landgauge.outputs import command
 from landgauge.raster.file import reading
 from landgauge.raster.single_band import ClassRaster, notes_of_tiles
 from landgauge.sensors.composite import CLOUD_BUFFER_M
@@ -21,6 +22,7 @@ _CACHE_BYTES = 128 << 20
 _OF_A_CLASS = ("mae", "nmae", "rmse", "bias")
 
 
+@command
 def evaluate(
     model: parsing.SomePath,
     *,

@@ -14,7 +14,7 @@ from landgauge.archive.catalog import in_period
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import is_vector
 from landgauge.models.records import MOST_FRAMES
-from landgauge.outputs import atomic_folder, explained
+from landgauge.outputs import atomic_folder, claim_folder, command, explained
 from landgauge.raster.file import reading
 from landgauge.reporting.task_summary import summarise_task
 from landgauge.tasks.builder import Builder
@@ -38,6 +38,7 @@ _RARE = 0.01
 _WIDEST_BUFFER_M = 1_000_000
 
 
+@command
 def task(
     archive: parsing.SomePath,
     labels: parsing.SomePaths,
@@ -87,6 +88,7 @@ def task(
     files = find_labels(labels, declared)
     with explained(target):
         check_folder(target, overwrite=overwrite, inputs=[opened.root, *files])
+        claim_folder(target, overwrite=overwrite, inputs=files)
     table = read_class_table(parsing.path(classes)) if classes else None
     area = None if test_area is None else Area.parse(test_area, "--test-area")
     if not len(usable := np.flatnonzero(in_period(opened.catalog, parsing.period(dates)))):
