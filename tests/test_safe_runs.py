@@ -146,7 +146,7 @@ def test_a_map_that_gdal_has_copied_or_edited_is_sound(tmp_path):
 
 @posix
 def test_more_files_than_may_be_open_give_the_median(tmp_path):
-    days = np.datetime64("2020-01-01") + np.arange(80)
+    days = np.arange("2020-01-01", "2020-03-21", dtype="datetime64[D]")
     stack = [scene(tmp_path / f"{day}.tif", seed) for seed, day in enumerate(days)]
     program = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))\n"
     program += "import landgauge; landgauge.map('2020*.tif', 'out/map.tif', variables='ndvi')"

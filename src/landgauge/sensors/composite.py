@@ -27,6 +27,7 @@ _BEND_PIXELS = 8
 _MOST_DAYS_UNASKED = 366
 _MAX_STACKED_VALUES = 1 << 23
 _SORTED_VALUES = 1 << 19  # at a time, which keeps them in the processor's cache
+_BUFFER_BYTES = 512  # a larger buffer would read past each piece of the temporary file
 _MOST_PIXELS_IF_SPARSE, _LEAST_COVER = 400_000_000, 0.01
 
 
@@ -154,7 +155,7 @@ def streamed_median(looks: Iterable[np.ndarray], count: int, shape: tuple[int, .
         return median(list(looks))
     result = np.empty(size, np.float32)
     step = max(_SORTED_VALUES // count, 1)
-    with explained(Path(tempfile.gettempdir()), "Set TMPDIR"), tempfile.TemporaryFile() as file:
+    with explained(Path(tempfile.gettempdir()), "Set TMPDIR"), tempfile.TemporaryFile(buffering=_BUFFER_BYTES) as file:
         for look in looks:
             file.write(np.ascontiguousarray(look, np.float32).data)
         for start in range(0, size, step):
