@@ -39,7 +39,7 @@ def mapped(scenes, folder, **options):
 
 def rasters_in(folder):
     found = {}
-    for number, path in enumerate(sorted(folder.rglob("*.tif"))):
+    for number, path in enumerate(sorted(folder.rglob("*.tif", case_sensitive=False))):
         with rasterio.open(path) as source:
             found[number] = source.read(masked=True).astype(float).filled(np.nan) * source.scales[0]
     assert found

@@ -51,7 +51,7 @@ def test_packed_variables_with_one_date(tmp_path, name):
     path = saved(cube, tmp_path, name)
     scene = landgauge.open_scene(path)
     assert_scene(scene)
-    assert_scene(pickle.loads(pickle.dumps(scene)))  # noqa: S301
+    assert_scene(pickle.loads(pickle.dumps(scene)))
     assert scene.date == dt.date(2020, 6, 1)
     landgauge.map(path, tmp_path / "map.tif")
     red, nir = VALUES[2:]

@@ -27,7 +27,7 @@ def stack(folder, names, numbers, dtype="uint16", size=30, name="export.tif"):
 
 def means(path, **options):
     result = landgauge.map(path, path.parent / "map.tif", overwrite=True, **options)
-    return {name: found["mean"] for name, found in result["statistics"].items()}, " ".join(result["notes"])
+    return {name: found.get("mean") for name, found in result["statistics"].items()}, " ".join(result["notes"])
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_radiance_with_a_scale_tag_gives_the_ratio_indices(tmp_path):
 def test_envi_calibrations_are_never_chained(tmp_path, gain, fields):
     gains = "{" + ",".join([str(gain)] * 5) + "}"
     scene = open_scene(products.envi(tmp_path, data_gain_values=gains, **fields))
-    assert_allclose(scene.read("band1")[0, 0], 0.1, rtol=1e-6)
+    assert_allclose(scene.read("band1")[-1, -1], 0.1, rtol=1e-6)
     assert scene.unit is Unit.REFLECTANCE
 
 
