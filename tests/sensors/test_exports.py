@@ -79,6 +79,11 @@ def test_bare_ground_does_not_say_which_landsat_and_the_hint_fits_the_file(tmp_p
     assert means(named)[0]["ndvi"] == pytest.approx(0.05 / 0.65, abs=1e-5)
 
 
+def test_a_panchromatic_band_8_is_not_near_infrared(tmp_path):
+    forest = stack(tmp_path, "B04 B05 B08", [0.03, 0.3, 0.05], "float32", size=10)
+    assert means(forest)[0]["ndvi"] == pytest.approx(0.27 / 0.33, abs=1e-5)
+
+
 def test_bands_that_are_only_counted_name_no_colour(tmp_path):
     superdove = [400, 500, 700, 800, 900, 1000, 2000, 4000]
     assert not open_scene(stack(tmp_path, "b1 b2 b3 b4 b5 b6 b7 b8", superdove, size=10)).has("red")

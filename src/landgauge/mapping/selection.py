@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Sequence
 
 from landgauge.errors import LandgaugeError
+from landgauge.physics.units import Unit
 from landgauge.physics.variables import STRUCTURE, VARIABLES, Variable
 from landgauge.sensors.composite import Imagery, scenes_of
 from landgauge.sensors.scene import Scene
@@ -60,7 +61,8 @@ def select_variables(
     if unscaled and asked is not None:
         raise LandgaugeError(f"Cannot map {' and '.join(unscaled)}: {why}")
     if unscaled:
-        notes.append(f"{_left_out(unscaled)}: {why}")
+        bias = " If they have an offset, as Landsat's own numbers do, NDVI and the rest are biased without it."
+        notes.append(f"{_left_out(unscaled)}: {why}{bias if imagery.unit is Unit.UNCALIBRATED else ''}")
     if lacking:
         absent = list(dict.fromkeys(band for bands in lacking.values() for band in bands))
         scene = next(scene for scene in scenes_of(imagery) if not scene.has(absent[0]))

@@ -139,7 +139,8 @@ def _evident_sensor(
     if "8" not in numbered or {"13", "14"} & numbered.keys():  # those are ASTER's
         return None
     size_m = scene.grid.pixel_side_m if scene.grid.crs else _SENTINEL2_PIXELS_M[1]
-    if size_m > _SENTINEL2_PIXELS_M[1] and "12" not in numbered and _is_panchromatic(pixels):
+    may_be_landsat = size_m > _SENTINEL2_PIXELS_M[1] and "12" not in numbered
+    if _peaks_in_band_5(pixels) or (may_be_landsat and _is_panchromatic(pixels)):
         return _landsat_by_red_edge(pixels, is_level2)
     is_padded = numbered["8"].name.startswith("b08")
     if is_padded or (size_m >= _SENTINEL2_PIXELS_M[0] and not _is_counting(list(labelled))):
@@ -162,9 +163,16 @@ def _is_panchromatic(pixels: dict[str, np.ndarray]) -> bool:
     if not others:
         return False
     among = (pixels["8"] >= 0.8 * np.min(others, axis=0)) & (pixels["8"] <= 1.1 * np.max(others, axis=0))
-    # A 15 m band differs from the 30 m ones at every edge, so only most of its pixels agree.
-    nir_is_band_5 = "5" in pixels and np.mean(pixels["5"] > 1.5 * pixels["8"]) > 0.5 and among.mean() > 0.3
-    return bool(among.mean() > 0.7 or nir_is_band_5)
+    return bool(among.mean() > 0.7)  # a 15 m band differs from the 30 m ones at every edge
+
+
+def _peaks_in_band_5(pixels: dict[str, np.ndarray]) -> bool:
+    """Return whether band 5 is OLI's near-infrared. On Sentinel-2, vegetation is brighter still in band 8."""
+    if not {"4", "5", "8"} <= pixels.keys():
+        return False
+    bright = pixels["5"] > (1500 if _are_counts(pixels) else 0.15)
+    peaks = bright & (pixels["5"] > 1.5 * np.maximum(pixels["4"], pixels["8"]))
+    return bool(peaks.mean() >= _MIN_TELLING_FRACTION)
 
 
 def _landsat_by_red_edge(pixels: dict[str, np.ndarray], is_level2: bool) -> Sensor | None:
