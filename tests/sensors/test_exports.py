@@ -12,7 +12,7 @@ import landgauge
 from landgauge import open_scene
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
-from tests.rasters import BGRN, flat, placed, read, write
+from tests.rasters import BGRN, SHARED, flat, needs_shared, placed, read, write
 from tests.sensors import products
 
 REFLECTANCE = [0.05, 0.08, 0.1, 0.4]
@@ -97,6 +97,27 @@ def test_the_sentinel2_offset_is_seen_in_vegetation_or_asked_for(tmp_path):
         means(bright)
     assert means(bright, offset=-0.1)[0]["ndvi"] == pytest.approx(0.6)
     assert means(bright, offset=0)[0]["ndvi"] == pytest.approx(3 / 7, abs=1e-5)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("product", "pattern", "names"),
+    [
+        ("sentinel2-l2a-safe", "*_{}_60m.jp2", "B04 B03 B02 B8A SCL"),  # with the offset, and shadows below it
+        ("sentinel2-l2a-stac", "{}.tif", "B04 B03 B02 B08 SCL"),
+        ("landsat8-c2-l2", "*_{}.TIF", "SR_B4 SR_B3 SR_B2 SR_B5 QA_PIXEL"),
+    ],
+)
+def test_a_stack_of_a_real_product_reads_as_the_product(tmp_path, product, pattern, names):
+    folder = SHARED / "scenes" / product
+    scene = open_scene(folder)
+    layers = []
+    for name in names.split():
+        with rasterio.open(next(folder.rglob(pattern.format(name)))) as source:
+            layers.append(source.read(1, out_shape=scene.grid.shape))
+    place = {"crs": scene.grid.crs, "transform": scene.grid.transform}
+    path = write(tmp_path / "export.tif", np.stack(layers), names=names.split(), **place)
+    assert_allclose(open_scene(path).read(BGRN), scene.read(BGRN), atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "float32"])

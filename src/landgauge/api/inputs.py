@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.heights import HeightRaster
+from landgauge.raster.single_band import notes_of_tiles
 from landgauge.sensors.composite import Imagery, scenes_of, select
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
@@ -125,7 +126,9 @@ def open_pairs(given: Mapping[str, Any], splits: Sequence[str]) -> tuple[list[Pa
         options = HeightOptions(given["height_unit"], flown, *(given[name] for name in _OF_POINTS))
         pairs, notes = pair_with_points(stacks, points, options, given["max_years"])
     else:
-        pairs, notes = pair_up(stacks, rasters, given["max_years"]), [n for each in rasters for n in each.notes][:1]
+        pairs = pair_up(stacks, rasters, given["max_years"])
+        paired = {id(pair.heights) for pair in pairs}
+        notes = notes_of_tiles(raster for raster in rasters if id(raster) in paired)
     for imagery in {id(pair.imagery): pair.imagery for pair in pairs}.values():
         imagery.require(BANDS, "a height model")
         check_stated_scaling(imagery, BANDS, overrides)

@@ -51,7 +51,9 @@ _LANDSAT_OFFSET = -0.2
 _MIN_LANDSAT_COUNT = 6000  # Level 2 stores a reflectance of 0 as 7273
 _SENTINEL2_SCALE = 1e-4
 _SENTINEL2_OFFSET = -0.1
-_MIN_SHIFTED_COUNT = 950  # with its offset, Sentinel-2 stores a reflectance of 0 as 1000
+# With its offset, Sentinel-2 stores a reflectance of 0 as 1000. Shadows and water are over-corrected to a little less.
+_MIN_SHIFTED_COUNT = 700
+_MIN_SHIFTED_LAND_COUNT = 900
 _MIN_COUNT = 50  # in the brightest band; even clear water is above this
 _SENTINEL2_PIXELS_M = (5, 12)  # Landsat has no pixels this fine
 _MIN_TELLING_FRACTION = 0.1
@@ -244,30 +246,34 @@ def _scale_sentinel2(
         return _scaled(scene, numbered, unit, 1, 0, "the Sentinel-2 bands run from 0 to 1")
     if _brightest(pixels) < _MIN_COUNT or "uint8" in dtypes:
         return scene
-    if "harmoni" in name.lower() or not _lacks_dark_pixels(scene, list(numbered.values())):
+    if "harmoni" in name.lower() or _is_too_dark_for_offset(scene, list(numbered.values())):
         return _scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in harmonised Sentinel-2")
     # Dense vegetation reflects under 0.05 of red light, so at the surface it cannot be this bright without the offset.
     red, nir = pixels.get("4"), pixels.get("8", pixels.get("8a"))
     if is_surface and red is not None and nir is not None:
-        dense = (red < 1500) & (nir > red + 2000)
+        dense = (red < 1500) & (nir > red + 2000) & (np.min(list(pixels.values()), axis=0) > 1000)
         if dense.mean() >= _MIN_TELLING_FRACTION:
             reason = "in Sentinel-2 since 2022: even vegetation is stored above 1000"
             return _scaled(scene, numbered, unit, _SENTINEL2_SCALE, _SENTINEL2_OFFSET, reason)
     question = (
-        f"{scene} has no dark pixel to show whether its Sentinel-2 numbers include the 1000 added since 2022. Pass "
+        f"{scene} has too few dark pixels to show whether its Sentinel-2 numbers include the 1000 added since 2022. Pass "
         "--offset 0 if it is older or from a harmonised collection, such as S2_SR_HARMONIZED, and --offset -0.1 if not."
     )
     return replace(_scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in Sentinel-2"), scaling_question=question)
 
 
-def _lacks_dark_pixels(scene: Scene, bands: list[Band]) -> bool:
-    """Return whether some pixels are clear, and hardly any is darker than the offset allows."""
-    has_pixels = False
-    for spot in sample_spots(scene, bands):
-        if np.mean(np.fmin.reduce(spot) < _MIN_SHIFTED_COUNT) > 0.02:
-            return False
-        has_pixels = True
-    return has_pixels
+def _is_too_dark_for_offset(scene: Scene, bands: list[Band]) -> bool:
+    """Return whether the offset would make many clear pixels negative. With none clear, it cannot matter."""
+    spots = sample_spots(scene, bands)
+    found: list[np.ndarray] = []
+    while more := list(islice(spots, ENOUGH_SPOTS)):
+        found += more
+        numbers = np.concatenate(found, axis=1)
+        darkest = np.fmin.reduce(numbers)
+        dark_land = (darkest < _MIN_SHIFTED_LAND_COUNT) & (np.fmax.reduce(numbers) > 2500)
+        if np.mean(darkest < _MIN_SHIFTED_COUNT) > 0.05 or dark_land.mean() > 0.2:
+            return True
+    return not found
 
 
 def _with_colours(scene: Scene, numbered: dict[str, Band], sensor: Sensor | None) -> Scene:

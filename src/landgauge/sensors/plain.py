@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from landgauge.physics.units import Unit
-from landgauge.raster.file import UNDECLARED_FILL, RasterFile
+from landgauge.raster.file import RasterFile
 from landgauge.raster.header import BandHeader
+from landgauge.raster.nodata import UNDECLARED_FILL
 from landgauge.sensors.alpha import alpha_mask
 from landgauge.sensors.bands import Band, common_name
 from landgauge.sensors.conventions import GUESSED_BANDS, interpret

@@ -32,8 +32,6 @@ class Scene:
     acquired: dt.date | None = None
     """A UTC `datetime` where the product gives the time of day."""
     quality: tuple[QualityLayer, ...] = ()
-    joint_fill: float | None = None
-    """A stored number that means no data only where every band read has it."""
     notes: tuple[str, ...] = ()
     missing_files: tuple[tuple[str, str], ...] = ()
     """Band names, each with a file that the product should hold for it and does not."""
