@@ -117,7 +117,12 @@ def test_a_stack_of_a_real_product_reads_as_the_product(tmp_path, product, patte
             layers.append(source.read(1, out_shape=scene.grid.shape))
     place = {"crs": scene.grid.crs, "transform": scene.grid.transform}
     path = write(tmp_path / "export.tif", np.stack(layers), names=names.split(), **place)
-    assert_allclose(open_scene(path).read(BGRN), scene.read(BGRN), atol=1e-6)
+    offset = None
+    if product == "sentinel2-l2a-stac":  # it is bright throughout, so the offset must be stated
+        with pytest.raises(LandgaugeError, match="--offset 0"):
+            open_scene(path)
+        offset = 0
+    assert_allclose(open_scene(path, offset=offset).read(BGRN), scene.read(BGRN), atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "float32"])

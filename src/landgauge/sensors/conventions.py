@@ -256,8 +256,8 @@ def _scale_sentinel2(
             reason = "in Sentinel-2 since 2022: even vegetation is stored above 1000"
             return _scaled(scene, numbered, unit, _SENTINEL2_SCALE, _SENTINEL2_OFFSET, reason)
     question = (
-        f"{scene} has too few dark pixels to show whether its Sentinel-2 numbers include the 1000 added since 2022. Pass "
-        "--offset 0 if it is older or from a harmonised collection, such as S2_SR_HARMONIZED, and --offset -0.1 if not."
+        f"{scene} has too few dark pixels to show whether its Sentinel-2 numbers include the 1000 added since 2022. "
+        "Pass --offset 0 if it is older or from a harmonised collection (S2_SR_HARMONIZED), and --offset -0.1 if not."
     )
     return replace(_scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in Sentinel-2"), scaling_question=question)
 
