@@ -255,3 +255,10 @@ def test_a_world_file_and_a_prj_place_a_tiff(tmp_path):
     path.with_suffix(".prj").write_text("not a CRS")
     with pytest.raises(LandgaugeError, match=r"ortho\.prj does not hold a CRS"):
         open_scene(path)
+
+
+def test_bands_does_not_swap_files_that_name_their_own(tmp_path):
+    for name, count in zip(BGRN, COUNTS, strict=True):
+        write(tmp_path / f"flight_{name}.tif", flat(count))
+    with pytest.raises(LandgaugeError, match="would swap them"):
+        open_scene(tmp_path, bands="blue,green,nir,red")

@@ -53,5 +53,11 @@ def test_a_missing_file_is_refused(tmp_path):
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
-    with pytest.raises(LandgaugeError, match="over 1,000,000 characters"):
+    with pytest.raises(LandgaugeError, match="over 1,000,000 bytes"):
         read_wavelengths(write_text(tmp_path / "bands.csv", "450\n" * 250_000 + "5"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_text_encodings(tmp_path, encoding):
+    (tmp_path / "bands.txt").write_bytes("bande\twavelength (µm)\r\nB1\t0.45\r\nB2\t0.86\r\n".encode(encoding))
+    assert read_wavelengths(tmp_path / "bands.txt") == pytest.approx([450, 860])

@@ -19,6 +19,7 @@ from affine import Affine
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import NETCDF_SUFFIXES
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import BandHeader, Header
@@ -28,7 +29,6 @@ from landgauge.sensors.scene import Scene
 if TYPE_CHECKING:
     import xarray
 
-NETCDF_SUFFIXES = (".nc", ".nc4", ".netcdf")
 _ZARR_FILES = ("zarr.json", ".zgroup")
 _X_NAMES = ("x", "lon", "longitude", "easting")
 _Y_NAMES = ("y", "lat", "latitude", "northing")

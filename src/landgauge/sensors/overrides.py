@@ -54,6 +54,7 @@ class Overrides:
     def apply(self, scene: Scene) -> Scene:
         if self == Overrides():
             return scene
+        _require_no_reordering(scene, self.bands)
         _require_no_colour_for_a_mask(scene, self.bands)
         names = _per_band(scene, "--bands", self.bands)
         wavelengths = _per_band(scene, "--wavelengths", self.wavelengths_nm)
@@ -107,6 +108,17 @@ class Overrides:
         if scene.scaling_question and not self.offset:
             notes.append("The numbers are high enough to include an offset. If they do, pass --offset too.")
         return replace(scene, notes=tuple(notes), vendor_calibrated=False, scaling_question="")
+
+
+def _require_no_reordering(scene: Scene, names: tuple[str, ...]) -> None:
+    """Bands in separate files have no evident order, so the same names in another order are a misunderstanding."""
+    own = [band.name for band in scene.bands]
+    is_separate = len({band.file for band in scene.bands}) == len(own)
+    if is_separate and not scene.vendor_calibrated and list(names) != own and sorted(names) == sorted(own):
+        raise LandgaugeError(
+            f"The files of {scene} already name its bands {', '.join(own)}, and --bands would swap them. "
+            "Leave --bands out, or rename the files if they are wrong."
+        )
 
 
 def _require_no_colour_for_a_mask(scene: Scene, names: tuple[str, ...]) -> None:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from landgauge.errors import LandgaugeError
 from landgauge.sensors.plain import nanometres
+from landgauge.vector.files import decode
 from landgauge.vector.tables import readings
 
 _RANGE_NM = (200, 20_000)
-_MOST_CHARACTERS = 1_000_000
+MAX_BYTES = 1_000_000
 _MOST_HEADINGS_TRIED = 10
 _WORD = r"wave ?lengths?|wvl|wl|lambda|cent(?:re|er|ral)|nm|[uμ]m|nanomet(?:re|er)s?|micro(?:met(?:re|er)|n)s?"
 _OTHER_QUANTITY = r"fwhm|\w*width|min|max|start|end|uncertainty|error|esun|irradiance|resolution"
@@ -37,17 +38,18 @@ class _Row(NamedTuple):
 def read_wavelengths(path: Path) -> list[float]:
     """Nanometres, in band order."""
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = unicodedata.normalize("NFKC", file.read(_MOST_CHARACTERS + 1))
-        if len(text) > _MOST_CHARACTERS:
-            raise ValueError(f"it has over {_MOST_CHARACTERS:,} characters")
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it has over {MAX_BYTES:,} bytes")
+        text = unicodedata.normalize("NFKC", decode(content))
         wavelengths = [nanometres(value) for value in _values(_rows(text))]
         low, high = _RANGE_NM
         if odd := [value for value in wavelengths if not low <= value <= high]:
             raise ValueError(f"{odd[0]:g} nm is not a wavelength of light")
     except (OSError, ValueError, csv.Error) as error:
         raise LandgaugeError(
-            f"Cannot read wavelengths from {path}: {getattr(error, 'strerror', error)}. Save UTF-8 text with one "
+            f"Cannot read wavelengths from {path}: {getattr(error, 'strerror', error)}. Save text with one "
             "wavelength on each line, or a table with one column headed wavelength."
         ) from error
     return wavelengths
