@@ -24,8 +24,6 @@ from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import Header, read_header
 
-UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
-"""What rasters of measurements use for no data without saying so."""
 _HUGE = 1e30
 _SHARED_LANE = 0
 _OPENING = threading.Lock()

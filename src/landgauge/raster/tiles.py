@@ -8,7 +8,10 @@ from functools import lru_cache
 import numpy as np
 
 TILE = 256
-_ZSTD_OPTIONS = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
+_ZSTD_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
 
 
 type Encoded = bytes | bytearray | memoryview

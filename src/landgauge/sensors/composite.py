@@ -162,7 +162,7 @@ def streamed_median(looks: Iterable[np.ndarray], count: int, shape: tuple[int, .
             pieces = np.empty((count, min(step, size - start)), np.float32)
             for position, piece in enumerate(pieces):
                 file.seek((position * size + start) * result.itemsize)
-                file.readinto(piece.data)
+                piece[:] = np.frombuffer(file.read(piece.nbytes), np.float32)
             result[start : start + step] = median(list(pieces))
     return result.reshape(shape)
 
