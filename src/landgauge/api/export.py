@@ -5,11 +5,12 @@ from typing import Any
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.models.description import read_description
-from landgauge.outputs import check_output, write_whole
+from landgauge.outputs import check_output, command, write_whole
 
 _MOST_BYTES = 2**31  # of a protocol buffer
 
 
+@command
 def export(model: parsing.SomePath, output: parsing.SomePath, *, overwrite: bool = False) -> dict[str, Any]:
     """Write a height model as one ONNX file, from the scene's values to each variable in its unit."""
     path, target = parsing.path(model), parsing.path(output)

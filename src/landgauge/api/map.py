@@ -13,7 +13,7 @@ from landgauge.mapping.heights import HeightRaster
 from landgauge.mapping.mapper import Mapper
 from landgauge.mapping.selection import select_variables
 from landgauge.mapping.sources import MeasuredHeights, Source
-from landgauge.outputs import check_output
+from landgauge.outputs import check_output, command
 from landgauge.physics.formula import parse_index
 from landgauge.physics.variables import RATIO_INDICES
 from landgauge.raster.file import reading
@@ -34,6 +34,7 @@ _NOTABLY_UNFAMILIAR = 0.3
 _ANY_DATES = parsing.period("..")
 
 
+@command
 def map(
     scenes: parsing.SomePaths | Scene,
     output: parsing.SomePath,
@@ -156,6 +157,8 @@ def map(
             # Only now is all of the fill in these rasters known.
             if height:
                 notes += heights.notes
+            if biomass.types:
+                notes += biomass.types.notes
         if preview:
             from landgauge.mapping.picture import draw_map
 

@@ -8,7 +8,7 @@ from landgauge.api.inputs import arguments
 from landgauge.archive.archive import Archive
 from landgauge.errors import LandgaugeError
 from landgauge.models.series_description import read_ground, read_series_description
-from landgauge.outputs import check_output
+from landgauge.outputs import check_output, command
 from landgauge.tasks.task import Task
 from landgauge.training.options import Options
 from landgauge.training.seen import require_excluded, without_held_out
@@ -16,6 +16,7 @@ from landgauge.training.seen import require_excluded, without_held_out
 _STAGES = ("static", "temporal")
 
 
+@command
 def pretrain(
     archive: parsing.SomePath,
     output: parsing.SomePath,

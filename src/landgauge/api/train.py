@@ -19,7 +19,7 @@ from landgauge.api.inputs import (
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import BiomassOptions
 from landgauge.models.description import read_description
-from landgauge.outputs import check_output
+from landgauge.outputs import check_output, command
 from landgauge.raster.file import reading
 from landgauge.sensors.composite import CLOUD_BUFFER_M
 from landgauge.training.choices import chosen_recipe
@@ -42,6 +42,7 @@ _SET_BY_A_MODEL = (
 )
 
 
+@command
 def train(
     *,
     output: parsing.SomePath,

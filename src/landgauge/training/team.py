@@ -18,9 +18,10 @@ from torch import distributed
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.hardware import choose_device, within_device_memory, within_memory
+from landgauge.outputs.commands import LOCAL_RANK_VARIABLE, node_rank
 from landgauge.raster.loop import usable_cores
 
-_PLACE, _MEETING = "LANDGAUGE_LOCAL_RANK", "LANDGAUGE_RENDEZVOUS"
+_MEETING = "LANDGAUGE_RENDEZVOUS"
 # The first process reports what is wrong with the input, since all of them meet the same fault.
 _FOLLOWER = """
 import json, sys, landgauge
@@ -96,7 +97,7 @@ def joined(command: str, arguments: Mapping[str, Any], notes: list[str] | None =
 
 
 def _meet(stack: ExitStack, command: str, arguments: Mapping[str, Any], device: torch.device) -> torch.device:
-    devices, nodes, place = arguments["devices"], arguments["nodes"], int(os.environ.get(_PLACE, 0))
+    devices, nodes, place = arguments["devices"], arguments["nodes"], int(os.environ.get(LOCAL_RANK_VARIABLE, 0))
     if not place:
         _require_room(devices, nodes, device)
     position = _node(nodes) * devices + place
@@ -105,7 +106,7 @@ def _meet(stack: ExitStack, command: str, arguments: Mapping[str, Any], device: 
     for other in () if place else range(1, devices):
         # Each is told its device, so that it probes no other card, and none falls back to the CPU alone.
         own = f"cuda:{(device.index or 0) + other}" if device.type == "cuda" else "cpu"
-        variables = {_PLACE: str(other), _MEETING: str(folder)}
+        variables = {LOCAL_RANK_VARIABLE: str(other), _MEETING: str(folder)}
         followers[other] = stack.enter_context(_follower(command, {**arguments, "device": own}, variables))
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(min(max(usable_cores() // devices, 1), torch.get_num_threads()))
@@ -149,7 +150,7 @@ def _require_room(devices: int, nodes: int, device: torch.device) -> None:
 def _node(nodes: int) -> int:
     if nodes == 1:
         return 0
-    node = os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID") or ""
+    node = node_rank()
     if not (node.isdecimal() and int(node) < nodes and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
         raise LandgaugeError(
             f"--nodes needs MASTER_ADDR, MASTER_PORT and a NODE_RANK (or Slurm's SLURM_NODEID) from 0 to {nodes - 1}. "
