@@ -48,7 +48,7 @@ def scratch_archive(
     required = ArchiveDescription.model_validate(model.sensing.model_dump() | {"max_nodata": 1})
     with scratch_beside(beside) as folder:
         folder.mkdir()
-        store = Store(folder)
+        store = Store(folder.absolute())
         job = Ingestion(store, required.cells, 1, Overrides(), required=required, ground=ground)
         fitted = [_fitted(scene, model) for scene in scenes]
         for scene in fitted:
