@@ -1,5 +1,6 @@
 """The report's rows as CSV and GeoPackage."""
 
+import codecs
 import csv
 import io
 import math
@@ -26,12 +27,14 @@ def rows_of(table: Mapping[str, Any]) -> list[Row]:
 
 def as_csv(rows: Sequence[Row]) -> bytes:
     """Return the rows as a CSV file in which numbers stay numbers, and no text can run as a formula."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows([_cell(value) for value in row.values()] for row in rows)
-    written = text.getvalue()
-    return written.encode("ascii" if written.isascii() else "utf-8-sig")  # Excel needs the mark to read accents
+    file = io.BytesIO()
+    with io.TextIOWrapper(file, "utf-8", newline="") as text:
+        writer = csv.writer(text)
+        writer.writerow(rows[0])
+        writer.writerows([_cell(value) for value in row.values()] for row in rows)
+        text.flush()
+        content = file.getvalue()
+    return content if content.isascii() else codecs.BOM_UTF8 + content  # Excel needs the mark to read accents
 
 
 def as_geopackage(table: Mapping[str, Any], zones: Zones) -> bytes:

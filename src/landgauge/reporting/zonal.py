@@ -1,5 +1,7 @@
 """Area-weighted sums of any layers over any zones, in one pass over the map."""
 
+import ctypes
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -125,7 +127,14 @@ def zonal_sums(
                 unfinished[zone] = spread
             else:
                 finish(zone, spread)
+    _release_freed_memory()
     return ZonalSums(totals, variances, tops)
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps what each thread has freed, some 60 MB, where the tables that are built next cannot reuse it."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _top(histogram: np.ndarray) -> float:
