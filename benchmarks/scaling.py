@@ -121,12 +121,37 @@ def mask(vertices: int) -> Command:
     return [*zones(100), "--mask", coastline(vertices, carbon_map())]
 
 
+def median(count: int) -> Command:
+    """Landsat Level 2 dates of 1,024 pixels a side, whose origins differ by a few pixels as real ones do."""
+    folders = []
+    for position in range(count):
+        day = str(np.datetime64("2021-01-01") + 6 * position).replace("-", "")
+        name = f"LC08_L2SP_199026_{day}_20220101_02_T1"
+        folders.append(FOLDER / "landsat" / name)
+        if folders[-1].exists():
+            continue
+        folders[-1].mkdir(parents=True)
+        random = np.random.default_rng(position)
+        east, north = 300 * random.integers(0, 5, 2)
+        place = {"crs": "EPSG:32631", "transform": Affine(30, 0, 300_000 + east, 0, -30, 5_000_000 + north)}
+        profile = {"count": 1, "height": 1024, "width": 1024, "dtype": "uint16", "compress": "deflate", "zlevel": 1}
+        levels = {"SR_B2": 8500, "SR_B3": 9500, "SR_B4": 9000, "SR_B5": 20_000, "QA_PIXEL": 21_824}
+        for band, level in levels.items():
+            spread = 1 if band == "QA_PIXEL" else 500
+            with rasterio.open(
+                folders[-1] / f"{name}_{band}.TIF", "w", "GTiff", **profile, **place, tiled=True
+            ) as file:
+                file.write(random.integers(level, level + spread, (1, 1024, 1024), np.uint16))
+    return ["map", *folders, "-o", FOLDER / "median.tif"]
+
+
 CASES = {
     "aoi": Case("vertices", 30_000, aoi),
     "holes": Case("holes", 10_000, holes),
     "zones": Case("zones", 10_000, zones),
     "separate-zones": Case("zones", 10_000, separate_zones),
     "mask": Case("vertices", 30_000, mask),
+    "median": Case("dates", 6, median),
 }
 
 

@@ -8,7 +8,7 @@ from landgauge import parsing
 from landgauge.api.inputs import MAX_YEARS, Dates, arguments, files_of, open_pairs, require_one_subject
 from landgauge.errors import LandgaugeError
 from landgauge.mapping.biomass import BiomassOptions
-from landgauge.outputs import atomic_folder
+from landgauge.outputs import atomic_folder, claim_folder, command
 from landgauge.raster.file import reading
 from landgauge.reporting.tables import as_csv
 from landgauge.sensors.composite import CLOUD_BUFFER_M
@@ -21,6 +21,7 @@ _SIZES = range(8, 4097)
 _TABLE, _RECORD = "samples.csv", "dataset.json"
 
 
+@command
 def pairs(
     *,
     output: parsing.SomePath,
@@ -56,7 +57,9 @@ def pairs(
         biomass = BiomassOptions(forest_type, None, agb_a, agb_b, carbon_fraction).resolve()
         found, notes = open_pairs(given, ("train", "val", "test"))
         biomass.require_overlap(found[0].imagery.grid, found[0].imagery)
-        _check_folder(folder, [*files_of(found), *(biomass.types.paths if biomass.types else ())], overwrite)
+        inputs = [*files_of(found), *(biomass.types.paths if biomass.types else ())]
+        _check_folder(folder, inputs, overwrite)
+        claim_folder(folder, overwrite=overwrite, inputs=inputs)
         nominal = nominal_scale(found, PAPER)
         record = {"size": size, "unit": str(found[0].imagery.unit), "targets": TARGETS, "nominal_scale": nominal}
         record |= {"coefficients": biomass.record()}

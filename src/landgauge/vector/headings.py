@@ -9,7 +9,7 @@ from landgauge.vector.tables import Table, words
 _HECTARES_IN_ACRE = 0.40468564224
 _TONNES = {"t|mg|tonnes?|(metric )?tons?": 1.0, "kg": 1e-3, "g": 1e-6, "lbs?": 0.45359237e-3}
 _HECTARES = {"ha|hectares?|hm ?2": 1.0, "m ?2|sq ?m": 1e-4, "ac|acres?": _HECTARES_IN_ACRE}
-_METRES = {"|m|met(re|er)s?": 1.0, "cm": 0.01, "ft|feet": 0.3048}
+_METRES = {"": 1.0, **LENGTHS_M}
 
 _BIOMASS = r"(total )?agbd?|(above ?ground ?|ag )?((live|dry|tree|woody) )*biomass[ea]?"
 _QUALIFIER = r"plot|field|measured|observed|mean|live|dry|density|dm|in|(19|20)\d\d"

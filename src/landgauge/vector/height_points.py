@@ -13,13 +13,12 @@ import shapely
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.inputs import HDF5_SUFFIXES, TABLE_SUFFIXES, VECTOR_SUFFIXES, split_layer
-from landgauge.physics.heights import metres_in, require_canopy, require_length, screened
+from landgauge.inputs import split_layer
+from landgauge.physics.heights import metres_in, require_canopy, require_length, same_length, screened
 from landgauge.raster.grid import LONLAT
 from landgauge.vector import gedi, headings, tables
 from landgauge.vector.placement import Extent, ignored, numbers, placing, read_placed
 
-SUFFIXES = (*TABLE_SUFFIXES, *HDF5_SUFFIXES, *VECTOR_SUFFIXES, ".txt", ".zip", ".json")
 _MOST_SLIPS = 0.05  # with more impossible heights than this, the unit is the likelier fault
 _RELATIVE_HEIGHT = re.compile(r"rh[ _]?(\d{1,3})(?!\d)", re.I)
 
@@ -103,7 +102,9 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
     if 0 < counts[1] <= _MOST_SLIPS * counts[0]:
         row = placed.table.rows[(np.isnan(heights) & ~np.isnan(stated)).argmax()]
         raise placed.table.error(row, column, f"which is no canopy's height in {unit}. Correct it, or leave it empty")
-    require_canopy(counts, f"{heading} in {source}", unit, "correct its heading" if own_unit else "pass --height-unit")
+    remedy = "correct its heading" if own_unit else "pass --height-unit"
+    unit_is_stated = options.unit is not None and same_length(unit, options.unit)
+    require_canopy(counts, f"{heading} in {source}", unit, remedy, unit_is_stated=unit_is_stated)
     if own_unit and options.unit and metres_in(own_unit) != metres_in(options.unit):
         placed.notes.extend(ignored({"--height-unit": options.unit}))
     elif not (own_unit or options.unit):
