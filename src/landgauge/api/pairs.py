@@ -71,6 +71,8 @@ def pairs(
                 )
             (scratch / _TABLE).write_bytes(as_csv(rows))
             (scratch / _RECORD).write_text(json.dumps(record, indent=1))
+        if biomass.types:
+            notes += biomass.types.notes
     if nominal:
         notes.append("The images are 8-bit display values: SAVI and EVI have a nominal scale of 1/255.")
     return {"output": str(folder), "samples": len(rows), **record, "notes": notes}

@@ -11,7 +11,6 @@ from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.inputs import split_layer as split_layer
 from landgauge.raster.grid import Grid
 from landgauge.vector.files import located
 from landgauge.vector.layers import read_layers
