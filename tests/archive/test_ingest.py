@@ -266,9 +266,9 @@ def test_a_fine_scene_of_many_bands_is_read_in_parts(tmp_path, monkeypatch):
 
 
 def test_undeclared_fill_stays_out_of_an_average(tmp_path):
-    values = np.tile(np.array([[10, 10], [10, -9999]], "int16"), (4, 16, 16))
+    values = np.tile(np.array([[1000, 1000], [1000, -9999]], "int16"), (4, 16, 16))
     source = scene(tmp_path, values=values, nodata=None, transform=placed(15, WEST, NORTH))
-    assert np.unique(ingest(source, tmp_path / "archive").patch(0).numbers).tolist() == [10]
+    assert np.unique(ingest(source, tmp_path / "archive").patch(0).numbers).tolist() == [1000]
 
 
 def test_pixels_of_a_tenth_of_a_metre_fill_their_cell_exactly(tmp_path):

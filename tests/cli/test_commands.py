@@ -49,7 +49,7 @@ def test_work_with_no_model_never_loads_torch(tmp_path, model):
 def test_info_names_the_options_for_what_it_cannot_know(tmp_path):
     result = landgauge.info(write(tmp_path / "scene.tif", flat(1, 2, 3, 4)))
     assert (result["unit"], result["variables"]) == ("uncalibrated", [])
-    assert ["--bands" in result["notes"][0], "--scale" in result["notes"][1]] == [True, True]
+    assert ["--bands" in result["notes"][-2], "--scale" in result["notes"][-1]] == [True, True]
 
 
 @pytest.mark.parametrize("kept", [0.0001, 0.6])
@@ -94,8 +94,8 @@ def test_a_second_file_is_never_dropped(line):
 def test_what_is_not_one_path_is_refused(tmp_path):
     scene, heights = write_scene(tmp_path / "a.tif"), write(tmp_path / "h.tif", flat(20))
     for given, options, message in [
-        (scene, {"height": tmp_path / "h*.tif"}, "is a wildcard, where one file"),
-        (scene, {"height": [heights, heights]}, "A list was given in place of a path"),
+        (scene, {"model": tmp_path / "m*.safetensors"}, "is a wildcard, where one file"),
+        (scene, {"model": [heights, heights]}, "A list was given in place of a path"),
         ([landgauge.open_scene(scene)] * 2, {}, "A Scene was given in place of a path"),
         ([scene, heights], {"height": heights, "variables": "carbon", "scale": 1e-4}, "h.tif has no band known as red"),
     ]:

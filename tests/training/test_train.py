@@ -153,14 +153,14 @@ def test_threads_that_read_ahead_for_a_gpu_give_the_same_model(tmp_path, train_t
 
 
 def test_a_full_disk_is_one_message_and_costs_no_training(train_tiny, tmp_path, monkeypatch):
-    write_bytes, full = Path.write_bytes, [".model.checkpoint."]
+    open_file, full = Path.open, [".model.checkpoint."]
 
-    def fill_up(path, content):
+    def fill_up(path, *arguments, **options):
         if path.name.startswith(tuple(full)) and ("checkpoint" in path.name) == ("checkpoint" in full[0]):
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write_bytes(path, content)
+        return open_file(path, *arguments, **options)
 
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    monkeypatch.setattr(Path, "open", fill_up)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(calculator, "measure_uncertainty", lambda *_: None)
     for name, left in (("model.checkpoint", []), ("model", ["model.checkpoint"])):

@@ -1,7 +1,6 @@
 """`landgauge train`."""
 
 import time
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -125,8 +124,13 @@ def train(
             raise LandgaugeError(f"`train` takes one forest type by name. Pass {forest_type} to `map` instead.")
         pairs, notes = open_pairs(given, ("train", "val"))
         named = [parsing.path(path) for path in (weights, wavelengths, from_, encoder) if path]
-        inputs = chain(named, files_of(pairs))
-        check_output(options.output, overwrite=overwrite, inputs=inputs, data_sets=parsing.paths(open_canopy or ()))
+        check_output(
+            options.output,
+            overwrite=overwrite,
+            inputs=named,
+            rasters=files_of(pairs),
+            data_sets=parsing.paths(open_canopy or ()),
+        )
 
         from landgauge.training import team
         from landgauge.training.calculator import train_calculator

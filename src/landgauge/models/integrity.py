@@ -4,6 +4,7 @@ The metadata holds the CRC-32 of the whole file, taken while that entry reads 00
 the tensors' shapes and their values, and any safetensors reader still opens the file.
 """
 
+import json
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
@@ -19,18 +20,21 @@ _LENGTH_BYTES = 8  # the format opens with the length of its JSON header
 _CHUNK_BYTES = 1 << 20
 
 
-def with_blank_checksum(metadata: Mapping[str, str]) -> dict[str, str]:
-    """Return the metadata with room for the checksum that `write_with_checksum` fills in."""
-    return {**metadata, _KEY: _BLANK}
+def write_with_checksum(path: Path, content: bytes, metadata: Mapping[str, str]) -> None:
+    """Write serialised tensors with this metadata and their checksum.
 
-
-def write_with_checksum(path: Path, content: bytes) -> None:
-    """Write a serialised safetensors file, putting its checksum in place of the blank one."""
-    entry = _entry(f"{zlib.crc32(content):08x}")
-    start = content.index(_entry(_BLANK))
-    view = memoryview(content)  # slices of bytes would copy the weights
+    The metadata is added here because safetensors writes its keys in a random order, and equal models should be equal
+    files.
+    """
+    start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    entries = {"__metadata__": {**metadata, _KEY: _BLANK}, **json.loads(content[_LENGTH_BYTES:start])}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % _LENGTH_BYTES)  # so that the tensors are aligned
+    length = len(header).to_bytes(_LENGTH_BYTES, "little")
+    tensors = memoryview(content)[start:]  # a slice of bytes would copy the weights
+    crc = zlib.crc32(tensors, zlib.crc32(length + header))
     with atomic(path) as scratch, scratch.open("wb") as file:
-        file.writelines([view[:start], entry, view[start + len(entry) :]])
+        file.writelines([length, header.replace(_entry(_BLANK), _entry(f"{crc:08x}"), 1), tensors])
 
 
 def is_damaged(path: Path) -> bool:

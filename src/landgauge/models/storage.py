@@ -11,7 +11,7 @@ from torch import nn
 from landgauge.errors import LandgaugeError
 from landgauge.models.calculator import Calculator
 from landgauge.models.description import METADATA_KEY, Description, read_description
-from landgauge.models.integrity import with_blank_checksum, write_with_checksum
+from landgauge.models.integrity import write_with_checksum
 from landgauge.models.records import Record
 from landgauge.models.series import Forecaster, MaskedModel, TaskNetwork, build_network
 from landgauge.models.series_description import (
@@ -28,7 +28,7 @@ _SPARE_WEIGHTS = 1 << 28  # timm builds a whole classifier before it cuts it sho
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
     on_cpu = {name: value.cpu().contiguous() for name, value in tensors.items()}
-    write_with_checksum(path, save(on_cpu, with_blank_checksum(metadata)))
+    write_with_checksum(path, save(on_cpu), metadata)
 
 
 def save_model(

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from landgauge.errors import LandgaugeError
@@ -27,11 +28,19 @@ _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)  # what some network
 _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
 
 
-def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = (), data_sets: Iterable[Path] = ()) -> None:
+def check_output(
+    path: Path,
+    *,
+    overwrite: bool,
+    inputs: Iterable[Path] = (),
+    rasters: Iterable[Path] = (),
+    data_sets: Iterable[Path] = (),
+) -> None:
     """Refuse, before any work is done, an output that could not or must not be written.
 
     Every file in the folder of one of the `data_sets` is an input too, unless it is a model. The running `command`
-    claims the output, and fails if one of `inputs` changes before the output is in place.
+    claims the output, and fails if one of `inputs` changes before the output is in place. `rasters` are inputs that are
+    watched as they are opened, so they are listed only if the output exists.
     """
     inputs = list(inputs)
     Snapshot(inputs).watch()
@@ -42,7 +51,7 @@ def check_output(path: Path, *, overwrite: bool, inputs: Iterable[Path] = (), da
             is_data = path.suffix != ".safetensors" and any(
                 path.resolve().is_relative_to(f.resolve()) for f in data_sets
             )
-            if is_data or any(source.exists() and path.samefile(source) for source in inputs):
+            if is_data or any(source.exists() and path.samefile(source) for source in chain(inputs, rasters)):
                 raise LandgaugeError(f"{path} is one of the inputs. Give -o another name.")
             if not path.is_file():
                 raise LandgaugeError(f"{path} is not a regular file. Give -o a file name.")

@@ -120,6 +120,6 @@ def _count_borders(heights_m: np.ndarray, coded: np.ndarray) -> tuple[int, int]:
         first = values[:-1][edges]
         second = values[1:][edges]
         lower = np.minimum(first, second)
-        bordering += np.count_nonzero(~np.isnan(lower))
-        blended += np.count_nonzero(lower > np.maximum(first, second) / 2)
-    return int(bordering), int(blended)
+        bordering += int(np.count_nonzero(~np.isnan(lower)))
+        blended += int(np.count_nonzero(lower > np.maximum(first, second) / 2))
+    return bordering, blended

@@ -51,7 +51,7 @@ def record_survey(plots: Sequence[PlotRecord], pixel_size_m: float) -> PlotSurve
     relative_error = math.sqrt(squared_errors / sum(plot.mapped_t_ha**2 for plot in plots))
     if len(plots) > _MAX_RECORDED_PLOTS:
         chosen = np.random.default_rng(0).choice(len(plots), _MAX_RECORDED_PLOTS, replace=False)
-        plots = [plots[position] for position in chosen]
+        plots = [plots[position] for position in chosen.tolist()]
     positions = _positions_m(np.array([[plot.lon, plot.lat] for plot in plots]).T)
     distances, _ = KDTree(positions).query(positions, [_SPACING_NEIGHBOUR + 1])  # the nearest is the plot itself
     reach_m = max(2 * float(np.median(distances)), _MIN_REACH_M, 2 * CELL * pixel_size_m)

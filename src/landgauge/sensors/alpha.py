@@ -5,7 +5,7 @@ import numpy as np
 from landgauge.raster.file import RasterFile
 from landgauge.sensors.bands import BROAD_BANDS_NM, common_name
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
-from landgauge.sensors.sampling import ENOUGH_SPOTS, spot_windows
+from landgauge.sensors.sampling import ENOUGH_SPOTS, MAX_SWEPT_PIXELS, spot_windows
 
 _OPAQUE = (255, 65535)
 _MIN_OPAQUE_FRACTION = 0.8  # of the pixels that are not 0; the rest may be a feathered edge
@@ -28,5 +28,6 @@ def alpha_mask(file: RasterFile) -> QualityBand | None:
         if len(fractions) == ENOUGH_SPOTS:
             break
     needed = _MIN_OPAQUE_FRACTION if last.is_alpha else 1
-    is_mask = np.mean(fractions) >= needed if fractions else last.is_alpha
+    is_wholly_transparent = last.is_alpha and file.grid.window.area <= MAX_SWEPT_PIXELS
+    is_mask = np.mean(fractions) >= needed if fractions else is_wholly_transparent
     return QualityBand(file, last.index, *MASK_BANDS["alpha"]) if is_mask else None

@@ -1,5 +1,6 @@
 """A quick look at a scene's values, to catch a wrong scale before it becomes a wrong map."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ MAX_REFLECTANCE = 2.0
 _SPOT_SIDE = 32
 _SWEEP_SIDE = 512
 _SPOTS = sorted(np.ndindex(5, 5), key=lambda spot: (spot[0] % 2 == 0 or spot[1] % 2 == 0, spot))
+MAX_SWEPT_PIXELS = 1 << 27  # a little over a Sentinel-2 tile
 _MIN_REFLECTANCE = -0.3
 _MIN_RED = -0.01  # over-corrected water
 _MIN_BRIGHTEST = 0.002  # clear water reflects more than this in some band
@@ -34,13 +36,17 @@ _MAX_BAND_RATIO = 200  # water is that much darker than land in the short-wave i
 
 
 def spot_windows(grid: Grid, *, exhaustive: bool = False) -> Iterator[Window]:
-    """Yield small windows spread over a grid, or all of a small one. If `exhaustive`, the rest of it follows."""
+    """Yield small windows spread over a grid, or all of a small one. If `exhaustive`, the rest of it follows.
+
+    Of a grid that is too large to sweep, evenly spaced windows follow in place of the rest.
+    """
     if _is_small(grid.window):
         yield grid.window
         return
     yield from _spots(grid)
     if exhaustive:
-        yield from grid.window.split(_SWEEP_SIDE, _SWEEP_SIDE)
+        step = math.ceil(grid.window.area / MAX_SWEPT_PIXELS)
+        yield from islice(grid.window.split(_SWEEP_SIDE, _SWEEP_SIDE), 0, None, step)
 
 
 def sample_spots(scene: Scene, bands: Sequence[Band], *, exhaustive: bool = False) -> Iterator[np.ndarray]:
