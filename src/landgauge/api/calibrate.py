@@ -104,7 +104,8 @@ def calibrate(
         tallest_quantile_m=max(plot.tallest_quantile_m for plot in footprints),
         survey=survey_of(source, footprints, agb, fit),
     )
-    record = fitted.model_dump(mode="json") | {"dropped": [{"plot": name, "reason": why} for name, why in dropped]}
+    record = fitted.model_dump(mode="json")
+    record["dropped"] = [{"plot": name, "reason": why} for name, why in dropped]
     write_whole(target, json.dumps(record, indent=1).encode())
     del record["points"], record["survey"]["plots"]
     return {"output": str(target), **record, "furthest_plot": worst, "notes": given.notes}

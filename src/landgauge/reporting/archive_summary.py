@@ -1,5 +1,6 @@
 """An archive in numbers and in one picture: where it lies, and how its dates are spread."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,8 @@ def _draw(archive: Archive, locations: pa.Table, counts: np.ndarray, summary: di
     world.set(title="Coverage, over the regions' outlines", xlim=(-180, 180), ylim=(-70, 90), aspect=1)
     figure.colorbar(dots, ax=close, label="dates", shrink=0.7, ticks=MaxNLocator(integer=True))
 
-    best, squeeze = order[-1], np.cos(np.radians(lats[order[-1]]))
+    best = int(order[-1])
+    squeeze = math.cos(math.radians(lats[best]))
     away = np.hypot((lons - lons[best]) * squeeze, lats - lats[best])
     near = np.argsort(away)[: min(_MOST_OUTLINED, (away < 0.6).sum())]
     shapes = archive.cells.footprints(*(column(locations, name)[near] for name in ("epsg", "col", "row")))

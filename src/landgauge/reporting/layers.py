@@ -130,9 +130,10 @@ class ReportLayers:
         tallest_m = max(fitted.height_range_m[1], 1e-3)
         # The margin keeps rounding from making the tallest pixel of the plots taller than itself.
         extrapolated = agb * (height > 1.0001 * tallest_m)
-        extrapolation_error = np.maximum(np.log(np.maximum(height / tallest_m, 1)), MIN_EXTRAPOLATION_ERROR)
+        height_ratio = np.maximum(height / tallest_m, 1)
+        extrapolation_error = np.log(height_ratio).clip(MIN_EXTRAPOLATION_ERROR)
         layers = {
-            "agb log agb": agb * np.log(np.maximum(agb, 1e-9)),
+            "agb log agb": agb * np.log(agb.clip(1e-9)),
             "scatter": np.sqrt(np.maximum(agb, 0) * (fitted.scatter_t / fitted.plot_area_ha)),
             "extrapolated agb": extrapolated,
             "extrapolation error": extrapolated * extrapolation_error,

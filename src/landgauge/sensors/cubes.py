@@ -206,7 +206,8 @@ class CubeFile(RasterFile):
         centres = stored.astype(float)
         step = (centres[-1] - centres[0]) / (len(centres) - 1)
         tolerance = max(0.01 * abs(step), 2 * float(np.spacing(np.abs(stored).max())))
-        if not step or not np.abs(centres - np.linspace(centres[0], centres[-1], len(centres))).max() <= tolerance:
+        even = np.linspace(float(centres[0]), float(centres[-1]), len(centres))
+        if not step or not abs(centres - even).max() <= tolerance:
             raise LandgaugeError(f"The {axis} coordinates of {self} are not evenly spaced. Resample it to a grid.")
         return float(centres[0] - step / 2), float(step)
 
@@ -229,7 +230,7 @@ class CubeFile(RasterFile):
 
 def _band_label(variable: xarray.DataArray, dimension: str, position: int) -> tuple[str, str]:
     """Return a band's name and its wavelength, either of which may be empty."""
-    names = variable.attrs.get("long_name")  # where rioxarray keeps a GeoTIFF's band descriptions
+    names = variable.attrs.get("long_name", "")  # where rioxarray keeps a GeoTIFF's band descriptions
     has_names = np.ndim(names) == 1 and len(np.asarray(names)) == variable.sizes[dimension]
     label = str(np.asarray(names)[position]) if has_names else ""
     wavelength = ""

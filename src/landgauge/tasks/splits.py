@@ -88,7 +88,8 @@ class Splitter:
     def components(self) -> np.ndarray:
         """For each cell, its group: cells are joined by a swath, or by lying within the buffer of each other."""
         count = len(self.ground)
-        cells, swaths = self.swaths[:, self.present[self.swaths[0]]]
+        is_present = self.present[self.swaths[0]]
+        cells, swaths = self.swaths[:, is_present]
         both = self.present[self.near.first] & self.present[self.near.second]
         ends = np.r_[cells, self.near.first[both]], np.r_[count + swaths, self.near.second[both]]
         nodes = count + swaths.max(initial=0) + 1

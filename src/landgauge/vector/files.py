@@ -50,7 +50,8 @@ def size_of(file: File) -> int:
 
 def has_sidecar(file: File, suffix: str) -> bool:
     """Say whether a file of the same name and another suffix lies beside this one."""
-    return any((file.parent / (file.stem + each)).exists() for each in (suffix, suffix.upper()))
+    folder = file.parent if isinstance(file, Path) else zipfile.Path(file.root, file.at.removesuffix(file.name))
+    return any((folder / (file.stem + each)).exists() for each in (suffix, suffix.upper()))
 
 
 def gdal_name(file: File) -> str:

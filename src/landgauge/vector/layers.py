@@ -111,7 +111,7 @@ def _read_layer(source: str, file: File, layer: str, with_fields: bool, limit: i
         if str(stored_type) == "int64" and values.dtype.kind == "f" and (np.abs(values) >= MAX_EXACT_FLOAT).any():
             table = raw.read_arrow(name, columns=[heading], read_geometry=False, **options)[1]
             fields[heading] = _arrow_values(table[0])
-    notes = []
+    notes: list[str] = []
     if is_shapefile and not has_sidecar(file, ".cpg"):
         fields, notes = _decoded(source, fields)
 
