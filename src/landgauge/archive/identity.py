@@ -59,15 +59,20 @@ def scene_identity(scene: Scene, calibration: Calibration, cells: CellGrid, max_
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def scene_stamp(scene: Scene, bands: Sequence[Band], identity: str) -> str:
-    """Give a code that changes with any file or setting that the pixels depend on, but not when the files are moved.
-
-    A change for no reason is harmless: the scene is cut again, and patches that come out the same are left alone.
-    """
+def scene_files(scene: Scene, bands: Sequence[Band]) -> set[Path]:
+    """Find every file that the pixels of these bands depend on."""
     rasters = {band.file for band in bands} | {file for layer in scene.quality for file in layer.files}
     paths = {Path(str(raster)) for raster in rasters}
     if not scene.detectors:  # whose hundreds of files are read without GDAL, and so without sidecars
         paths |= _files_behind(rasters)
+    return paths
+
+
+def scene_stamp(scene: Scene, bands: Sequence[Band], files: set[Path], identity: str) -> str:
+    """Give a code that changes with any file or setting that the pixels depend on, but not when the files are moved.
+
+    A change for no reason is harmless: the scene is cut again, and patches that come out the same are left alone.
+    """
     outlines = [
         hashlib.sha256(ring.tobytes()).hexdigest()
         for layer in scene.quality
@@ -77,7 +82,7 @@ def scene_stamp(scene: Scene, bands: Sequence[Band], identity: str) -> str:
     ]
     return digest(
         identity,
-        sorted((path.name, _version_on_disk(path)) for path in paths),
+        sorted((path.name, _version_on_disk(path)) for path in files),
         [(band.name, file_name(band.file), band.index, band.fill) for band in bands],
         (str(scene.grid.crs), scene.grid.transform[:6], tuple(scene.grid.shape)),
         (len(scene.quality), outlines),

@@ -16,6 +16,7 @@ from landgauge.archive.identity import (
     first_file,
     is_product,
     origin,
+    scene_files,
     scene_identity,
     scene_name,
     scene_stamp,
@@ -25,6 +26,7 @@ from landgauge.archive.staging import Contributor, Revision
 from landgauge.archive.store import Store
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import NO_ROOM
+from landgauge.outputs.watch import ChangedInputError, Snapshot, require_unchanged_inputs, watching_inputs
 from landgauge.parsing import Period
 from landgauge.raster.file import reading
 from landgauge.raster.grid import Grid
@@ -62,6 +64,36 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class SentScene:
+    """A scene for another machine, with the size and time that each of its files had when its header was read."""
+
+    scene: Scene
+    versions: dict[Path, tuple[int, int]]
+
+    @classmethod
+    def of(cls, scene: Scene) -> SentScene:
+        """Record the files as they are now, and refuse them if they have changed since the scene was opened."""
+        with watching_inputs():
+            versions = {path.absolute(): file_version(path) for path in scene.paths if path.is_file()}
+            for file in {band.file for band in scene.bands[: 1 if scene.detectors else None]}:
+                with file.dataset():  # this brings the file's first state under the watch
+                    pass
+            require_unchanged_inputs()
+        return cls(scene, versions)
+
+    def received(self) -> Scene:
+        """Give the scene, unless its header may be out of date."""
+        Snapshot(self.versions).watch()
+        for path, version in self.versions.items():
+            if file_version(path) != version:
+                raise ChangedInputError(
+                    f"{path} was changed, replaced or removed after it was opened, or a worker cannot see it. "
+                    "Run again when nothing is writing to it, with the same paths on every machine."
+                )
+        return self.scene
+
+
+@dataclass(frozen=True)
 class Ingestion:
     store: Store
     cells: CellGrid
@@ -76,17 +108,23 @@ class Ingestion:
     _bundle: dict[object, dict[str, Contributor]] = field(default_factory=dict, init=False, compare=False, repr=False)
     """The scenes of the last zip or tar in which a neighbour was sought, since it may hold thousands of tiles."""
 
-    def __call__(self, source: Path | Scene) -> Outcome:
-        """A scene, or all those in a zip or tar."""
+    def __call__(self, source: Path | Scene | SentScene) -> Outcome:
+        """Ingest a scene, or all those in a zip or tar."""
         with reading():
-            return self._tried(
-                lambda: self._packed(source) if isinstance(source, Path) else self._scene(self.overrides.apply(source))
-            )
+            return self._tried(partial(self._source, source))
 
-    def _tried(self, work: Callable[[], Outcome]) -> Outcome:
-        """A bad scene is reported, but an archive that cannot be written ends the run."""
+    def _source(self, source: Path | Scene | SentScene) -> Outcome:
+        if isinstance(source, Path):
+            return self._packed(source)
+        return self._scene(self.overrides.apply(source.received() if isinstance(source, SentScene) else source))
+
+    def _tried(self, work: Callable[[], Outcome], bundle: Snapshot | None = None) -> Outcome:
+        """A bad or changing scene is reported, but an archive that cannot be written ends the run."""
         try:
-            return work()
+            with watching_inputs():
+                if bundle:
+                    bundle.watch()
+                return work()
         except LandgaugeError as error:
             cause = error.__cause__
             refused = isinstance(cause, PermissionError) and Path(cause.filename or "").is_relative_to(self.store.root)
@@ -103,10 +141,13 @@ class Ingestion:
             return Outcome(removed=len(entries))
         revision = Revision(day, description, entries, partial(self._reopen, description, day.epsg))
         revision.stage()
+        require_unchanged_inputs()
         revision.commit()
         return _outcome_of(revision, removed=len(entries))
 
     def _packed(self, path: Path) -> Outcome:
+        bundle = Snapshot([path])
+        bundle.watch()
         # This only spares opening the file, so nothing is lost when the text of the overrides changes.
         signature = digest(str(path.resolve()), file_version(path), self.overrides)
         known = self.store.bundle_contents(signature)
@@ -115,7 +156,7 @@ class Ingestion:
         outcome = Outcome()
         scenes = open_scenes(path, self.overrides)
         for scene in scenes:
-            outcome.add(self._tried(partial(self._scene, scene)))
+            outcome.add(self._tried(partial(self._scene, scene), bundle))
         if len(outcome.stamps) == len(scenes) and read_description(self.store.root):
             self.store.note_bundle(signature, outcome.stamps)
         return outcome
@@ -175,6 +216,7 @@ class Ingestion:
         require_stated_scaling(scene, [band.name for band in own.cutter.bands], self.overrides)
         revision = Revision(day, description, versions, partial(self._reopen, description, day.epsg))
         revision.stage(own, entry, covering)
+        require_unchanged_inputs()
         stated = self.store.claim(description) if revision.rows else read_description(self.store.root)
         if stated not in (None, description):
             return None
@@ -245,8 +287,11 @@ class Ingestion:
                 "or ingest into a new archive."
             )
         cutter = Cutter(scene, [bands[position] for position in positions], self.cells, epsg, self.threads)
+        files = scene_files(scene, cutter.bands)
+        # A viewer may add statistics or overviews to a file at any time.
+        Snapshot(path for path in files if not path.name.endswith((".aux.xml", ".ovr"))).watch()
         identity = scene_identity(scene, cutter.calibration, self.cells, self.max_nodata)
-        return Contributor(scene_name(scene), identity, scene_stamp(scene, cutter.bands, identity), cutter)
+        return Contributor(scene_name(scene), identity, scene_stamp(scene, cutter.bands, files, identity), cutter)
 
     def _reopen(self, description: ArchiveDescription, epsg: int, entry: Entry) -> Contributor | None:
         """Open an earlier scene again, if it is still there as it was."""

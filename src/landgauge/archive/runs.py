@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from landgauge.archive.description import read_description
-from landgauge.archive.ingestion import Ingestion, Outcome
+from landgauge.archive.ingestion import Ingestion, Outcome, SentScene
 from landgauge.archive.ledger import Entry
 from landgauge.archive.repair import repair
 from landgauge.errors import LandgaugeError
+from landgauge.outputs.watch import watching_inputs
 from landgauge.progress import progress_bar
 from landgauge.raster.cluster import placed
 from landgauge.raster.file import reading
@@ -22,11 +23,12 @@ from landgauge.sensors.scene import Scene
 
 def ingest_all(job: Ingestion, paths: Sequence[Path], scheduler: str | None = None) -> Outcome:
     """Here, one scene at a time on every core; on a cluster, one scene on each worker's thread."""
-    with reading():
+    with reading(), watching_inputs():  # a scene that changes fails by itself, and not the command around it
         batch = Batch(paths)
     require_one_day(batch.opened, job.overrides, paths[0])
     outcome = Outcome(failures=batch.failures)
-    sources = deque[Path | Scene]([*batch.opened, *(path.absolute() for path in dict.fromkeys(batch.packed))])
+    sources = deque[Path | Scene | SentScene](_for_workers(batch.opened, outcome) if scheduler else batch.opened)
+    sources += [path.absolute() for path in dict.fromkeys(batch.packed)]
     total = len(sources)
     with (
         placed(replace(job, threads=1) if scheduler else job, scheduler) as where,
@@ -42,6 +44,17 @@ def ingest_all(job: Ingestion, paths: Sequence[Path], scheduler: str | None = No
             outcome.add(found)
             bar(1 - (len(sources) - done) / total)
     return outcome
+
+
+def _for_workers(scenes: Sequence[Scene], outcome: Outcome) -> list[SentScene]:
+    sent = []
+    with reading():
+        for scene in scenes:
+            try:
+                sent.append(SentScene.of(scene))
+            except LandgaugeError as error:
+                outcome.failures.append(str(error))
+    return sent
 
 
 def remove_all(job: Ingestion, paths: Sequence[Path]) -> Outcome:
@@ -71,7 +84,7 @@ def remove_all(job: Ingestion, paths: Sequence[Path]) -> Outcome:
                 "name in the catalog's `scenes`."
             )
         for name in filter(days.get, days):
-            with job.store.day(name) as day:
+            with job.store.day(name) as day, watching_inputs():
                 outcome.add(job.remove(day, [entry for entry in day.entries if naming(entry)]))
     return outcome
 
