@@ -101,6 +101,40 @@ def test_a_scale_that_is_put_back_is_not_already_there(tmp_path):
         assert landgauge.Archive(tmp_path / "archive").read(0) == pytest.approx(1000 * scale)
 
 
+def test_a_changed_header_is_seen(tmp_path):
+    rasterio.shutil.copy(scene(tmp_path, "source"), source := tmp_path / "a_2020-06-01.img", driver="ENVI")
+    source.with_suffix(".img.aux.xml").unlink(missing_ok=True)
+    options = {"scale": 1e-4, "bands": "blue,green,red,nir"}
+    assert "32631:1000:10000" in ingest(source, tmp_path / "archive", **options).sequences
+    header = source.with_suffix(".hdr")
+    header.write_text(header.read_text().replace(" 480000,", " 480960,"))
+    assert {uid.split(":")[1] for uid in ingest(source, tmp_path / "archive", **options).sequences} == {"1002", "1003"}
+
+
+def test_a_scale_that_cannot_give_reflectance_is_refused(tmp_path):
+    with pytest.raises(LandgaugeError, match=r"typical values of 10 .* reflectance runs from 0 to 1"):
+        ingest(scene(tmp_path), tmp_path / "archive", scale=0.01)
+    assert not (tmp_path / "archive").exists()
+
+
+@pytest.mark.parametrize("damaged", ["metadata.parquet", "EU/*/*.TIF"])
+def test_every_way_of_reading_refuses_a_flipped_bit(tmp_path, damaged):
+    root = ingest(scene(tmp_path, shape=(16, 16)), tmp_path / "archive").root
+    (path,) = root.glob(damaged)
+    flip_a_bit(path, -12)
+    for read in (
+        lambda archive: archive.patch(0),
+        lambda archive: archive.read(0),
+        lambda archive: archive.picture(0),
+        lambda archive: archive.sequence("32631:1000:10000"),
+        lambda archive: archive.statistics(),
+        lambda archive: landgauge.ArchiveDataset(archive)[0],
+        lambda archive: landgauge.ArchiveDataset(archive, frames=2)[0],
+    ):
+        with pytest.raises(LandgaugeError, match=f"{path.name}(: it)? is damaged"):
+            read(landgauge.Archive(root))
+
+
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_changed_source_of_a_vrt_is_seen(tmp_path, depth):
     source = scene(tmp_path, "source")
@@ -250,6 +284,7 @@ def test_an_archive_of_format_1_takes_corrections_and_removals(tmp_path):
     landgauge.ingest(["2004-07-10", "/data/scenes/2004-05-10.tif"], stored, remove=True)
     ingest(scenes, stored)
     assert holdings(stored) == holdings(ingest(scenes, tmp_path / "fresh").root)
+    assert json.loads((stored / "archive.json").read_text())["format_version"] == 2
 
 
 def test_a_swath_in_a_ledger_of_format_1_is_not_cut_again(products, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import landgauge
+from landgauge.archive.identity import digest
 from landgauge.simulation.files import save_heights, save_image
 from landgauge.simulation.landscape import simulate
 from landgauge.simulation.seasons import Land
@@ -46,3 +47,5 @@ landgauge.train(
 )
 for record in folder.rglob("*.json"):  # as if it had been made elsewhere, so that nothing leans on this path
     record.write_text(record.read_text().replace(str(folder.resolve()), "/data"))
+for entry in list(folder.glob("archive/.ingest/days/*/*.json")):  # each is named by the checksum of its text
+    entry.rename(entry.with_stem(digest(entry.read_text())))

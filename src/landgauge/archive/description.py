@@ -10,7 +10,8 @@ from landgauge.archive.cells import CellGrid
 from landgauge.errors import LandgaugeError
 from landgauge.physics.units import Unit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 added checksums, the parts of shared cells, and removals in the journal."""
 FILE_NAME = "archive.json"
 _SAME_BAND = 0.025  # of its wavelength; Sentinel-2's satellites differ by 1%, and Landsat 7 and 8 by more
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from landgauge.archive import catalog
-from landgauge.archive.description import FILE_NAME, ArchiveDescription, read_description
+from landgauge.archive.description import FILE_NAME, FORMAT_VERSION, ArchiveDescription, read_description
 from landgauge.archive.identity import digest
 from landgauge.archive.ledger import DAYS, PLAN, STAGING, Day
 from landgauge.errors import LandgaugeError
@@ -52,6 +52,7 @@ class Store:
         with self.locked("catalog"):
             lock = next(filter(None, (_taken(self._locks / f"run{number}") for number in count())))
         try:
+            self._upgrade()
             for plan in sorted((self.root / STAGING).glob(f"[0-9]*/{PLAN}")):
                 with self.day(plan.parent.name):  # opening a day finishes what a killed run committed
                     pass
@@ -68,9 +69,18 @@ class Store:
             if stated := read_description(self.root):
                 return stated
             catalog.begin_catalog(self.root)
-            with atomic(self.root / FILE_NAME, locked=True) as scratch:
-                scratch.write_text(description.model_dump_json(indent=1), "utf-8")
+            self._write_description(description)
             return description
+
+    def _upgrade(self) -> None:
+        """Raise an older archive's version before anything is written that an older landgauge would misread."""
+        with self.locked("catalog"):
+            if (stated := read_description(self.root)) and stated.format_version < FORMAT_VERSION:
+                self._write_description(stated.model_copy(update={"format_version": FORMAT_VERSION}))
+
+    def _write_description(self, description: ArchiveDescription) -> None:
+        with atomic(self.root / FILE_NAME, locked=True) as scratch:
+            scratch.write_text(description.model_dump_json(indent=1), "utf-8")
 
     @contextmanager
     def day(self, name: str) -> Iterator[Day]:
