@@ -21,7 +21,7 @@ from rasterio.transform import from_origin
 
 import landgauge
 from benchmarks.measure import WORK
-from landgauge.mapping.prediction import Predictor
+from landgauge.height.predict import Predictor
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import Reader
 
@@ -119,7 +119,7 @@ def report_with(plots: Path, zones: Path) -> list[dict]:
         variables="height,agb,agb_sd,unfamiliar,remoteness",
         overwrite=True,
     )
-    with mock.patch("landgauge.reporting.figures.map_pictures", return_value=[]):  # drawing is most of the time
+    with mock.patch("landgauge.carbon.page.map_pictures", return_value=[]):  # drawing is most of the time
         options = {"zones": zones, "mask": SCRATCH / "measured.tif", "output": SCRATCH / "report.html"}
         return landgauge.report(calibrated, **options, overwrite=True)["zones"]
 

@@ -23,7 +23,7 @@ from benchmarks.measure import LANDGAUGE, WORK, Cost, in_python, run, show
 from landgauge.archive import catalog
 from landgauge.raster.grid import Grid
 from landgauge.sensors.vendors.hyperion import band_table
-from landgauge.simulation.hyperion import pack
+from landgauge.simulation.time_series import pack
 
 DATA = Path(__file__).parents[2] / "shared/data"
 NAME = "EO1H0420342016268110PF"

@@ -8,8 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import LANDGAUGE, WORK
-from landgauge.simulation.hyperion import product_grid, save_product
-from landgauge.simulation.seasons import Land
+from landgauge.simulation.time_series import SimulatedLand, product_grid, save_product
 
 KILLS = 20
 
@@ -19,7 +18,7 @@ def contents(folder: Path) -> dict[Path, bytes | bool]:
 
 
 if __name__ == "__main__":
-    products, archive, land = WORK / "overlapping", WORK / "archive", Land.simulate((130, 130), 0)
+    products, archive, land = WORK / "overlapping", WORK / "archive", SimulatedLand.simulate((130, 130), 0)
     for year in () if products.exists() else (2004, 2005):
         for row in (26, 27):  # these share cells
             grid = product_grid((130, 130), north=5_400_000 - 3000 * (row - 26))

@@ -22,21 +22,21 @@ from benchmarks.measure import WORK
 from landgauge.archive.cells import CellGrid, zone_of
 from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.grid import Grid
-from landgauge.tasks.ground import Ground
-from landgauge.tasks.rasters import RasterLabels
+from landgauge.tasks.cell_geometry import CellGeometry
+from landgauge.tasks.label_rasters import RasterLabels
 
 CELLS, TILE, CACHE_BYTES = CellGrid(), 512, 128 << 20
 CONTINENT = Grid(rasterio.CRS.from_epsg(5070), Affine(30, 0, -2_356_095, 0, -30, 3_172_605), 96_523, 153_811)
 YEARS = [WORK / f"{year}_30m_cdls.tif" for year in range(2012, 2017)]
 
 
-def swaths() -> Ground:
+def swaths() -> CellGeometry:
     corners = [(32611 + step % 7, 100 + 7 * (step % 9), 1050 + 9 * step) for step in range(20)]
     cells = [(epsg, col + across, row - down) for epsg, col, row in corners for down in range(25) for across in (0, 1)]
-    return Ground(CELLS, *np.array(cells).T)
+    return CellGeometry(CELLS, *np.array(cells).T)
 
 
-def prepare(ground: Ground) -> None:
+def prepare(ground: CellGeometry) -> None:
     rng = np.random.default_rng(0)
     windows = [CONTINENT.overlap(CELLS.grid(ground[cell])) for cell in range(len(ground))]
     tiles = {tile for window in windows for tile in window.padded(2).snapped(TILE).split(TILE, TILE)}
@@ -49,13 +49,13 @@ def prepare(ground: Ground) -> None:
                 target.write(np.where(rng.random(tile.shape) < 0.1, 176, fields), 1, window=tile.ranges)
 
 
-def ours(ground: Ground, paths: Sequence[Path]) -> None:
+def ours(ground: CellGeometry, paths: Sequence[Path]) -> None:
     labels = RasterLabels(paths, ground, "segmentation", None)
     for cell in range(len(ground)):
         list(labels.read(cell, [[year] for year in range(len(paths))]))
 
 
-def warped_vrt(ground: Ground, paths: Sequence[Path]) -> None:
+def warped_vrt(ground: CellGeometry, paths: Sequence[Path]) -> None:
     for path in paths:
         with rasterio.open(path) as source:
             for grid in (CELLS.grid(ground[cell]) for cell in range(len(ground))):
@@ -63,7 +63,9 @@ def warped_vrt(ground: Ground, paths: Sequence[Path]) -> None:
                     view.read(1)
 
 
-def seconds(align: Callable[[Ground, Sequence[Path]], None], ground: Ground, paths: Sequence[Path]) -> float:
+def seconds(
+    align: Callable[[CellGeometry, Sequence[Path]], None], ground: CellGeometry, paths: Sequence[Path]
+) -> float:
     started = time.perf_counter()
     with reading(CACHE_BYTES):
         align(ground, paths)
@@ -81,7 +83,7 @@ def agreement(path: Path, work: Path) -> tuple[float, int]:
     with rasterio.open(work / "warped.tif") as warped, reading():
         expected = warped.read(1)
         windows = dict(zip(CELLS.within(covering, epsg), covering.window.split(CELLS.size, CELLS.size), strict=True))
-        labels = RasterLabels([path], Ground(CELLS, *np.array(list(windows)).T), "segmentation", None)
+        labels = RasterLabels([path], CellGeometry(CELLS, *np.array(list(windows)).T), "segmentation", None)
         found = np.full_like(expected, -1)
         for cell in labels.reach[0]:
             values = next(labels.read(cell, [[0]])).values.astype(np.int32)

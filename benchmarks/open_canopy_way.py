@@ -12,16 +12,16 @@ from pathlib import Path
 import torch
 
 import landgauge
-from landgauge.mapping.biomass import Biomass
+from landgauge.carbon.biomass import Biomass
+from landgauge.height.predict import PredictedHeights, Predictor
+from landgauge.mapping.map_scenes import select_variables
 from landgauge.mapping.mapper import Mapper
-from landgauge.mapping.prediction import Predictions, Predictor
-from landgauge.mapping.selection import select_variables
-from landgauge.models.description import Tiling
 from landgauge.models.inference import WindowedNetwork
+from landgauge.models.spec import Tiling
 from landgauge.models.storage import load_model
 
 
-class OneBatchAtATime(Predictions):
+class OneBatchAtATime(PredictedHeights):
     block_shape = (1792, 1792)  # a multiple of both 112 and a tile, so that no window is run twice
 
     @contextmanager

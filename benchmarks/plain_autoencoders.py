@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from landgauge.models.encoders import layers, masking
-from landgauge.models.encoders.hyper_mae import SAMPLED_SHARE
+from landgauge.models.encoders import autoencoding, layers
+from landgauge.models.encoders.lessvit import SAMPLED_SHARE
 
 
 def spectralvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def spectralvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
     kept, restore = order[:, : count // 4], order.argsort()
     bias = None
     if encoder.positions is None:
-        places = layers.grid_places(shape, image.device)[kept]
+        places = layers.grid_positions(shape, image.device)[kept]
         slopes = torch.tensor([2.0 ** (1 - head) for head in range(encoder.settings.heads)])
         bias = -functional.pad(torch.cdist(places, places), (1, 0, 1, 0))[:, None] * slopes[:, None, None]
     else:
@@ -60,11 +60,11 @@ def spectralvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
 
 def lessvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
     encoder, patch, batch = model.encoder, model.encoder.patch, len(image)
-    groups = masking.sample_bands(model.groups, SAMPLED_SHARE) if model.training else model.groups
+    groups = autoencoding.sample_bands(model.groups, SAMPLED_SHARE) if model.training else model.groups
     bands = torch.cat(groups).sort().values
-    shown = torch.searchsorted(bands, masking.visible_bands(groups, batch, 0.75))
+    shown = torch.searchsorted(bands, autoencoding.visible_bands(groups, batch, 0.75))
     wavelengths = encoder.wavelengths[bands]
-    places = layers.grid_places((image.shape[2] // patch, image.shape[3] // patch), image.device)
+    places = layers.grid_positions((image.shape[2] // patch, image.shape[3] // patch), image.device)
     kept = torch.rand(batch, len(places)).argsort()[:, : len(places) // 4]
     target, counted = (layers.patchify(part, patch).permute(0, 3, 1, 2) for part in (image[:, bands] * valid, valid))
 

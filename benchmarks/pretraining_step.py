@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.plain_autoencoders import lessvit_loss, spectralvit_loss
 from landgauge.models.encoders.registry import build_encoder
-from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.spec import EncoderSpec
 
 HYPERION_GROUPS = (
     (447.17, 925.41, 48),

@@ -19,8 +19,8 @@ from affine import Affine
 
 import landgauge
 from benchmarks.measure import LANDGAUGE, WORK, Command, median_cost
-from landgauge.raster.container import Container, MapBand
 from landgauge.raster.file import RasterFile
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand
 from landgauge.raster.grid import Grid
 from landgauge.raster.writer import write_map
 
@@ -61,7 +61,7 @@ def carbon_map() -> Path:
         values = small.read([band.index for band in small.header.bands], small.grid.window)
         bands = [MapBand(band.description, band.unit) for band in small.header.bands]
         grid = Grid(small.grid.crs, small.grid.transform, MAP_PIXELS, MAP_PIXELS)
-        with write_map(path, Container(grid, bands, small.header.tags)) as writer:
+        with write_map(path, GeoTiffContainer(grid, bands, small.header.tags)) as writer:
             for block in grid.window.split(512, 2048):
                 rows, cols = (np.arange(*ends) for ends in block.ranges)
                 writer.write(block, list(values.take(rows, 1, mode="wrap").take(cols, 2, mode="wrap")))

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import landgauge
-from landgauge.mapping.heights import HeightRaster
-from landgauge.mapping.prediction import Predictions, Predictor
+from landgauge.height.predict import PredictedHeights, Predictor
+from landgauge.measurements.rasters import HeightRaster
 from landgauge.raster.grid import Window
 
 WINDOW, EDGE = 256, 4
@@ -22,7 +22,7 @@ whole = scene.grid.window
 
 
 def heights(side: int, shift: int = 0, precision: str = "float32") -> np.ndarray:
-    source = Predictions(Predictor.load(Path(sys.argv[1]), precision=precision), scene)
+    source = PredictedHeights(Predictor.load(Path(sys.argv[1]), precision=precision), scene)
     result = np.empty(whole.shape, np.float32)
     for block in Window(-shift, -shift, whole.height + shift, whole.width + shift).split(side, side):
         if inside := block.intersection(whole):

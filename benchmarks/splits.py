@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from landgauge.archive.cells import CellGrid
 from landgauge.tasks.audit import find_leaks
-from landgauge.tasks.description import SPLITS, TaskDescription
-from landgauge.tasks.ground import Ground, swath_members
-from landgauge.tasks.settings import Samples, SplitOptions, assign_splits
+from landgauge.tasks.cell_geometry import CellGeometry, swath_members
+from landgauge.tasks.definition import SPLITS, TaskDefinition
+from landgauge.tasks.split import SplitSamples, SplitSettings, assign_splits
 
 PATCHES, CLASSES, SWATH = 500_000, 16, (2, 25)
 
@@ -32,12 +32,12 @@ def catalog(zones: np.ndarray, cols: np.ndarray, rows: np.ndarray, rng: np.rando
 def measure(name: str, table: pa.Table, rng: np.random.Generator) -> None:
     classes = rng.dirichlet(np.full(CLASSES, 0.2), len(table))
     started = time.perf_counter()
-    ground, owners = Ground.of(table, CellGrid())
+    ground, owners = CellGeometry.of(table, CellGrid())
     rows, swaths = swath_members(table)
-    samples = Samples(owners, pc.year(table["date"]).to_numpy(), np.full(len(table), "NA"), classes)
-    splits, separation = assign_splits(ground, np.stack([owners[rows], swaths]), samples, SplitOptions(), name, [])
+    samples = SplitSamples(owners, pc.year(table["date"]).to_numpy(), np.full(len(table), "NA"), classes)
+    splits, separation = assign_splits(ground, np.stack([owners[rows], swaths]), samples, SplitSettings(), name, [])
     split = time.perf_counter()
-    description = TaskDescription(name=name, kind="segmentation", horizon="static", frames=1, separation=separation)
+    description = TaskDefinition(name=name, kind="segmentation", horizon="static", frames=1, separation=separation)
     result = find_leaks(
         description, table.append_column("split", pa.array(splits)).filter(np.isin(splits, SPLITS)), name
     )

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.pretraining_step import HYPERION_NM
-from landgauge.models.records import Sensing
-from landgauge.models.series import Forecaster
-from landgauge.models.series_description import EncoderDescription
-from landgauge.models.temporal import CausalTransformer, Dates
-from landgauge.training.draws import CONTEXT_FRAMES
-from landgauge.training.options import Options
-from landgauge.training.series_run import spec_of
-from landgauge.training.starting import fusion_for
+from landgauge.models.fusion import CausalTransformer, FrameDates
+from landgauge.models.spec import InputSpec, PretrainedEncoderSpec
+from landgauge.models.temporal_networks import Forecaster
+from landgauge.temporal.datasets import CONTEXT_FRAMES
+from landgauge.temporal.run import spec_of
+from landgauge.training.encoder_setup import fusion_for
+from landgauge.training.recipes import TrainingSettings
 
 CASES = {"spectralvit-nano": ("default", 8, 32), "lessvit-nano": ("default", 8, 32), "conv": ("default", 8, 32)}
 CASES["spectralvit-base"] = ("paper", 1, 64)
@@ -31,7 +30,7 @@ class Plain(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, tokens: Tensor, dates: Dates) -> Tensor:
+    def forward(self, tokens: Tensor, dates: FrameDates) -> Tensor:
         frames, target = self.module.dates(tokens, self.module.mask_token, dates)
         lines = torch.cat([frames, target.expand_as(frames[:, :1])], 1).transpose(1, 2).flatten(0, 1)
         for block in self.module.blocks:
@@ -48,12 +47,14 @@ def compare(backbone: str) -> None:
     preset, batch, side = CASES[backbone]
     bands = [{"name": str(nm), "wavelength_nm": nm} for nm in HYPERION_NM]
     stated = {"sensor": "", "unit": "radiance", "bands": bands, "size": side, "resolution": 30, "clipped": False}
-    sensing, options = Sensing(**stated, mean=(0,) * 155, deviation=(1,) * 155), Options("", preset)
+    sensing, options = InputSpec(**stated, mean=(0,) * 155, deviation=(1,) * 155), TrainingSettings("", preset)
     spec = spec_of(backbone, sensing, paper=options.paper)
-    network = Forecaster(EncoderDescription(preset=preset, sensing=sensing, encoder=spec, temporal=fusion_for(options)))
+    network = Forecaster(
+        PretrainedEncoderSpec(preset=preset, sensing=sensing, encoder=spec, temporal=fusion_for(options))
+    )
     images, truth = torch.randn(batch * CONTEXT_FRAMES, 155, side, side), torch.randn(batch, 155, side, side)
     days = torch.arange(CONTEXT_FRAMES).expand(batch, -1) * 40 + 12_000
-    dates, ours = Dates(days > 0, days, days[:, -1] + 40), network.train().temporal
+    dates, ours = FrameDates(days > 0, days, days[:, -1] + 40), network.train().temporal
     kept = list(network.encode(images))
     optimiser = torch.optim.AdamW([each for each in network.parameters() if each.requires_grad], 0.0, fused=True)
 

@@ -18,8 +18,8 @@ import shapely
 from playwright.sync_api import sync_playwright
 
 from benchmarks.measure import LANDGAUGE, WORK, in_python, median_cost, show
-from landgauge.raster.container import Container, MapBand
 from landgauge.raster.file import RasterFile
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand
 from landgauge.raster.grid import Grid
 from landgauge.raster.writer import write_map
 
@@ -32,7 +32,7 @@ def prepare(small: RasterFile) -> None:
     header, grid = small.header, Grid(small.grid.crs, small.grid.transform, SIDE, SIDE)
     values = small.read([band.index for band in header.bands], small.grid.window)
     bands = [MapBand(band.description, band.unit) for band in header.bands]
-    with write_map(MAP, Container(grid, bands, header.tags)) as writer:
+    with write_map(MAP, GeoTiffContainer(grid, bands, header.tags)) as writer:
         for block in grid.window.split(512, 2048):
             rows, cols = (np.arange(*ends) for ends in block.ranges)
             writer.write(block, list(values.take(rows, 1, mode="wrap").take(cols, 2, mode="wrap")))

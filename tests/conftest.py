@@ -6,10 +6,8 @@ import pytest
 from hypothesis import settings
 
 import landgauge
-from landgauge.simulation.files import save_heights, save_image
-from landgauge.simulation.hyperion import product_grid, save_product
-from landgauge.simulation.landscape import simulate
-from landgauge.simulation.seasons import Land
+from landgauge.simulation.landscape import save_heights, save_image, simulate
+from landgauge.simulation.time_series import SimulatedLand, product_grid, save_product
 from tests.rasters import placed, read_band, write, write_scene
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -49,14 +47,14 @@ def model(site, train_tiny):
 def products(tmp_path_factory):
     """Three dates of one simulated Hyperion swath."""
     folder, grid = tmp_path_factory.mktemp("products"), product_grid((100, 100))
-    land = Land.simulate(grid.shape, seed=0)
+    land = SimulatedLand.simulate(grid.shape, seed=0)
     return [save_product(land, grid, dt.date(*day), folder) for day in ((2004, 5, 9), (2004, 8, 1), (2007, 6, 2))]
 
 
 @pytest.fixture(scope="session")
 def series(tmp_path_factory):
     """Six dates of simulated land in four bands, their archive, and each year's cover."""
-    folder, land = tmp_path_factory.mktemp("series"), Land.simulate((128, 128), seed=2)
+    folder, land = tmp_path_factory.mktemp("series"), SimulatedLand.simulate((128, 128), seed=2)
     grid, nanometres = placed(30, 480_000, 4_800_000), np.array([490, 560, 665, 840])
     for name in ("scenes", "labels"):
         (folder / name).mkdir()

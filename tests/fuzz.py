@@ -15,11 +15,11 @@ from rasterio.crs import CRS
 
 with atheris.instrument_imports(include=["landgauge"]):
     from landgauge import LandgaugeError, evaluate, open_scene, train
-    from landgauge.physics.formula import parse_index
-    from landgauge.training.plans.plan import read_plan
-    from landgauge.vector.height_points import HeightOptions, read_height_points
-    from landgauge.vector.placement import Extent
-    from landgauge.vector.plots import read_plots
+    from landgauge.experiments.plan import read_plan
+    from landgauge.measurements.coordinates import Extent
+    from landgauge.measurements.field_plots import read_plots
+    from landgauge.measurements.height_points import HeightOptions, read_height_points
+    from landgauge.physics.variables import parse_index
     from tests.sensors import products
 
 UTM, BOUNDS = CRS.from_epsg(32631), (490_000, 4_980_000, 520_000, 5_010_000)

@@ -14,7 +14,7 @@ from landgauge.inputs import find_points, find_raster, find_rasters
 from landgauge.raster.file import RasterFile
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
-from landgauge.tasks.finding import find_labels
+from landgauge.tasks.labels import find_labels
 
 FINDERS = {
     "scenes": lambda paths: [str(scene.bands[0].file) for scene in open_scenes(paths, Overrides())],

@@ -15,11 +15,11 @@ import tifffile
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.mapping.mapper import Mapper
-from landgauge.outputs import check_output, command, write_whole
-from landgauge.outputs.pictures import is_replaceable, signed_picture
-from landgauge.raster.container import Container, MapBand, MapClass
+from landgauge.outputs import check_output, guarded, write_whole
 from landgauge.raster.file import RasterFile, reading
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass
 from landgauge.raster.grid import Grid
+from landgauge.raster.preview import is_replaceable, signed_picture
 from landgauge.raster.writer import write_map
 from landgauge.sensors import composite
 
@@ -35,7 +35,7 @@ def scene(path, seed=0):
     return values
 
 
-@command
+@guarded
 def write(path, meanwhile=lambda: None, *, overwrite=False, nodes=1):
     check_output(path, overwrite=overwrite)
     meanwhile()
@@ -100,7 +100,7 @@ def test_an_input_rewritten_during_a_map_gives_no_map(tmp_path, monkeypatch, nam
 
 def saved_map(path, *, cog=False, classes=()):
     values = np.random.default_rng(0).integers(0, 2, GRID.shape).astype(np.float32)
-    container = Container(GRID, [MapBand("height")], {"landgauge_version": "0.1.0"}, classes)
+    container = GeoTiffContainer(GRID, [MapBand("height")], {"landgauge_version": "0.1.0"}, classes)
     with write_map(path, container, cog=cog) as writer:
         writer.write(GRID.window, [values])
     return values

@@ -8,9 +8,8 @@ import numpy as np
 import shapely
 
 import landgauge
-from landgauge.simulation.hyperion import product_grid, save_product
 from landgauge.simulation.landscape import simulate
-from landgauge.simulation.seasons import Land
+from landgauge.simulation.time_series import SimulatedLand, product_grid, save_product
 from tests.rasters import placed, write, write_scene, write_shapes
 from tests.sensors import products
 
@@ -29,7 +28,7 @@ def make(times: int) -> None:
     landgauge.task("archive", labels="wide-cover.tif", output="task", horizon="short")
     landgauge.train(task="task", output="cover.safetensors", steps=5)
     Path("plan.toml").write_text(_PLAN.format(seeds=list(range(times))))
-    land = Land.simulate((263, 331), seed=3)
+    land = SimulatedLand.simulate((263, 331), seed=3)
     for number in range(times):
         save_product(land, product_grid((263, 331)), dt.date(2004, 4, 1 + number), Path("hyperion"))
 
@@ -76,7 +75,7 @@ def _forest(large: tuple[int, ...], small: tuple[int, ...], times: int) -> None:
 
 
 def _dates(name: str, shape: tuple[int, ...], count: int) -> None:
-    land, where = Land.simulate(shape, seed=4), placed(30, 480_007, 4_800_011)
+    land, where = SimulatedLand.simulate(shape, seed=4), placed(30, 480_007, 4_800_011)
     Path(name).mkdir()
     for number in range(count):
         day = dt.date(2004, 1, 2) + dt.timedelta(number * (360 // count))

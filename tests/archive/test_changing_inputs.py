@@ -9,7 +9,7 @@ import rasterio.shutil
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.archive import runs
+from landgauge.archive import ingest as runs
 from landgauge.archive.staging import Revision
 from tests.archive.scenes import ingest, scene
 from tests.archive.test_resilience import cluster, visible  # noqa: F401

@@ -17,7 +17,7 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.archive import cutting
 from landgauge.archive.patches import read_patch
-from landgauge.simulation.hyperion import product_grid
+from landgauge.simulation.time_series import product_grid
 from tests.archive.scenes import contents, ingest, scene
 from tests.archive.test_ingest import repacked
 from tests.archive.test_resilience import visible
@@ -294,7 +294,7 @@ def test_a_swath_in_a_ledger_of_format_1_is_not_cut_again(products, tmp_path, mo
     shutil.rmtree(root / ".ingest")
     path.parent.parent.mkdir(parents=True)
     path.parent.with_suffix(".json").write_text(json.dumps([entry]))
-    monkeypatch.delattr(cutting.Cutter, "cuts")
+    monkeypatch.delattr(cutting.PatchCutter, "cuts")
     assert landgauge.ingest(products[0], root)["skipped"] == 1
 
 

@@ -19,7 +19,7 @@ from landgauge.archive import cutting
 from landgauge.archive.cells import Cell, CellGrid, zone_of
 from landgauge.raster.grid import Grid
 from landgauge.sensors.scene import Scene
-from landgauge.simulation.hyperion import pack, product_grid
+from landgauge.simulation.time_series import pack, product_grid
 from tests.archive.scenes import NORTH, WEST, contents, ingest, scene
 from tests.cli.test_commands import assert_one_message, run
 from tests.rasters import SHARED, needs_shared, placed, write
@@ -258,7 +258,7 @@ def test_a_fine_scene_of_many_bands_is_read_in_parts(tmp_path, monkeypatch):
     values = np.random.default_rng(0).integers(1, 9000, (50, 96, 96), "uint16")
     source = scene(tmp_path, values=values, names=None, scale=None, transform=placed(5, WEST, NORTH))
     areas, read = [], Scene.read_numbers
-    monkeypatch.setattr(cutting, "_MOST_READ_VALUES", 50 * 50**2)
+    monkeypatch.setattr(cutting, "_MAX_READ_VALUES", 50 * 50**2)
     monkeypatch.setattr(Scene, "read_numbers", lambda *given: areas.append(given[2].area) or read(*given))
     numbers = ingest(source, tmp_path / "archive").patch(0).numbers
     assert np.abs(numbers - values.reshape(50, 16, 6, 16, 6).mean(axis=(2, 4))).max() <= 0.501

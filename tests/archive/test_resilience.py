@@ -18,7 +18,8 @@ from distributed import Client, LocalCluster
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.archive import ingestion, ledger, store
+from landgauge.archive import ingest as ingestion
+from landgauge.archive import ledger, store
 from tests.archive.scenes import contents, ingest, scene
 from tests.rasters import flat, read, write, write_scene
 

@@ -5,12 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-import typer
 from rasterio.shutil import copy
 
 import landgauge
-from landgauge.cli import benchmarks, commands, downloads, exports  # noqa: F401  (registers its command)
-from landgauge.cli.app import app
+from landgauge.cli.app import ClickCommand, app
 from tests.rasters import flat, placed, read, write, write_scene
 
 
@@ -72,7 +70,7 @@ def test_a_truncated_file(site, tmp_path, kept):
 )
 def test_an_option_takes_all_the_names_from_a_wildcard(line, expected):
     name, *words = line.split()
-    given = typer.main.get_command(app).commands[name].make_context(name, words).params
+    given = ClickCommand(name).make_context(name, words).params
     assert {key: "".join(map(str, np.atleast_1d(given[key]))) for key in expected} == expected
 
 
@@ -88,7 +86,7 @@ def test_an_option_takes_all_the_names_from_a_wildcard(line, expected):
 def test_a_second_file_is_never_dropped(line):
     name, *words = line.split()
     with pytest.raises(landgauge.LandgaugeError, match=f"{words[1]} takes one value"):
-        typer.main.get_command(app).commands[name].make_context(name, words)
+        ClickCommand(name).make_context(name, words)
 
 
 def test_what_is_not_one_path_is_refused(tmp_path):

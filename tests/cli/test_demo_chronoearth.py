@@ -1,18 +1,17 @@
 import numpy as np
 import pytest
 import rasterio
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import landgauge
-from landgauge.api import demo_chronoearth
-from landgauge.cli import benchmarks  # noqa: F401  (registers its commands)
 from landgauge.cli.app import app
+from landgauge.simulation import demos
 
 
 def test_the_demo_goes_from_products_to_a_table_and_a_map(tmp_path, monkeypatch):
     for name, value in {"_SWATHS": 3, "_YEARS": (2004,), "_DAYS": (95, 135, 225), "_SHAPE": (68, 84)}.items():
-        monkeypatch.setattr(demo_chronoearth, name, value)
-    monkeypatch.setattr(demo_chronoearth, "_PLAN", demo_chronoearth._PLAN.replace("[0, 1]", "[0]\nbatch_size = 2"))
+        monkeypatch.setattr(demos, name, value)
+    monkeypatch.setattr(demos, "_PLAN", demos._PLAN.replace("[0, 1]", "[0]\nbatch_size = 2"))
     result = CliRunner().invoke(
         app, ["demo", "chronoearth", "-o", str(tmp_path), "--steps", "1"], catch_exceptions=False
     )

@@ -5,12 +5,11 @@ import shlex
 import shutil
 from pathlib import Path
 
+import click
 import pytest
-import typer
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
-from landgauge.cli import benchmarks, commands, downloads, exports  # noqa: F401  (each registers its commands)
-from landgauge.cli.app import app
+from landgauge.cli.app import ClickCommand, app
 from tests.stored.samples import STORED, add_plots_and_parcels
 
 ROOT = Path(__file__).parents[2]
@@ -23,8 +22,9 @@ def reference():
         "",
         "`landgauge COMMAND --help` prints the same. Each is also [a Python function](python.md).",
     ]
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
-        arguments = [each.metavar or each.name.upper() for each in command.params if each.param_type_name == "argument"]
+    for name in app.list_commands(click.Context(app)):
+        command = ClickCommand(name)
+        arguments = [each.metavar for each in command.params if isinstance(each, click.Argument)]
         lines += [
             "",
             f"## {name}",
@@ -32,10 +32,11 @@ def reference():
             f"`{' '.join(['landgauge', name, *arguments])}`: {' '.join(command.help.split())}",
         ]
         lines += ["", "| Option | Meaning |", "| --- | --- |"]
-        for each in (each for each in command.params if each.param_type_name == "option"):
-            spelled = " ".join(filter(None, [", ".join(each.opts + each.secondary_opts), each.metavar]))
-            cells = (text.replace("|", r"\|") for text in (f"`{spelled}`", "Required. " * each.required + each.help))
-            lines.append(f"| {' | '.join(cells)} |")
+        for topic, rows in command.help_rows(click.Context(command)).items():
+            lines.append(f"| **{topic.value}** | |")
+            for spelled, meaning in rows:
+                cells = [f"`{spelled}`", meaning.replace("  [required]", " Required.")]
+                lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     return "\n".join(lines) + "\n"
 
 

@@ -8,11 +8,10 @@ import shapely
 import torch
 
 import landgauge
-from landgauge.mapping.prediction import Predictor
-from landgauge.models.export import Standalone
+from landgauge.height.export_onnx import Standalone
+from landgauge.height.predict import Predictor
 from landgauge.models.storage import load_model
-from landgauge.physics.intervals import Stretch
-from landgauge.physics.quantiles import BoundedHeights
+from landgauge.physics.uncertainty import BoundedHeights, Stretch
 from tests.rasters import read, write_shapes
 
 RELEASED = Path(__file__).parents[1] / "stored/format-1"
@@ -44,7 +43,7 @@ def test_a_wild_high_quantile_is_bounded_alike_in_a_map_and_an_export():
 
 
 def test_intervals_that_reach_the_ceiling_still_calibrate_to_the_maps_own_allometry(tmp_path, monkeypatch):
-    monkeypatch.setattr("landgauge.models.description.height_ceiling_m", lambda *_: CEILING_M)
+    monkeypatch.setattr("landgauge.models.spec.height_ceiling_m", lambda *_: CEILING_M)
     landgauge.map(SCENE, tmp_path / "map.tif", model=MODEL, agb_a=1.3, agb_b=1.6)
     bands, grid = read(tmp_path / "map.tif"), landgauge.open_scene(SCENE).grid
     assert (bands["height_high"] >= CEILING_M).mean() > 0.05
@@ -59,7 +58,7 @@ def test_intervals_that_reach_the_ceiling_still_calibrate_to_the_maps_own_allome
 
 
 def test_a_map_of_carbon_alone_has_the_interval_of_the_whole_map(tmp_path, monkeypatch):
-    monkeypatch.setattr("landgauge.api.report.render_page", lambda *_: b"")
+    monkeypatch.setattr("landgauge.carbon.report.render_page", lambda *_: b"")
     grid = landgauge.open_scene(SCENE).grid
     zones = write_shapes(tmp_path / "zones.gpkg", [shapely.box(*grid.bounds)], grid.crs.to_wkt())
     for allometry in (None, RELEASED / "carbon/allometry.json"):

@@ -5,8 +5,8 @@ import pytest
 from rasterio.warp import Resampling, reproject
 
 from landgauge import LandgaugeError
-from landgauge.mapping.biomass import BiomassOptions
-from landgauge.mapping.heights import HeightRaster
+from landgauge.carbon.biomass import StatedCoefficients
+from landgauge.measurements.rasters import HeightRaster
 from tests.mosaics import write_vrt
 from tests.rasters import UTM, flat, placed, write
 
@@ -16,7 +16,7 @@ IN_FEET = "EPSG:6430+6360"
 
 def heights_of(path, unit=None):
     raster = HeightRaster(path, unit)
-    heights = raster.read_onto(raster.grid, BiomassOptions().resolve())["height"]
+    heights = raster.read_onto(raster.grid, StatedCoefficients().resolve())["height"]
     raster.verify()
     return heights
 

@@ -10,12 +10,12 @@ from torch.nn import functional
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.models.acceleration import accelerate
-from landgauge.models.backbone import Backbone, inspect_backbone
+from landgauge.height.configure import design_network
+from landgauge.models.backbones import Backbone, inspect_backbone
 from landgauge.models.calculator import Adapter, Calculator
-from landgauge.models.description import Inputs, Output, read_description
+from landgauge.models.inference import accelerate
+from landgauge.models.spec import BroadBandInputs, OutputSpec, read_height_spec
 from landgauge.models.storage import load_model
-from landgauge.training.design import design_network
 from landgauge.training.recipes import DEFAULT
 
 
@@ -54,8 +54,10 @@ def test_the_adapter_is_cross_attention_with_residuals(radius, seen):
 def test_backbones_of_every_family_give_pixel_maps_and_survive_acceleration(backbone, stride, fixed):
     recipe, architecture, tiling = design_network(replace(DEFAULT, backbone=backbone, crop=96), 1000)
     assert (tiling.stride, tiling.fixed) == (stride, fixed)
-    inputs = Inputs(unit="reflectance", mean=(0,) * 4, deviation=(1,) * 4, pixel_size_m=1)
-    network = Calculator(architecture, inputs, [Output(name="height", quantiles=recipe.quantiles, mean=0, deviation=1)])
+    inputs = BroadBandInputs(unit="reflectance", mean=(0,) * 4, deviation=(1,) * 4, pixel_size_m=1)
+    network = Calculator(
+        architecture, inputs, [OutputSpec(name="height", quantiles=recipe.quantiles, mean=0, deviation=1)]
+    )
     image = torch.randn(2, 4, recipe.crop, recipe.crop)
     with torch.no_grad():
         network(image)  # moves the normalisation statistics off their defaults
@@ -105,7 +107,7 @@ def test_only_safetensors_are_fetched(tmp_path, monkeypatch):
     ],
 )
 def test_a_description_cannot_ask_for_a_huge_network(model, tmp_path, part, changes, message):
-    stated = read_description(model).model_dump(mode="json")
+    stated = read_height_spec(model).model_dump(mode="json")
     stated[part] |= changes
     save_file({"a": torch.zeros(1)}, tmp_path / "huge", {"landgauge": json.dumps(stated)})
     with pytest.raises(LandgaugeError, match=f"huge .*{message}"):

@@ -10,13 +10,12 @@ from torch.nn import functional
 from benchmarks.plain_autoencoders import lessvit_loss, spectralvit_loss
 from benchmarks.pretraining_step import HYPERION_NM, assert_equal
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders import interpolation, layers, masking
-from landgauge.models.encoders.hyper_mae import sources, spread
-from landgauge.models.encoders.hypersigma import SampledAttention
+from landgauge.models.encoders import autoencoding, layers
+from landgauge.models.encoders.foundation import SENTINEL2_NM, SampledAttention
+from landgauge.models.encoders.lessvit import sources, spread
 from landgauge.models.encoders.registry import build_encoder, encoder_names
-from landgauge.models.encoders.satmae import SENTINEL2_NM
-from landgauge.models.encoders.spec import EncoderSpec
 from landgauge.models.encoders.spectralvit import SpectralAdapter
+from landgauge.models.spec import EncoderSpec
 
 LANDSAT_NM = (482.0, 561.0, 655.0, 865.0, 1609.0, 2201.0)
 ENMAP_NM = tuple(torch.linspace(420, 2445, 202).tolist())
@@ -99,7 +98,7 @@ def test_patches_go_row_by_row_and_back():
 def test_lessvit_knows_bands_by_wavelength_alone():
     order, image = [3, 0, 5, 1, 4, 2], torch.randn(1, 6, 16, 16)
     model, shuffled = encoder("lessvit"), encoder("lessvit", tuple(LANDSAT_NM[band] for band in order))
-    shuffled.adopt(model)
+    shuffled.load_pretrained(model)
     torch.testing.assert_close(shuffled(image[:, order]), model(image), atol=1e-4, rtol=0)
     assert not torch.allclose(model(image[:, order]).grid, model(image).grid, atol=1e-3)
 
@@ -110,14 +109,17 @@ def test_640_m_reaches_the_four_edge_neighbours():
 
 
 def test_hyperion_has_five_groups_of_which_37_bands_stay_visible():
-    groups = masking.band_groups(HYPERION_NM)
+    groups = autoencoding.band_groups(HYPERION_NM)
     assert [len(group) for group in groups] == [48, 17, 19, 31, 40]
-    for shown in masking.visible_bands(groups, 3, 0.75):
+    for shown in autoencoding.visible_bands(groups, 3, 0.75):
         assert [int(torch.isin(group, shown).sum()) for group in groups] == [12, 4, 4, 7, 10]
 
 
 def test_every_visible_token_returns_to_its_own_cell():
-    shown, visible = masking.visible_bands(masking.band_groups(HYPERION_NM), 2, 0.75), torch.tensor([[5, 2], [0, 7]])
+    shown, visible = (
+        autoencoding.visible_bands(autoencoding.band_groups(HYPERION_NM), 2, 0.75),
+        torch.tensor([[5, 2], [0, 7]]),
+    )
     rows, columns = (functional.pad(index + 1, (1, 0)) for index in (shown, visible))
     addresses = functional.pad(10 * rows[:, :, None] + columns[:, None], (0, 1, 0, 1), value=-1)
     cells = spread(addresses, sources(shown, 155), sources(visible, 8))
@@ -180,7 +182,7 @@ def test_mixed_precision_and_dropout_give_finite_gradients(name, paper):
 
 def test_hidden_bands_are_guessed_on_straight_lines():
     wavelengths, visible = torch.tensor([400.0, 500, 600, 900, 1000]), torch.tensor([[3, 1]])
-    guess = torch.tensor([[9.0, 5.0]]) @ interpolation.across_spectrum(wavelengths, visible)[0]
+    guess = torch.tensor([[9.0, 5.0]]) @ autoencoding.interpolate_spectral(wavelengths, visible)[0]
     torch.testing.assert_close(guess[0], torch.tensor([5.0, 5, 6, 9, 9]))
 
 
@@ -203,11 +205,11 @@ def test_weights_move_to_other_bands_and_sizes(name):
     options = {"local": False} if name.startswith("spectral") else {}
     source, image = encoder(name, HYPERION_NM, **options).eval(), torch.randn(1, 155, 16, 16)
     twin = encoder(name, HYPERION_NM, **options).eval()
-    assert twin.adopt(source) == []
+    assert twin.load_pretrained(source) == []
     torch.testing.assert_close(twin(image), source(image))
     for bands in (LANDSAT_NM[:4], ENMAP_NM):
         target = encoder(name, bands, 32, **options)
-        notes = " ".join(target.adopt(source))
+        notes = " ".join(target.load_pretrained(source))
         assert ("afresh" in notes) == name.startswith(("satmae", "dinov3", "hypersigma"))
         blocks = {key: value for key, value in source.state_dict().items() if "blocks." in key}
         assert all(torch.equal(target.state_dict()[key], value) for key, value in blocks.items())
@@ -215,12 +217,12 @@ def test_weights_move_to_other_bands_and_sizes(name):
 
 
 def test_filters_are_not_kept_for_as_many_other_bands():
-    assert "input layer" in encoder("dinov3-nano", LANDSAT_NM[::-1]).adopt(encoder("dinov3-nano"))[0]
+    assert "input layer" in encoder("dinov3-nano", LANDSAT_NM[::-1]).load_pretrained(encoder("dinov3-nano"))[0]
 
 
 def test_a_layer_that_starts_afresh_is_explained_and_never_frozen():
     model = encoder("conv", 3)
-    (note,) = model.adopt(encoder("conv", 5))
+    (note,) = model.load_pretrained(encoder("conv", 5))
     assert "pretrained on other bands" in note and "whitening" not in note
     model.freeze()
     assert [key for key, weight in model.named_parameters() if weight.requires_grad] == [
@@ -245,10 +247,10 @@ def test_a_layer_that_starts_afresh_is_explained_and_never_frozen():
         (lambda: encoder("spectralvit")(torch.zeros(1, 6, 16, 18)), "size that 4 divides"),
         (lambda: autoencoder("lessvit", False, patch=16)(*scene()), "too small to mask"),
         (lambda: encoder("satmae-nano").autoencoder(paper=False), "cannot be pretrained"),
-        (lambda: encoder("lessvit").adopt(encoder("spectralvit")), "do not fit"),
-        (lambda: encoder("lessvit", depth=3).adopt(encoder("lessvit")), "do not fit"),
-        (lambda: encoder("spectralvit", heads=2).adopt(encoder("spectralvit")), "do not fit"),
-        (lambda: encoder("lessvit", (10_900.0, 12_000.0)).adopt(encoder("lessvit")), "None of these bands"),
+        (lambda: encoder("lessvit").load_pretrained(encoder("spectralvit")), "do not fit"),
+        (lambda: encoder("lessvit", depth=3).load_pretrained(encoder("lessvit")), "do not fit"),
+        (lambda: encoder("spectralvit", heads=2).load_pretrained(encoder("spectralvit")), "do not fit"),
+        (lambda: encoder("lessvit", (10_900.0, 12_000.0)).load_pretrained(encoder("lessvit")), "None of these bands"),
         (lambda: encoder("spectralvit").load_published(None), "no published weights"),
         (lambda: encoder("dinov3-nano").load_published(None), "no published weights"),
         (lambda: encoder("satmae", depth=1).load_published(None), "only as pickles"),

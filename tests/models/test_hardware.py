@@ -8,9 +8,9 @@ import torch
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.models import hardware
+from landgauge.models import device
 from landgauge.models.calculator import Calculator
-from landgauge.models.series import TaskNetwork
+from landgauge.models.temporal_networks import TaskNetwork
 
 SAMPLES = Path(__file__).parents[1] / "stored/format-1"
 HEIGHT, COVER, TASK = SAMPLES / "height.safetensors", SAMPLES / "cover.safetensors", SAMPLES / "task"
@@ -36,7 +36,7 @@ def raising(error):
 
 @pytest.fixture
 def old_card(monkeypatch, tmp_path):
-    launch = hardware._launch_kernels
+    launch = device._launch_kernels
 
     def launch_on_cpu_only(name):
         if name != "cpu":
@@ -44,7 +44,7 @@ def old_card(monkeypatch, tmp_path):
         launch(name)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hardware, "_launch_kernels", launch_on_cpu_only)
+    monkeypatch.setattr(device, "_launch_kernels", launch_on_cpu_only)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
 
@@ -65,17 +65,17 @@ def test_an_old_driver_is_noted_and_no_gpu_is_not(monkeypatch):
 
     notes = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert (hardware.choose_device(None, notes).type, notes) == ("cpu", [])
+    assert (device.choose_device(None, notes).type, notes) == ("cpu", [])
     monkeypatch.setattr(torch.cuda, "is_available", too_old)
-    assert hardware.choose_device(None, notes).type == "cpu"
+    assert device.choose_device(None, notes).type == "cpu"
     assert notes[0].endswith("driver on your system is too old.")
 
 
 def test_a_working_card_is_taken(monkeypatch):
     notes = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(hardware, "_launch_kernels", lambda _: None)
-    assert (hardware.choose_device(None, notes).type, notes) == ("cuda", [])
+    monkeypatch.setattr(device, "_launch_kernels", lambda _: None)
+    assert (device.choose_device(None, notes).type, notes) == ("cuda", [])
 
 
 @pytest.mark.parametrize("command", ["map", "class map", "evaluate", "evaluate --task"])
@@ -100,11 +100,11 @@ def test_running_out_of_memory_is_a_message_and_leaves_nothing(command, monkeypa
 def test_each_way_that_a_gpu_runs_out_has_the_same_remedy(error):
     with (
         pytest.raises(LandgaugeError, match=r"on the GPU\..*--device cpu"),
-        hardware.within_device_memory(torch.device("cuda")),
+        device.within_device_memory(torch.device("cuda")),
     ):
         raise error
 
 
 def test_other_errors_are_not_blamed_on_memory():
-    with pytest.raises(RuntimeError, match="shapes"), hardware.within_device_memory(torch.device("cuda")):
+    with pytest.raises(RuntimeError, match="shapes"), device.within_device_memory(torch.device("cuda")):
         raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")

@@ -11,10 +11,9 @@ from safetensors.torch import load_file
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.models.integrity import is_damaged
-from landgauge.models.series_description import read_ground
+from landgauge.models.spec import read_seen_cells
 from landgauge.models.storage import load_model, load_series_model, save_model, save_tensors
-from landgauge.training.checkpoint import Checkpoint
-from landgauge.training.loop import Trainer
+from landgauge.training.trainer import Checkpoint, Trainer
 
 SAMPLES = Path(__file__).parents[1] / "stored/format-1"
 
@@ -31,7 +30,7 @@ def saved(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
     for name, load in (("height", load_model), ("encoder", load_series_model), ("cover", load_series_model)):
         source = SAMPLES / f"{name}.safetensors"
-        ground = {f"ground.{stage}": torch.from_numpy(rows) for stage, rows in read_ground(source).items()}
+        ground = {f"ground.{stage}": torch.from_numpy(rows) for stage, rows in read_seen_cells(source).items()}
         save_model(Path(name), *load(source), ground)
 
 
@@ -94,7 +93,7 @@ def test_a_damaged_checkpoint_is_named_and_overwrite_starts_again(tmp_path, monk
     options = {"task": SAMPLES / "task", "output": tmp_path / "model", "steps": 2}
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "finish", stop)
-        patch.setattr("landgauge.training.loop.CHECKPOINT_SECONDS", 0)
+        patch.setattr("landgauge.training.trainer.CHECKPOINT_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
             landgauge.train(**options)
     flip(tmp_path / "model.checkpoint", -1000)

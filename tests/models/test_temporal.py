@@ -1,17 +1,15 @@
 import pytest
 import torch
 
-from landgauge.models.encoders.spec import EncoderSpec
-from landgauge.models.records import Fusion, Sensing
-from landgauge.models.series import Frames, TaskNetwork
-from landgauge.models.series_description import Target, TaskModelDescription
-from landgauge.models.temporal import CausalTransformer, Dates, build_fusion
+from landgauge.models.fusion import CausalTransformer, FrameDates, build_fusion
+from landgauge.models.spec import EncoderSpec, FusionSpec, InputSpec, Target, TaskModelSpec
+from landgauge.models.temporal_networks import FrameBatch, TaskNetwork
 
 DAYS = torch.tensor([[12_000, 12_040, 12_400, 12_500]])
 
 
 def dates(present=(True,) * 4, days=DAYS, target=12_800):
-    return Dates(torch.tensor([present]), days, torch.tensor([target]))
+    return FrameDates(torch.tensor([present]), days, torch.tensor([target]))
 
 
 def network(backbone, fusion, *, kind="segmentation", paper=False):
@@ -19,11 +17,11 @@ def network(backbone, fusion, *, kind="segmentation", paper=False):
     sensing = {"sensor": "", "unit": "radiance", "bands": bands, "size": 16, "resolution": 30, "clipped": paper}
     torch.manual_seed(0)
     return TaskNetwork(
-        TaskModelDescription(
+        TaskModelSpec(
             preset="paper" if paper else "default",
-            sensing=Sensing(**sensing, mean=(1,) * 5, deviation=(2,) * 5),
+            sensing=InputSpec(**sensing, mean=(1,) * 5, deviation=(2,) * 5),
             encoder=EncoderSpec(name=backbone, bands=5, wavelengths_nm=None, image_size=16, pixel_size_m=30),
-            temporal=Fusion(name=fusion, paper=paper),
+            temporal=FusionSpec(name=fusion, paper=paper),
             target=Target(name="t", kind=kind, horizon="short", frames=4, classes=classes),
         )
     )
@@ -43,15 +41,15 @@ def test_a_later_frame_changes_no_earlier_state(paper):
 @pytest.mark.parametrize("fusion", ["max", "attention", "random"])
 def test_padding_changes_nothing_even_through_batch_norm(fusion, kind):
     model, images = network("spectralvit", fusion, kind=kind).train(), torch.randn(1, 4, 5, 16, 16)
-    alone = model(Frames(images[:, [1, 3]], dates((True, True), DAYS[:, [1, 3]])))
-    assert torch.allclose(model(Frames(images, dates((False, True, False, True)))), alone, atol=1e-5)
-    assert not torch.allclose(model(Frames(images, dates())), alone, atol=1e-5)
+    alone = model(FrameBatch(images[:, [1, 3]], dates((True, True), DAYS[:, [1, 3]])))
+    assert torch.allclose(model(FrameBatch(images, dates((False, True, False, True)))), alone, atol=1e-5)
+    assert not torch.allclose(model(FrameBatch(images, dates())), alone, atol=1e-5)
 
 
 @pytest.mark.parametrize("paper", [False, True])
 @pytest.mark.parametrize("name", ["attention", "random"])
 def test_the_dates_of_the_frames_and_of_the_target_count(name, paper):
-    module, tokens = build_fusion(Fusion(name=name, paper=paper), 32), torch.randn(1, 4, 3, 32)
+    module, tokens = build_fusion(FusionSpec(name=name, paper=paper), 32), torch.randn(1, 4, 3, 32)
     usual = module(tokens, dates())
     assert not torch.allclose(module(tokens, dates(target=12_900)), usual, atol=1e-5)
     assert not torch.allclose(module(tokens, dates(days=DAYS + 90)), usual, atol=1e-5)
@@ -61,7 +59,7 @@ def test_the_dates_of_the_frames_and_of_the_target_count(name, paper):
 def test_any_size_with_nodata_gives_a_finite_map_of_that_size(backbone, paper):
     images = torch.randn(1, 4, 5, 18, 27)
     images[..., :3] = torch.nan
-    predicted = network(backbone, "max", paper=paper)(Frames(images, dates()))
+    predicted = network(backbone, "max", paper=paper)(FrameBatch(images, dates()))
     assert (predicted.shape, bool(predicted.isfinite().all())) == ((1, 3, 18, 27), True)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from landgauge import LandgaugeError
-from landgauge.physics.formula import parse_index
+from landgauge.physics.variables import parse_index
 
 BANDS = {"red": np.array([0.1], np.float32), "nir": np.array([0.4], np.float32)}
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from landgauge import LandgaugeError
-from landgauge.raster.nodata import undeclared_fill
-from landgauge.raster.single_band import ClassRaster, MeasurementRaster
+from landgauge.raster.single_band import ClassRaster, MeasurementRaster, undeclared_fill
 from tests.rasters import write
 
 

@@ -42,6 +42,6 @@ def test_another_crs_gives_the_right_values_whatever_the_blocks(degrees, monkeyp
     lons, lats = target.coordinates(*(np.indices(target.shape)[::-1].reshape(2, -1) + 0.5))
     np.testing.assert_allclose(whole.ravel(), np.array(transform(LONLAT, UTM, lons, lats)[0]) - 500_000, atol=0.5)
 
-    monkeypatch.setattr(resampling, "_MOST_SOURCE_PIXELS", 4000)
+    monkeypatch.setattr(resampling, "_MAX_SOURCE_PIXELS", 4000)
     for block in target.window.split(64, 64):
         np.testing.assert_allclose(moved(ramp, source, target[block]), block.view(whole, target.window), atol=0.05)

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from rasterio.crs import CRS
 from rio_cogeo import cog_validate
 
-from landgauge.raster.container import Container, MapBand
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand
 from landgauge.raster.grid import Grid
-from landgauge.raster.loop import run_blocks
+from landgauge.raster.parallel import run_blocks
 from landgauge.raster.writer import write_map
 from tests.rasters import UTM, placed
 
 
 def container(count, height, width):
-    return Container(
+    return GeoTiffContainer(
         Grid(CRS.from_string(UTM), placed(), height, width),
         [MapBand(f"b{n}", "m") for n in range(count)],
         {"note": "Forêt <b>"},

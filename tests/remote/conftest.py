@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from landgauge.remote.web import Web
+from landgauge.remote.http import HttpClient
 from tests.remote.servers import TOKEN, Catalogue, Host, Usgs
 
 
@@ -10,7 +10,7 @@ from tests.remote.servers import TOKEN, Catalogue, Host, Usgs
 def pauses(monkeypatch):
     """The seconds that would have been slept."""
     asked = []
-    monkeypatch.setattr(Web, "pause", lambda web, seconds: asked.append(seconds))
+    monkeypatch.setattr(HttpClient, "pause", lambda web, seconds: asked.append(seconds))
     return asked
 
 

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 import landgauge
 from landgauge.errors import LandgaugeError
-from landgauge.remote import m2m
+from landgauge.remote import usgs as m2m
 from tests.remote.servers import SIGNATURE, TOKEN, Reply, refusal
 from tests.sensors import products
 
@@ -232,7 +232,7 @@ def test_the_command_reports_a_failed_scene_and_exits_non_zero(usgs, out):
 
 
 def test_a_search_of_too_many_pages_is_refused(usgs, download, monkeypatch):
-    monkeypatch.setattr(m2m, "MOST_PAGES", 2)
+    monkeypatch.setattr(m2m, "MAX_PAGES", 2)
     for _ in range(2 * usgs.page + 1):
         usgs.add()
     with pytest.raises(LandgaugeError, match="over 2 pages"):

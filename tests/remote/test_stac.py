@@ -8,7 +8,9 @@ from shapely.geometry import mapping
 
 import landgauge
 from landgauge.errors import LandgaugeError
-from landgauge.remote import items, signing, stac, web
+from landgauge.remote import http, stac
+from landgauge.remote import stac as items
+from landgauge.remote import stac as signing
 from tests.remote.servers import SIGNATURE, Host, Reply, square
 from tests.sensors import products
 
@@ -88,7 +90,7 @@ def test_a_dry_run_asks_for_unlisted_sizes(catalogue, download, out, monkeypatch
         catalogue.add(f"unlisted{n}", {"red": bytes(100 * (n + 1))}, sized=False)
     assert (download(dry_run=True)["bytes"], out.exists()) == (1600, False)
     assert {request.headers["Range"] for request in catalogue.host.requests} == {"bytes=0-0"}
-    monkeypatch.setattr(items, "_MOST_SIZES_ASKED", 2)
+    monkeypatch.setattr(items, "_MAX_SIZES_ASKED", 2)
     result = download(dry_run=True)
     assert (result["bytes"], "estimate" in result["notes"][0]) == (1450, True)
 
@@ -211,9 +213,9 @@ def test_the_earthdata_token_goes_to_the_gateway_alone(catalogue, download, monk
 @pytest.mark.parametrize(
     ("module", "limit", "value", "message"),
     [
-        (stac, "MOST_PAGES", 2, "over 2 pages"),
-        (items, "MOST_ITEMS", 8, "Over 8 scenes"),
-        (web, "MOST_REPLY_BYTES", 1000, "a reply of over"),
+        (stac, "MAX_PAGES", 2, "over 2 pages"),
+        (items, "MAX_ITEMS", 8, "Over 8 scenes"),
+        (http, "MAX_REPLY_BYTES", 1000, "a reply of over"),
     ],
 )
 def test_replies_past_a_limit_are_refused(catalogue, download, out, monkeypatch, module, limit, value, message):

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from landgauge.remote import transfer
-from landgauge.remote.transfer import RemoteFile, safe_name
-from landgauge.remote.web import RemoteError, connect
+from landgauge.remote import http
+from landgauge.remote.http import RemoteError, RemoteFile, connect, safe_name
 from tests.remote.servers import SIGNATURE, Reply
 
 CONTENT = bytes(range(250)) * 4
@@ -17,7 +16,7 @@ CONTENT = bytes(range(250)) * 4
 def fetch(host, tmp_path):
     url = host.offer("/a", CONTENT)
     with connect() as web:
-        yield lambda size=None: transfer.fetch(web, RemoteFile("a.tif", lambda refused: url, size), tmp_path)
+        yield lambda size=None: http.fetch(web, RemoteFile("a.tif", lambda refused: url, size), tmp_path)
 
 
 def ranges(host):

@@ -7,9 +7,8 @@ import pytest
 import rasterio.shutil
 from numpy.testing import assert_allclose
 
-from landgauge.physics.units import Unit
-from landgauge.sensors.batch import Batch
-from landgauge.sensors.opening import open_scene, open_scenes
+from landgauge.physics.variables import Unit
+from landgauge.sensors.opening import SceneBatch, open_scene, open_scenes
 from landgauge.sensors.overrides import Overrides
 from tests.sensors.products import WEST, pack, row, write_raster
 
@@ -46,7 +45,7 @@ def test_one_file_for_each_band_is_one_scene(tmp_path, pattern, labels):
         open_scene(pack(folder, tmp_path / "2024-06-15.zip")),
         *open_scenes(files, Overrides()),
     ]
-    found += Batch(files).opened
+    found += SceneBatch(files).opened
     assert len(found) == 4
     for scene in found:
         assert_allclose(pixel(scene, "green,red,rededge,nir"), VALUES)

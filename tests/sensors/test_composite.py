@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.raster.file import RasterFile
-from landgauge.sensors.composite import combine, median
+from landgauge.sensors.composite import combine_scenes, median
 from landgauge.sensors.quality import Flagged, QualityBand
 from tests.rasters import flat, placed, read, write, write_scene
 from tests.sensors import products
@@ -57,7 +57,7 @@ def test_each_scene_brings_its_own_mask_to_a_mosaic(tmp_path):
     """Landsat's mask has fill 1, not 0. The last pixel is fill in one scene and cloud in the other."""
     products.landsat(tmp_path / "a", flags=products.row(21824, 1, 1, rest=21824))
     products.landsat(tmp_path / "b", flags=products.row(1, 21824, 22280, rest=21824), satellite="LE07")
-    composite = combine([landgauge.open_scene(tmp_path / name) for name in "ab"], cloud_buffer_m=0)
+    composite = combine_scenes([landgauge.open_scene(tmp_path / name) for name in "ab"], cloud_buffer_m=0)
     red, count = composite.read_counted(["red"], composite.grid.window)[:, 0, :3]
     np.testing.assert_allclose([red, count], [[0.35, 0.2125, np.nan], [1, 1, 0]], rtol=1e-6)
 
@@ -67,8 +67,8 @@ def test_scenes_too_far_apart_for_one_map_still_combine(scene, tmp_path):
         landgauge.open_scene(scene(f"at{metres}", 4000, transform=placed(1, 500_000 + metres, 5_000_000 + metres)))
         for metres in (0, 19_900, 20_000)
     )
-    combine([here, near]).require_compact()
-    assert combine([here, far]).grid.shape == (20_008, 20_008)
+    combine_scenes([here, near]).require_compact()
+    assert combine_scenes([here, far]).grid.shape == (20_008, 20_008)
     with pytest.raises(LandgaugeError, match=r"20,008 x 20,008 pixels would be over 99% empty"):
         landgauge.map([here.path, far.path], tmp_path / "map.tif")
 
@@ -90,7 +90,7 @@ def test_clouds_are_buffered_and_fill_is_not(scene, tmp_path):
     flags[10, 10], flags[30, 30] = 9, 1
     mask = QualityBand(RasterFile(write(tmp_path / "mask.tif", flags)), missing=Flagged((1,)), cloud=Flagged((9,)))
     cloudy = replace(landgauge.open_scene(scene("a", 3000, (40, 40))), quality=(mask,))
-    composite = combine([cloudy, landgauge.open_scene(scene("b", 4000, (40, 40)))])
+    composite = combine_scenes([cloudy, landgauge.open_scene(scene("b", 4000, (40, 40)))])
     expected = np.full((40, 40), 2)
     expected[4:17, 4:17] = expected[30, 30] = 1
     for window in composite.grid.window.split(8, 8):
@@ -102,7 +102,7 @@ def test_clouds_are_buffered_and_fill_is_not(scene, tmp_path):
 def test_one_overpass_across_midnight_counts_once(scene):
     moments = [dt.datetime(2021, 6, 1, 23, 59, 50, tzinfo=dt.UTC), dt.datetime(2021, 6, 2, 0, 0, 15, tzinfo=dt.UTC)]
     tile = landgauge.open_scene(scene("tile", 4000, crs="EPSG:32756"))  # 153 degrees east
-    composite = combine([replace(tile, acquired=moment) for moment in moments])
+    composite = combine_scenes([replace(tile, acquired=moment) for moment in moments])
     assert (composite.read_counted(["nir"], composite.grid.window)[1] == 1).all()
 
 

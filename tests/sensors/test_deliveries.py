@@ -9,9 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
-from landgauge.sensors.batch import Batch
-from landgauge.sensors.opening import open_scene, open_scenes
+from landgauge.physics.variables import Unit
+from landgauge.sensors.opening import SceneBatch, open_scene, open_scenes
 from landgauge.sensors.overrides import Overrides
 from tests.sensors import products
 from tests.sensors.products import pack, row, write_gml, write_raster, write_text, xml
@@ -162,7 +161,7 @@ def test_a_planet_composite_opens_with_its_clouds_masked(tmp_path, bundle):
         assert np.isnan(scene.read("red")[0, :2]).tolist() == [True, False]
         assert (scene.unit, scene.date) == (Unit.SURFACE, dt.date(2023, 8, 23))
         assert len(scene.notes) == (0 if bundle else 1)
-    batch = Batch([order])
+    batch = SceneBatch([order])
     assert (len(batch.opened), batch.failures) == (1, [])
 
 
@@ -191,7 +190,7 @@ def test_a_composite_without_its_mask_is_refused_and_anyone_elses_is_plain(tmp_p
 def test_a_visual_scene_does_not_stop_its_folder(tmp_path):
     products.planetscope(tmp_path)
     visual = write_raster(tmp_path / "20230824_101732_60_24b5_3B_Visual_clip.tif", 1, 2, 3, dtype="uint8")
-    batch = Batch([tmp_path])
+    batch = SceneBatch([tmp_path])
     assert not batch.failures
     for scene in (open_scene(tmp_path), open_scene(tmp_path / "*"), *batch.opened):
         assert scene.date == dt.date(2023, 8, 23)

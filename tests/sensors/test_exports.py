@@ -11,7 +11,7 @@ from rasterio.crs import CRS
 import landgauge
 from landgauge import open_scene
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from tests.rasters import BGRN, SHARED, flat, needs_shared, placed, read, write
 from tests.sensors import products
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from landgauge.errors import LandgaugeError
 from landgauge.sensors.opening import open_scene, open_scenes
 from landgauge.sensors.overrides import Overrides
-from landgauge.sensors.product import Product
+from landgauge.sensors.product import VendorProduct
 from tests.sensors import products
 from tests.sensors.products import pack, write_raster, write_text
 
@@ -137,8 +137,8 @@ def test_the_work_for_each_scene_does_not_grow_with_their_number(tmp_path, write
 
 def test_naming_every_band_file_opens_the_product_once(tmp_path, monkeypatch):
     products.landsat(tmp_path)
-    opened, original = [], Product.open
-    monkeypatch.setattr(Product, "open", lambda product: opened.append(product) or original(product))
+    opened, original = [], VendorProduct.open
+    monkeypatch.setattr(VendorProduct, "open", lambda product: opened.append(product) or original(product))
     assert (sensors(tmp_path / "*"), len(opened)) == (["Landsat OLI L2"], 1)
 
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import landgauge
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import find_date
 from landgauge.sensors.opening import open_scene
 from tests.sensors.products import naip, write_raster, write_text

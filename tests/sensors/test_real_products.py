@@ -7,7 +7,7 @@ import pytest
 import rasterio
 from numpy.testing import assert_allclose
 
-from landgauge.physics import indices
+from landgauge.physics import variables
 from landgauge.sensors.opening import open_scene, open_scenes
 from landgauge.sensors.overrides import Overrides
 from tests.sensors.products import SHARED, hyperion, needs_real_data
@@ -31,7 +31,7 @@ def test_worked_pixel(name, row, col, red, nir, ndvi, day):
     scene = open_scene(SCENES / name)
     found = scene.read("red,nir", (row, col, 1, 1)).ravel()
     assert_allclose(found, [red, nir], atol=1e-5)
-    assert_allclose(indices.ndvi(red=found[0], nir=found[1]), ndvi, atol=1e-4)
+    assert_allclose(variables.ndvi(red=found[0], nir=found[1]), ndvi, atol=1e-4)
     assert scene.date.isoformat() == day
 
 
@@ -63,11 +63,11 @@ def test_indices_agree_with_float64(name, reference):
     scene = open_scene(SCENES / name, scale=1 / 255 if name == "naip" else None)
     blue, green, red, nir = scene.read(window=(0, 0, *b.shape))
     for found, numerator, denominator, least in [
-        (indices.ndvi(red=red, nir=nir), n - r, n + r, 0),
-        (indices.gndvi(green=green, nir=nir), n - g, n + g, 0),
-        (indices.ndwi(green=green, nir=nir), g - n, g + n, 0),
-        (indices.savi(red=red, nir=nir), 1.5 * (n - r), n + r + 0.5, 0),
-        (indices.evi(blue=blue, red=red, nir=nir), 2.5 * (n - r), n + 6 * r - 7.5 * b + 1, 0.101),
+        (variables.ndvi(red=red, nir=nir), n - r, n + r, 0),
+        (variables.gndvi(green=green, nir=nir), n - g, n + g, 0),
+        (variables.ndwi(green=green, nir=nir), g - n, g + n, 0),
+        (variables.savi(red=red, nir=nir), 1.5 * (n - r), n + r + 0.5, 0),
+        (variables.evi(blue=blue, red=red, nir=nir), 2.5 * (n - r), n + 6 * r - 7.5 * b + 1, 0.101),
     ]:
         assert np.isnan(found[np.isnan(denominator)]).all()
         defined = (denominator > least + 1e-9) & (abs(numerator) < 1.99 * denominator)

@@ -8,7 +8,7 @@ from rasterio.control import GroundControlPoint
 
 import landgauge
 from landgauge.errors import LandgaugeError
-from landgauge.sensors import archives, metadata
+from landgauge.sensors import filesystem, product
 from landgauge.sensors.opening import open_scene
 from tests.rasters import BGRN, write_shapes
 from tests.sensors import products
@@ -124,17 +124,17 @@ def test_metadata_with_an_impossible_value(tmp_path, write, old, new, cause):
 @pytest.mark.parametrize("write", WITH_METADATA)
 def test_oversized_metadata(tmp_path, monkeypatch, write):
     file = write(tmp_path)
-    monkeypatch.setattr(metadata, "MOST_BYTES", 100)
+    monkeypatch.setattr(product, "MAX_BYTES", 100)
     with refused(file.name, "larger than the limit"):
         open_scene(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tgz"])
-@pytest.mark.parametrize("limits", [{"MOST_BYTES": 999}, {"MOST_MEMBERS": 3}, {"MOST_EXPANSION": 0}])
+@pytest.mark.parametrize("limits", [{"MAX_BYTES": 999}, {"MAX_MEMBERS": 3}, {"MAX_EXPANSION": 0}])
 def test_an_archive_past_a_limit(tmp_path, monkeypatch, name, limits):
     archive = pack(products.hls(tmp_path / "hls").parent, tmp_path / name)
     for limit, value in {"_ANY_EXPANSION_BYTES": 0, **limits}.items():
-        monkeypatch.setattr(archives, limit, value)
+        monkeypatch.setattr(filesystem, limit, value)
     with refused(name, "expands past the limit"):
         open_scene(archive)
 

@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.indices import ndvi
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit, ndvi
 from landgauge.sensors.opening import open_scene
 from landgauge.sensors.quality import CLEAR, CLOUD, MISSING
 from tests.sensors.products import row, sentinel2, sentinel2_item

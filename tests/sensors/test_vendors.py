@@ -7,7 +7,7 @@ import pytest
 import rasterio
 from numpy.testing import assert_allclose, assert_array_equal
 
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.opening import open_scene
 from landgauge.sensors.quality import CLEAR, CLOUD, MISSING
 from landgauge.sensors.vendors.hyperion import band_table

@@ -11,15 +11,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import landgauge
-from landgauge.archive.identity import digest
-from landgauge.simulation.files import save_heights, save_image
-from landgauge.simulation.landscape import simulate
-from landgauge.simulation.seasons import Land
+from landgauge.archive.ledger import digest
+from landgauge.simulation.landscape import save_heights, save_image, simulate
+from landgauge.simulation.time_series import SimulatedLand
 from tests.rasters import placed, write, write_scene
 
 folder, nanometres, grid = Path(sys.argv[1]), np.array([490, 560, 665, 840]), placed(30, 480_000, 4_800_000)
 folder.mkdir()
-landscape, land = simulate(128, seed=1), Land.simulate((64, 64), seed=2)
+landscape, land = simulate(128, seed=1), SimulatedLand.simulate((64, 64), seed=2)
 save_image(landscape, folder / "scene.tif")
 save_heights(landscape, folder / "heights.tif")
 landgauge.train(

@@ -8,9 +8,9 @@ import pytest
 import rasterio
 
 import landgauge
-from landgauge.archive import description as archives
-from landgauge.models import description as models
-from landgauge.tasks import description as tasks
+from landgauge.archive import manifest as archives
+from landgauge.models import spec as models
+from landgauge.tasks import definition as tasks
 from tests.rasters import read, read_band
 
 VERSIONS = sorted(Path(__file__).parent.glob("format-*"))
@@ -22,7 +22,7 @@ def stored(request, tmp_path):
 
 
 def test_every_format_version_has_a_sample():
-    newest = max(archives.FORMAT_VERSION, models.FORMAT_VERSION, tasks.TaskDescription.model_fields["format"].default)
+    newest = max(archives.FORMAT_VERSION, models.FORMAT_VERSION, tasks.TaskDefinition.model_fields["format"].default)
     assert {path.name for path in VERSIONS} == {f"format-{version}" for version in range(1, newest + 1)}
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import shapely
 
 from landgauge.archive.catalog import SCHEMA
-from landgauge.archive.description import ArchiveBand, ArchiveDescription
+from landgauge.archive.manifest import ArchiveBand, ArchiveManifest
 from tests.rasters import placed, write
 
 SIZE, SIDE, ZONE, COL, ROW = 8, 240, 32631, 2000, 20_000
@@ -33,7 +33,7 @@ def three_swaths(**options):
 
 def write_archive(folder, rows):
     folder.mkdir(parents=True)
-    description = ArchiveDescription(
+    description = ArchiveManifest(
         sensor="test", unit="uncalibrated", bands=[ArchiveBand(name="red")], size=SIZE, resolution=30
     )
     (folder / "archive.json").write_text(description.model_dump_json())

@@ -11,9 +11,9 @@ from pyproj import Transformer
 from benchmarks.labels import agreement
 from landgauge.archive.cells import CellGrid
 from landgauge.raster.file import RasterFile, reading
-from landgauge.tasks import align
-from landgauge.tasks.ground import Ground
-from landgauge.tasks.rasters import RasterLabels
+from landgauge.tasks import label_rasters
+from landgauge.tasks.cell_geometry import CellGeometry
+from landgauge.tasks.label_rasters import RasterLabels
 from tests.rasters import SHARED, needs_shared, placed, write
 from tests.tasks.sites import COL, ROW, SIDE, everything, sample_at, stripes, write_labels
 
@@ -24,7 +24,7 @@ def aligned(paths, epsg, x, y):
     """The labels of the cell that holds a point, and its pixels' centres."""
     col, row = int(x // 3840), int(y // 3840) + 1
     with reading():
-        labels = RasterLabels(paths, Ground(CellGrid(), *np.array([[epsg], [col], [row]])), "segmentation", None)
+        labels = RasterLabels(paths, CellGeometry(CellGrid(), *np.array([[epsg], [col], [row]])), "segmentation", None)
         values = next(labels.read(0, [range(len(paths))])).values
     steps = 30 * np.arange(128) + 15
     return values, np.meshgrid(col * 3840 + steps, row * 3840 - steps)
@@ -81,7 +81,7 @@ def test_a_cell_across_the_antimeridian_takes_both_tiles(tmp_path, crs, edge, si
 def test_a_fine_raster_is_read_in_bounded_windows(tmp_path, monkeypatch):
     path = write(tmp_path / "a.tif", NUMBERED, transform=placed(10, 130 * 3840, 1300 * 3840), nodata=-1)
     areas, read = [], RasterFile.read
-    monkeypatch.setattr(align, "_MOST_PIXELS_READ", 5000)
+    monkeypatch.setattr(label_rasters, "_MAX_PIXELS_READ", 5000)
     monkeypatch.setattr(
         RasterFile, "read", lambda file, bands, window: areas.append(window.area) or read(file, bands, window)
     )

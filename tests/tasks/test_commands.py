@@ -11,7 +11,7 @@ from matplotlib.image import imread
 
 import landgauge
 from landgauge import LandgaugeError, Task
-from landgauge.reporting.task_summary import summarise_task
+from landgauge.tasks.summary import summarise_task
 from tests.archive.scenes import contents
 from tests.cli.test_commands import run
 from tests.rasters import SHARED, needs_shared, placed, write_scene

@@ -114,7 +114,7 @@ def test_a_map_of_forest_loss_must_tell_its_last_year_where_that_matters(tmp_pat
 
 
 def test_too_many_pairs_of_images(tmp_path, make, monkeypatch):
-    monkeypatch.setattr("landgauge.tasks.builder._MOST_PAIRS", 12 * 3 - 1)
+    monkeypatch.setattr("landgauge.tasks.build._MAX_PAIRS", 12 * 3 - 1)
     rows = three_swaths(dates=("2005-06-01", "2010-06-01", "2015-06-01"))
     with pytest.raises(LandgaugeError, match=r"pairs of images.*--dates"):
         make(write_labels(tmp_path / "lossyear.tif", stripes(0, 7)), rows, product="gfc", year=2020)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from landgauge import LandgaugeError
-from landgauge.tasks import sources
-from landgauge.tasks.class_table import read_class_table
-from landgauge.tasks.finding import find_labels
-from landgauge.tasks.products import PRODUCTS, Product
+from landgauge.tasks import labels as sources
+from landgauge.tasks.classes import read_class_table
+from landgauge.tasks.labels import find_labels
+from landgauge.tasks.products import PRODUCTS, LabelProduct
 from tests.rasters import placed, write, write_shapes
 from tests.tasks.sites import COL, ROW, SIDE, box, everything, sample_at, stripes, three_swaths, write_labels
 
@@ -258,7 +258,9 @@ def test_names_are_not_taken_for_a_products_codes(tmp_path, make):
 
 
 def test_a_product_is_added_by_declaring_it(tmp_path, make, monkeypatch):
-    declared = Product("worldcover", "segmentation", {"trees": [10, 95], "crops": [40]}, fill=(0,), background=(80,))
+    declared = LabelProduct(
+        "worldcover", "segmentation", {"trees": [10, 95], "crops": [40]}, fill=(0,), background=(80,)
+    )
     monkeypatch.setitem(PRODUCTS, declared.name, declared)
     task = make(write_labels(tmp_path / "cover_2015.tif", stripes(95, 40, 80, 0)), product="worldcover")
     assert (names(task), first_row(task)[::2]) == (["trees", "crops"], [0, 1, 255, 255])

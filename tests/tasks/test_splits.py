@@ -12,9 +12,9 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.archive.cells import CellGrid
 from landgauge.tasks.audit import find_leaks
-from landgauge.tasks.description import SPLITS, Separation, TaskDescription
-from landgauge.tasks.ground import Ground, swath_members
-from landgauge.tasks.settings import Samples, SplitOptions, assign_splits
+from landgauge.tasks.cell_geometry import CellGeometry, swath_members
+from landgauge.tasks.definition import SPLITS, Separation, TaskDefinition
+from landgauge.tasks.split import SplitSamples, SplitSettings, assign_splits
 from tests.rasters import write_shapes
 from tests.tasks.sites import COL, ROW, ZONE, box, everything, places, stripes, swath, three_swaths, write_labels
 
@@ -28,7 +28,7 @@ def cell_at(lon, lat, zone):
 
 
 def audited(rows, separation=None, horizon="static"):
-    description = TaskDescription(name="a", kind="segmentation", horizon=horizon, frames=1, separation=separation)
+    description = TaskDefinition(name="a", kind="segmentation", horizon=horizon, frames=1, separation=separation)
     return find_leaks(description, pa.Table.from_pylist(rows), "a")
 
 
@@ -47,10 +47,10 @@ def test_the_audit_passes_every_split_and_catches_every_planted_leak(border, lay
         for row in swath(*shape, zone=zones[side], origin=origins[side], dates=[f"2015-06-{day:02}"])
     ]
     catalog = pa.Table.from_pylist(rows)
-    ground, owners = Ground.of(catalog, CellGrid())
-    samples = Samples(owners, np.zeros(len(rows)), np.zeros(len(rows)), np.ones((len(rows), 1)))
+    ground, owners = CellGeometry.of(catalog, CellGrid())
+    samples = SplitSamples(owners, np.zeros(len(rows)), np.zeros(len(rows)), np.ones((len(rows), 1)))
     members = np.stack([owners, swath_members(catalog)[1]])
-    splits, separation = assign_splits(ground, members, samples, SplitOptions(seed, buffer_m), "a", [])
+    splits, separation = assign_splits(ground, members, samples, SplitSettings(seed, buffer_m), "a", [])
     rows = [row | {"split": split} for row, split in zip(rows, splits.tolist(), strict=True) if split in SPLITS]
     assert {row["split"] for row in rows} == {"train", "val", "test"}
     assert audited(rows, separation)["leaks"] == []
@@ -180,4 +180,4 @@ def test_of_two_sites_the_same_is_the_test_whatever_the_labels(tmp_path, make):
 def test_a_buffer_that_joins_too_many_cells():
     cols, rows = np.indices((63, 71)).reshape(2, -1)  # 4,473 cells make 10,001,628 pairs
     with pytest.raises(LandgaugeError, match=r"10,000,000 pairs.*--buffer"):
-        Ground(CellGrid(), np.full(len(cols), ZONE), cols + 100, rows).neighbours(1e6)
+        CellGeometry(CellGrid(), np.full(len(cols), ZONE), cols + 100, rows).neighbours(1e6)

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from landgauge import LandgaugeError
+from landgauge.tasks.labels import format_stamp, stamp_of
 from landgauge.tasks.products import PRODUCTS
-from landgauge.tasks.stamps import spelled, stamp_of
 from tests.rasters import write_shapes
 from tests.tasks.sites import box, everything, stripes, three_swaths, write_labels
 
@@ -36,8 +36,8 @@ def years_of(task):
     ],
 )
 def test_a_providers_name_gives_its_year_with_or_without_the_product(product, name, year):
-    assert spelled(stamp_of(Path(name), PRODUCTS[product], {})) == year
-    assert spelled(stamp_of(Path(name), None, {})) == year
+    assert format_stamp(stamp_of(Path(name), PRODUCTS[product], {})) == year
+    assert format_stamp(stamp_of(Path(name), None, {})) == year
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_providers_name_gives_its_year_with_or_without_the_product(product, na
     ],
 )
 def test_only_a_year_is_taken_for_one(name, expected):
-    assert spelled(stamp_of(Path(f"{name}.tif"), None, {})) == expected
+    assert format_stamp(stamp_of(Path(f"{name}.tif"), None, {})) == expected
 
 
 def test_the_stated_year_beats_the_names_of_tiles(tmp_path, make):

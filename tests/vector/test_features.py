@@ -11,7 +11,7 @@ import landgauge
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import LONLAT, Grid
 from landgauge.vector import features
-from landgauge.vector.areas import pixel_areas_ha, shape_areas_ha
+from landgauge.vector.coverage import pixel_areas_ha, shape_areas_ha
 from landgauge.vector.features import read_polygons, reproject
 from tests.rasters import UTM, placed, read, square, write, write_scene, write_shapes
 
@@ -29,7 +29,7 @@ def test_a_parcel_that_the_maps_crs_cannot_express_spoils_no_other(tmp_path):
 
 def test_a_total_past_the_range_of_32_bits(tmp_path, monkeypatch):
     """Each pixel is one hectare."""
-    monkeypatch.setattr("landgauge.api.report.render_page", lambda *_: b"")
+    monkeypatch.setattr("landgauge.carbon.report.render_page", lambda *_: b"")
     cells = np.full((300, 300), 30_000, "int16")
     carbon = write(tmp_path / "map.tif", cells, names=["carbon"], crs="EPSG:6933", transform=placed(100))
     zones = write_shapes(tmp_path / "zones.gpkg", [square(0, 0, 300, size=100)], "EPSG:6933")
@@ -81,6 +81,6 @@ def test_coordinates_off_the_earth_are_refused(tmp_path, crs, east, message):
 
 
 def test_long_outlines_get_a_bounded_number_of_points(monkeypatch):
-    monkeypatch.setattr(features, "_MOST_ADDED_POINTS", 1000)
+    monkeypatch.setattr(features, "_MAX_ADDED_POINTS", 1000)
     moved = reproject(np.array([shapely.box(-10, 0, 10, 60)] * 5), LONLAT, CRS.from_string(UTM))
     assert 1000 <= shapely.get_num_coordinates(moved).sum() <= 1000 + 5 * 5

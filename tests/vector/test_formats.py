@@ -22,15 +22,13 @@ from rasterio.crs import CRS
 
 import landgauge
 from landgauge.errors import LandgaugeError
+from landgauge.measurements.coordinates import Extent, with_decimal_degrees
+from landgauge.measurements.field_plots import read_plots
+from landgauge.measurements.height_points import HeightOptions, read_height_points
 from landgauge.raster.grid import LONLAT
-from landgauge.reporting.tables import as_csv
-from landgauge.vector.angles import with_decimal_degrees
+from landgauge.tables import Row, Table, as_csv
 from landgauge.vector.features import read_polygons
-from landgauge.vector.files import decode
-from landgauge.vector.height_points import HeightOptions, read_height_points
-from landgauge.vector.placement import Extent
-from landgauge.vector.plots import read_plots
-from landgauge.vector.tables import Row, Table
+from landgauge.vector.layers import decode
 from tests.rasters import UTM, square, write, write_shapes
 
 WORLD = {"map_crs": LONLAT, "bounds": (-180, -90, 180, 90)}
@@ -49,7 +47,7 @@ def plots(tmp_path):
 
 @pytest.fixture
 def report(tmp_path, monkeypatch):
-    monkeypatch.setattr("landgauge.reporting.figures.map_pictures", lambda *_: [])
+    monkeypatch.setattr("landgauge.carbon.page.map_pictures", lambda *_: [])
     carbon = write(tmp_path / "map.tif", np.full((10, 10), 100, "float32"), names=["carbon"])
     return lambda zones, **options: landgauge.report(carbon, zones=zones, output=tmp_path / "report.html", **options)
 

@@ -1,1 +1,1 @@
-"""One function for each command, under the same name and options. Each returns what `--json` prints."""
+"""The Python interface: one documented function for each command. The work is done in the packages below."""

@@ -1,4 +1,9 @@
-"""An archive opened for reading."""
+"""MERGED: rewrite this docstring.
+
+Which of a location's dates stand for it when a model takes fewer, and which pixels they leave unseen.
+
+An archive opened for reading.
+"""
 
 import copy
 import datetime as dt
@@ -17,14 +22,32 @@ from landgauge import parsing
 from landgauge.archive import released
 from landgauge.archive.catalog import column, in_period, location_starts, read_catalog
 from landgauge.archive.cells import Cell, CellGrid, zone_crs
-from landgauge.archive.description import read_description
+from landgauge.archive.manifest import read_manifest
 from landgauge.archive.patches import Patch, read_patch
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import LONLAT, METRES_PER_DEGREE
-from landgauge.raster.loop import run_blocks
+from landgauge.raster.parallel import run_blocks
 from landgauge.vector.regions import parse_regions
 
 _TRUE_COLOUR = {"red": 650, "green": 560, "blue": 480}
+
+
+def evenly_spaced(held: int, count: int) -> list[int]:
+    """Positions from the first to the last, rounded down as in the paper; one alone is the middle one."""
+    if held <= count:
+        return list(range(held))
+    return [(held - 1) // 2] if count == 1 else [step * (held - 1) // (count - 1) for step in range(count)]
+
+
+def missing_pixels(images: np.ndarray) -> np.ndarray:
+    """Where no band of (..., band, row, column) has a value."""
+    return np.isnan(np.fmax.reduce(images, axis=-3))
+
+
+def unseen_pixels(frames: np.ndarray, horizon: str) -> np.ndarray:
+    """Where nothing can be told: a change needs both its frames, and any other task one."""
+    missing = missing_pixels(frames)
+    return np.asarray(missing.any(axis=0) if horizon == "change" else missing.all(axis=0))
 
 
 class Series(NamedTuple):
@@ -45,7 +68,7 @@ class Archive:
     def __init__(self, path: parsing.SomePath) -> None:
         named = parsing.path(path).absolute()
         folder = named.parent if named.is_file() else named
-        description = read_description(folder)
+        description = read_manifest(folder)
         self.is_released = description is None
         self.description = description or released.DESCRIPTION
         if description:
@@ -143,10 +166,10 @@ class Archive:
         return [min(position, len(bands) - 1) for position in (2, 1, 0)]
 
     def _touching(self, value: parsing.SomePath | Sequence[float], locations: pa.Table) -> np.ndarray:
-        from landgauge.vector.aoi import Area
+        from landgauge.vector.aoi import AreaOfInterest
         from landgauge.vector.features import reproject
 
-        area = Area.parse(value)
+        area = AreaOfInterest.parse(value)
         cells = np.stack([column(locations, name) for name in Cell._fields])
         if area.crs is None and len(np.unique(cells[0])) > 1:
             raise LandgaugeError(f"{self} spans several UTM zones, so {area.name} is ambiguous. Give it in degrees.")

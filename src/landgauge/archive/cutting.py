@@ -10,21 +10,20 @@ from landgauge.archive.cells import Cell, CellGrid
 from landgauge.archive.patches import Calibration, Patch, stored_type
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid, Window
-from landgauge.raster.loop import run_blocks
+from landgauge.raster.parallel import run_blocks
 from landgauge.raster.resample import is_finer, resample, smooth
-from landgauge.sensors.bands import Band
-from landgauge.sensors.scene import Scene
+from landgauge.sensors.scene import Band, Scene
 
 Cut = Callable[[], Patch | None]
 """Makes a cell's patch, on any thread; None if the scene has nothing there."""
 
 _PROBED_BANDS = 5
 _PROBE_SLACK = 0.05
-_MOST_BROAD_BANDS = 40
+_MAX_BROAD_BANDS = 40
 _SMALL_CELL_VALUES = 40_000
 _BLOCK_VALUES = 500_000  # small cells are resampled together, since setting that up costs more than doing it
-_MOST_READ_VALUES = 32_000_000
-_MOST_CROP_VALUES = 1_000_000_000
+_MAX_READ_VALUES = 32_000_000
+_MAX_CROP_VALUES = 1_000_000_000
 
 
 def archived_bands(scene: Scene) -> list[Band]:
@@ -37,13 +36,13 @@ def archived_bands(scene: Scene) -> list[Band]:
     return [by_name[name] for name in names]
 
 
-class Cutter:
+class PatchCutter:
     def __init__(self, scene: Scene, bands: Sequence[Band], cells: CellGrid, epsg: int, threads: int | None) -> None:
         self.scene = scene
         self.bands, self.cells, self.epsg, self.threads = bands, cells, epsg, threads
         self.cell_values = cells.size**2 * len(bands)
         self.is_small = self.cell_values < _SMALL_CELL_VALUES
-        together = self.is_small and len(bands) <= _MOST_BROAD_BANDS
+        together = self.is_small and len(bands) <= _MAX_BROAD_BANDS
         self._span = math.isqrt(_BLOCK_VALUES // self.cell_values) if together else 1
         radiance = tuple(band.radiance_scale for band in bands if band.radiance_scale)
         self.calibration = Calibration(tuple(b.scale for b in bands), tuple(b.offset for b in bands), radiance)
@@ -95,7 +94,7 @@ class Cutter:
     def _block(self, block: Window) -> np.ndarray:
         """In parts, where a much finer scene of many bands would not fit in memory."""
         finer = self.cells.resolution / self.scene.grid.pixel_side_m
-        side = max(int(math.sqrt(_MOST_READ_VALUES / len(self.bands)) / finer), 1)
+        side = max(int(math.sqrt(_MAX_READ_VALUES / len(self.bands)) / finer), 1)
         numbers = np.empty((len(self.bands), *block.shape), self._dtype)
         for part in block.split(side, side):
             values = self._resampled(self._origin[part])
@@ -109,7 +108,7 @@ class Cutter:
             numbers = self.scene.read_numbers(self.bands, window)
             missing = np.isnan(numbers)
             # Bands that are fill throughout, as EnMAP's water-vapour bands are, must not empty the others.
-            dead = missing.all(axis=(1, 2)) & (len(self.bands) > _MOST_BROAD_BANDS)
+            dead = missing.all(axis=(1, 2)) & (len(self.bands) > _MAX_BROAD_BANDS)
             living[~dead] = True
             numbers[dead] = 0
             np.copyto(numbers, np.nan, where=missing[~dead].any(axis=0) | dead.all())
@@ -133,9 +132,9 @@ class Cutter:
             inside = needed and needed.intersection(whole)
             if needed and inside and inside.view(seen, whole).sum() > max(share - _PROBE_SLACK, 0) * needed.area:
                 held = needed.padded(2)
-                if held.area * len(self.bands) > _MOST_CROP_VALUES:
+                if held.area * len(self.bands) > _MAX_CROP_VALUES:
                     raise LandgaugeError(
-                        f"One cell would take over {_MOST_CROP_VALUES:,} numbers of {self.scene}. "
+                        f"One cell would take over {_MAX_CROP_VALUES:,} numbers of {self.scene}. "
                         "Lower --size or --resolution."
                     )
                 numbers = np.zeros((len(self.bands), *held.shape), self._dtype)

@@ -16,9 +16,9 @@ import numpy as np
 import tifffile
 
 from landgauge.archive.cells import Cell, CellGrid
-from landgauge.archive.description import ArchiveDescription
+from landgauge.archive.manifest import ArchiveManifest
 from landgauge.errors import LandgaugeError
-from landgauge.raster.container import GeoTags, MapBand, geo_tags
+from landgauge.raster.geotiff import GeoTags, MapBand, geo_tags
 
 _TIEPOINT = 33922
 _SOFTWARE = "landgauge"
@@ -100,7 +100,7 @@ def stored_type(dtypes: set[str]) -> str:
     return "uint16" if dtypes <= {"uint8", "uint16"} else "float32"
 
 
-def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description: ArchiveDescription) -> None:
+def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description: ArchiveManifest) -> None:
     """One ZSTD strip a band. Integers are stored as differences along their rows, by TIFF's own predictor."""
     tags = _shared_tags(description, patch.calibration, patch.numbers.dtype.name, cell.epsg, day)
     stored, differs = np.array(patch.numbers, order="C"), patch.numbers.dtype.kind != "f"
@@ -208,7 +208,7 @@ def readable(path: Path) -> Iterator[None]:
 
 @lru_cache(maxsize=16)
 def _shared_tags(
-    description: ArchiveDescription, calibration: Calibration, dtype: str, epsg: int, day: dt.date
+    description: ArchiveManifest, calibration: Calibration, dtype: str, epsg: int, day: dt.date
 ) -> GeoTags:
     bands = []
     for position, band in enumerate(description.bands):

@@ -9,10 +9,10 @@ import tifffile
 
 from landgauge.archive import catalog
 from landgauge.archive.cells import CellGrid
-from landgauge.archive.description import ArchiveBand, ArchiveDescription
+from landgauge.archive.manifest import ArchiveBand, ArchiveManifest
 from landgauge.archive.patches import Calibration, Patch, readable
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.vendors.hyperion import DIVISORS, band_table
 from landgauge.vector.regions import regions_at
 
@@ -21,7 +21,7 @@ _BAND_TEMPLATE = "_{BAND}_L1T.TIF"
 _KEPT = [band for band in band_table() if band.kept]
 _RADIANCE = tuple(1 / DIVISORS[band.detector] for band in _KEPT)
 
-DESCRIPTION = ArchiveDescription(
+DESCRIPTION = ArchiveManifest(
     sensor="Hyperion L1T",
     unit=Unit.RADIANCE,  # the release does not keep the sun's elevation, which reflectance needs
     bands=tuple(ArchiveBand(name=b.name, wavelength_nm=b.wavelength_nm, width_nm=b.width_nm) for b in _KEPT),

@@ -17,14 +17,14 @@ from rasterio.env import ensure_env
 from landgauge.archive import catalog
 from landgauge.archive.catalog import Row
 from landgauge.archive.cells import Cell
-from landgauge.archive.cutting import Cut, Cutter
-from landgauge.archive.description import ArchiveDescription
+from landgauge.archive.cutting import Cut, PatchCutter
 from landgauge.archive.ledger import Day, Entry
+from landgauge.archive.manifest import ArchiveManifest
 from landgauge.archive.patches import Patch, sound_patch, write_patch
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import reading
 from landgauge.raster.grid import Grid
-from landgauge.raster.loop import run_blocks
+from landgauge.raster.parallel import run_blocks
 
 _BATCH_VALUES = 800_000_000  # a swath fills about a quarter of its cells, so some 400 MB are held at once
 _MAX_BATCH_CELLS = 4096
@@ -35,7 +35,7 @@ class Contributor(NamedTuple):
     name: str
     identity: str
     stamp: str
-    cutter: Cutter
+    cutter: PatchCutter
 
     def patch(self, cut: Cut | None) -> Patch | None:
         patch = cut() if cut else None
@@ -74,7 +74,7 @@ class Revision:
     def __init__(
         self,
         day: Day,
-        description: ArchiveDescription,
+        description: ArchiveManifest,
         outgoing: Sequence[Entry],
         reopen: Callable[[Entry], Contributor | None],
     ) -> None:

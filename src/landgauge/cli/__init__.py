@@ -8,7 +8,7 @@ import signal
 import sys
 
 from landgauge.errors import LandgaugeError
-from landgauge.outputs.limits import is_out_of_files, out_of_files_error
+from landgauge.outputs.claims import is_out_of_files, out_of_files_error
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _PROCESS_DEFAULTS = {
@@ -19,7 +19,6 @@ _PROCESS_DEFAULTS = {
 
 
 def main() -> None:
-    from landgauge.cli import benchmarks, commands, downloads, exports  # noqa: F401  (each registers its commands)
     from landgauge.cli.app import app
 
     if isinstance(sys.stdout, io.TextIOWrapper):

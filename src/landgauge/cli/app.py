@@ -1,85 +1,134 @@
-"""The program that commands register with. Each passes its options, by name, to the function of the same name."""
+"""The click program, built from the declared options of each function in `api`."""
 
 import json
 import sys
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Any
 
-import typer
-from typer.core import TyperCommand, TyperGroup
+import click
 
 import landgauge
+from landgauge.api.functions import COMMANDS
+from landgauge.cli import display
 from landgauge.errors import LandgaugeError
+from landgauge.options.declaration import Parameter, Topic, flag, parameters
 from landgauge.parsing import JOIN_FILES
 
+JOURNEYS = {
+    "First steps": ("demo", "info"),
+    "Carbon by parcel": ("train", "evaluate", "map", "calibrate", "report"),
+    "Temporal models (with train, evaluate and map)": ("download", "ingest", "task", "audit", "pretrain", "benchmark"),
+    "For other software": ("export", "pairs"),
+}
 _JOINABLE = ("RASTER", "VECTOR", "PATH", "AREA")
-_JOURNEYS = "demo info map train evaluate calibrate report download ingest task audit pretrain benchmark export pairs"
 
 
-class _InJourneyOrder(TyperGroup):
-    def list_commands(self, ctx: Any) -> list[str]:
-        return sorted(self.commands, key=lambda name: f"{_JOURNEYS} {name}".split().index(name))
+class _ClickProgram(click.Group):
+    """Builds only the command that is run, and lists the commands by journey."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for names in JOURNEYS.values() for name in names]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return ClickCommand(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for journey, names in JOURNEYS.items():
+            with formatter.section(journey):
+                formatter.write_dl([(f"{name:<9}", COMMANDS[name].summary.partition("\n\n")[0]) for name in names])
 
 
-app = typer.Typer(
-    cls=_InJourneyOrder,
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-)
+class ClickCommand(click.Command):
+    """One command, whose options are listed by topic."""
 
+    def __init__(self, name: str) -> None:
+        self._command = COMMANDS[name]
+        self._declared = {parameter.name: parameter for parameter in parameters(self._command.options)}
+        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object and nothing else.")
+        params = [_click_parameter(parameter) for parameter in self._declared.values()]
+        super().__init__(name, params=[*params, as_json], help=self._command.summary)
 
-class _Command(TyperCommand):
-    """Sees that no name from a shell's wildcard is dropped, or taken for something else.
+    def invoke(self, ctx: click.Context) -> None:
+        as_json = ctx.params.pop("as_json")
+        stated = {
+            name: value
+            for name, value in ctx.params.items()
+            if value not in (None, ()) or self._declared[name].required
+        }
+        result = self._command.run(self._command.options(**stated))
+        name = str(self.name)
+        print(json.dumps(result) if as_json else display.as_text(name, result))
+        if not as_json:
+            for note in result.get("notes", ()):
+                print(f"Note: {note}", file=sys.stdout if name == "info" else sys.stderr)
+        if status := display.exit_status(name, result):
+            sys.exit(status)
 
-    An option that may be repeated takes them all, as in `--image *.tif`, and any other refuses a second value.
-    A bare word is the command's argument first, if that is still missing.
-    """
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for topic, rows in self.help_rows(ctx).items():
+            with formatter.section(topic.value):
+                formatter.write_dl(rows)
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options: dict[str, Any] = {name: each for each in self.params for name in each.opts if name.startswith("-")}
-        missing = sum(each.param_type_name == "argument" for each in self.params)
-        spelled: list[str] = []
-        for word in args:
-            earlier, last = (options.get(each) for each in ["", "", *spelled][-2:])
-            if not word.startswith("-") and (last is None or last.is_flag):
-                if missing:
-                    missing -= 1
-                elif last is None and earlier and (earlier.multiple or earlier.metavar in _JOINABLE):
-                    spelled.append(spelled[-2])
-            spelled.append(word)
-        _, _, used = self.make_parser(ctx).parse_args(list(spelled))
-        for option in options.values():
+    def help_rows(self, ctx: click.Context) -> dict[Topic, list[tuple[str, str]]]:
+        """Return the spelling and the help of each parameter, by topic."""
+        rows: dict[Topic, list[tuple[str, str]]] = {topic: [] for topic in Topic}
+        for param in self.params:
+            declared = self._declared.get(str(param.name))
+            if declared and declared.option.argument:
+                rows[Topic.INPUT].append((str(param.metavar), declared.option.help))
+            elif record := param.get_help_record(ctx):
+                rows[declared.option.topic if declared else Topic.OUTPUT].append(record)
+        return {topic: listed for topic, listed in rows.items() if listed}
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parse so that no name from a shell's wildcard is dropped, or taken for something else."""
+        options = [param for param in self.params if isinstance(param, click.Option)]
+        words = _repeat_flags(args, options, arguments=len(self.params) - len(options))
+        _, _, used = self.make_parser(ctx).parse_args(list(words))
+        for option in options:
             if used.count(option) > 1 and not (option.multiple or option.is_flag):
                 remedy = JOIN_FILES if option.metavar in _JOINABLE else "Give it once."
                 raise LandgaugeError(f"{option.opts[0]} takes one value, and was given several. {remedy}")
-        return super().parse_args(ctx, spelled)
+        return super().parse_args(ctx, words)
 
 
-command = app.command(cls=_Command)
+def _repeat_flags(args: Sequence[str], options: Sequence[click.Option], arguments: int) -> list[str]:
+    """Turn `--image a b` into `--image a --image b`. A bare word first fills a missing argument."""
+    by_flag = {name: option for option in options for name in option.opts}
+    words: list[str] = []
+    for word in args:
+        before_last, last = (by_flag.get(each) for each in ["", "", *words][-2:])
+        is_bare = not word.startswith("-") and (last is None or last.is_flag)
+        if is_bare and arguments:
+            arguments -= 1
+        elif is_bare and last is None and before_last and (before_last.multiple or before_last.metavar in _JOINABLE):
+            words.append(words[-2])
+        words.append(word)
+    return words
 
 
-def run(name: str, show: Callable[[dict[str, Any]], str], given: dict[str, Any]) -> dict[str, Any]:
-    """Options left at None take the function's own defaults."""
-    given = dict(given)
-    as_json = given.pop("as_json")
-    result = getattr(landgauge, name)(**{key: value for key, value in given.items() if value is not None})
-    print(json.dumps(result) if as_json else show(result))
-    if not as_json:
-        for note in result.get("notes", ()):
-            print(f"Note: {note}", file=sys.stdout if name == "info" else sys.stderr)
-    return result
+def _click_parameter(parameter: Parameter) -> click.Parameter:
+    option = parameter.option
+    if option.argument and option.many:  # the function says what it does with none
+        return click.Argument([parameter.name], nargs=-1, metavar=option.metavar)
+    settings: dict[str, Any] = {"metavar": option.metavar, "required": parameter.required}
+    if option.argument:
+        return click.Argument([parameter.name], **settings)
+    name = flag(parameter.name)
+    if parameter.alternatives == (bool,):
+        spelling = name if parameter.default is False else f"{name}/--no-{name.removeprefix('--')}"
+        return click.Option([spelling, parameter.name], is_flag=True, default=None, help=option.help)
+    text = option.help
+    if option.many:
+        text += " Takes several."
+    if not parameter.required and parameter.default not in (None, ()):
+        text += f" Default: {display.text(parameter.default)}."
+    kind = parameter.alternatives[0] if parameter.alternatives in ((int,), (float,)) else str
+    flags = [name, "-o"] if parameter.name == "output" else [name]
+    return click.Option([*flags, parameter.name], type=kind, multiple=option.many, help=text, **settings)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"landgauge {landgauge.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
+@click.group(cls=_ClickProgram)
+@click.version_option(landgauge.__version__, message="landgauge %(version)s", help="Show the version.")
+def app() -> None:
     """Measure land from satellite imagery: indices, height, biomass and carbon; archives, benchmarks and models."""

@@ -1,1 +1,1 @@
-"""Variables and models over a whole scene."""
+"""The `map` command: it chooses the variables and their source, and writes them block by block."""

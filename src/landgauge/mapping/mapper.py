@@ -1,8 +1,13 @@
-"""Imagery to a map file, block by block."""
+"""MERGED: rewrite this docstring.
+
+Where the variables that no band formula gives come from: measured heights here, or a model.
+
+Imagery to a map file, block by block.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +16,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from landgauge import __version__
-from landgauge.mapping.sources import Source
-from landgauge.physics.variables import CLEAR_COUNT, VARIABLES, Variable
-from landgauge.raster.cluster import placed
-from landgauge.raster.container import Container, MapBand
+from landgauge.carbon.biomass import Biomass
+from landgauge.measurements.rasters import HeightRaster
+from landgauge.physics.variables import CLEAR_COUNT, STRUCTURE_NAMES, VARIABLES, Variable
 from landgauge.raster.file import RasterFile, max_handles, reading
-from landgauge.raster.grid import Window, round_up
-from landgauge.raster.loop import run_blocks, usable_cores
-from landgauge.raster.tiles import TILE, Statistics
+from landgauge.raster.geotiff import TILE, GeoTiffContainer, MapBand, Statistics
+from landgauge.raster.grid import Grid, Window, round_up
+from landgauge.raster.map_source import MapSource
+from landgauge.raster.parallel import block_executor, run_blocks, usable_cores
 from landgauge.raster.writer import write_map
+from landgauge.sensors.checks import typical_value
 from landgauge.sensors.composite import Composite, Imagery, scenes_of
-from landgauge.sensors.sampling import typical_value
+from landgauge.sensors.filesystem import file_name
 
 if TYPE_CHECKING:
     from landgauge.vector.aoi import Outline
@@ -32,9 +38,46 @@ _UNCACHED_BLOCK_PIXELS = 1024 * 1024
 _MAX_SPILLED_BYTES = 4 << 30
 
 
+@dataclass(frozen=True)
+class MeasuredHeights:
+    heights: HeightRaster
+    biomass: Biomass
+    grid: Grid
+    names = STRUCTURE_NAMES
+    added = ()
+    bands = ()
+    block_shape = None
+
+    @property
+    def files(self) -> Sequence[RasterFile]:
+        return [self.heights.file, *filter(None, [self.biomass.types])]
+
+    @property
+    def tags(self) -> Mapping[str, object]:
+        source = {"heights": file_name(self.heights.file), "heights_unit": self.heights.unit}
+        source |= {"heights_pixel_m": f"{self.heights.file.grid.pixel_side_m:.4g}"}
+        source |= {"heights_date": str(self.heights.date)} if self.heights.date else {}
+        return {**source, "coefficients": self.biomass.record()}
+
+    def running(self) -> AbstractContextManager[int | None]:
+        return nullcontext()
+
+    def reach(self, window: Window) -> Window:
+        return window
+
+    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+        return self.heights.read_onto(self.grid[window], self.biomass)
+
+    def evidence(self) -> np.ndarray:
+        return self.heights.new_counts()
+
+    def verify(self, evidence: Sequence[np.ndarray | None]) -> None:
+        self.heights.verify(np.sum([counts for counts in evidence if counts is not None], axis=0))
+
+
 def write_blocks(
     path: Path,
-    container: Container,
+    container: GeoTiffContainer,
     whole: Window,
     compute: Callable[[Window], tuple[list[np.ndarray], np.ndarray | None]],
     block_shape: tuple[int, int],
@@ -45,7 +88,7 @@ def write_blocks(
     verify: Callable[[Sequence[np.ndarray | None]], None] | None = None,
 ) -> dict[str, Statistics]:
     """`compute` gives the layers of a window of `whole`, and evidence on which `verify` may refuse the map."""
-    with placed(compute, scheduler) as where, write_map(path, container, cog=cog) as writer:
+    with block_executor(compute, scheduler) as where, write_map(path, container, cog=cog) as writer:
 
         def work(block: Window) -> np.ndarray | None:
             layers, found = where.work(Window(whole.row + block.row, whole.col + block.col, *block.shape))
@@ -63,7 +106,7 @@ def write_blocks(
 class Mapper:
     imagery: Imagery
     variables: Sequence[Variable]
-    source: Source | None = None
+    source: MapSource | None = None
     outline: Outline | None = None
 
     @property
@@ -115,7 +158,7 @@ class Mapper:
         self.imagery.require(self._read_bands, "the map")
         whole = self.window
         bands = [MapBand(variable.name, variable.unit, {"long_name": variable.title}) for variable in self.outputs]
-        container = Container(self.imagery.grid[whole], bands, self._tags())
+        container = GeoTiffContainer(self.imagery.grid[whole], bands, self._tags())
         with reading(self._cache_bytes()), self.source.running() if self.source else nullcontext() as threads:
             verify = self.source.verify if self.source else None
             return write_blocks(

@@ -9,15 +9,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from landgauge.models.backbone import Backbone
-from landgauge.models.baseline_table import BASELINES, WINDOW, Baseline
-from landgauge.models.description import BANDS, Architecture, Output
-from landgauge.models.encoders.published import load_matching, read_weights
-from landgauge.models.optional import optional
+from landgauge.models.backbones import Backbone
+from landgauge.models.encoders.weights import import_optional, load_matching, read_weights
+from landgauge.models.spec import BANDS, BASELINES, WINDOW, Architecture, Baseline, OutputSpec
 
 _UNET_WIDTHS = (256, 128, 64, 32, 16)
 _DEEPLAB_WIDTH, _DEEPLAB_RATES = 256, (12, 24, 36)
-_optional = partial(optional, purpose="This baseline", extra="baselines")
+_optional = partial(import_optional, purpose="This baseline", extra="baselines")
 
 
 def baseline_backbone(architecture: Architecture, pixel_size_m: float, weights: bool | Path) -> Backbone | Converted:
@@ -88,7 +86,7 @@ class _LastStage(nn.Module):
 
 
 class BaselineHead(nn.Module):
-    def __init__(self, architecture: Architecture, output: Output) -> None:
+    def __init__(self, architecture: Architecture, output: OutputSpec) -> None:
         super().__init__()
         self.output, self.stride = output, architecture.token_stride
         decoder = BASELINES[str(architecture.baseline)].decoder

@@ -1,22 +1,30 @@
-"""SatelliteCalculator: shared tokens, then a prompt, an adapter and a decoder for each task."""
+"""MERGED: rewrite this docstring.
+
+SatelliteCalculator: shared tokens, then a prompt, an adapter and a decoder for each task.
+
+The paper's four decoders (its tables A1 to A4), between (batch, row, column, channel) tokens.
+
+Their widths are the paper's when `decoder_width` is 1,024. The layer that ends each is the task's own.
+"""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from landgauge.models import compact
-from landgauge.models.backbone import Backbone
+from landgauge.models import backbones
+from landgauge.models.backbones import Backbone, EncoderBackbone
 from landgauge.models.baselines import BaselineHead, Converted, baseline_backbone, baseline_decoder
-from landgauge.models.decoders import build_decoder
-from landgauge.models.description import Architecture, Inputs, Output
-from landgauge.models.encoder_backbone import EncoderBackbone
+from landgauge.models.spec import Architecture, BroadBandInputs, OutputSpec
 
 _HEADS = 4
 _DEBLOCKING = 1 / 3  # leaves the step at a border equal to the mean of the steps beside it
 _SCORE_LIMIT = 5.0  # keeps the exponential of a score inside float16
+_RESIDUAL_BLOCKS = 3
+_TRANSFORMER_LAYERS, _TRANSFORMER_HEADS = 2, 8
 
 
 class Calculator(nn.Module):
@@ -27,10 +35,14 @@ class Calculator(nn.Module):
 
     mean: torch.Tensor
     deviation: torch.Tensor
-    backbone: compact.CompactBackbone | Backbone | Converted | EncoderBackbone
+    backbone: backbones.CompactBackbone | Backbone | Converted | EncoderBackbone
 
     def __init__(
-        self, architecture: Architecture, inputs: Inputs, outputs: Sequence[Output], weights: bool | Path = False
+        self,
+        architecture: Architecture,
+        inputs: BroadBandInputs,
+        outputs: Sequence[OutputSpec],
+        weights: bool | Path = False,
     ) -> None:
         super().__init__()
         self.register_buffer("mean", torch.tensor(inputs.mean).view(-1, 1, 1), persistent=False)
@@ -38,10 +50,10 @@ class Calculator(nn.Module):
         if architecture.baseline:
             self.backbone = baseline_backbone(architecture, inputs.pixel_size_m, weights)
             self.tokeniser = baseline_decoder(architecture.baseline, self.backbone)[0]
-        elif architecture.backbone == compact.NAME:
-            self.backbone = compact.CompactBackbone(len(inputs.bands))
+        elif architecture.backbone == backbones.NAME:
+            self.backbone = backbones.CompactBackbone(len(inputs.bands))
             channels = [len(inputs.bands), *self.backbone.channels]
-            self.tokeniser = compact.TopDown(channels, architecture.token_stride, architecture.width)
+            self.tokeniser = backbones.TopDown(channels, architecture.token_stride, architecture.width)
         else:
             self.backbone = (
                 EncoderBackbone(architecture.encoding)
@@ -51,7 +63,7 @@ class Calculator(nn.Module):
             self.tokeniser = Tokeniser(
                 [len(inputs.bands), *self.backbone.channels], [1, *self.backbone.reductions], architecture
             )
-        head = BaselineHead if architecture.baseline else Task
+        head = BaselineHead if architecture.baseline else VariableHead
         self.tasks = nn.ModuleDict({output.name: head(architecture, output) for output in outputs})
         self._frozen: list[nn.Module] = []
 
@@ -144,10 +156,10 @@ class Adapter(nn.Module):
         return pooled.permute(0, 2, 3, 1)
 
 
-class Task(nn.Module):
+class VariableHead(nn.Module):
     """One variable's prompt, adapter and decoder. The decoder unfolds each token into its block of pixels."""
 
-    def __init__(self, architecture: Architecture, output: Output) -> None:
+    def __init__(self, architecture: Architecture, output: OutputSpec) -> None:
         super().__init__()
         self.output, self.stride = output, architecture.token_stride
         self.deblocks = architecture.attention_radius is not None
@@ -174,3 +186,77 @@ def _deblock(pixels: torch.Tensor, stride: int) -> None:
     excess = (first - last) - (last - inner + next_inner - first) / 2
     last += _DEBLOCKING * excess
     first -= _DEBLOCKING * excess
+
+
+def build_decoder(architecture: Architecture) -> tuple[nn.Module, int]:
+    """The decoder, and the width of what it gives."""
+    width, full = architecture.width, architecture.decoder_width
+    match architecture.decoder:
+        case "unet":
+            return _UNet(width, full), full // 8
+        case "resnet":
+            return _ResNet(width, full), full
+        case "transformer":
+            return _Transformer(width, full, architecture.window_tokens or 1), full
+    widths = [width, *[full] * (architecture.decoder_depth - 1)]
+    layers = (layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.ReLU(inplace=True)))
+    return nn.Sequential(*layers), widths[-1]
+
+
+def _two_convolutions(before: int, after: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.Conv2d(after, after, 3, padding=1), nn.ReLU()
+    )
+
+
+class _UNet(nn.Module):
+    def __init__(self, width: int, full: int) -> None:
+        super().__init__()
+        down, up = [width, full // 4, full // 2, full, full], [full, full // 2, full // 4, full // 8]
+        self.down = nn.ModuleList(_two_convolutions(*sizes) for sizes in pairwise(down))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(*sizes, 2, 2) for sizes in pairwise(up))
+        self.up = nn.ModuleList(
+            _two_convolutions(after + skip, after) for after, skip in zip(up[1:], down[3:0:-1], strict=True)
+        )
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        first, *deeper = self.down
+        levels = [first(tokens.permute(0, 3, 1, 2))]
+        for block in deeper:  # rounding up lets a grid of 7 tokens be halved three times
+            levels.append(block(functional.max_pool2d(levels[-1], 2, ceil_mode=True)))
+        features = levels.pop()
+        for enlarge, block, skip in zip(self.enlarge, self.up, reversed(levels), strict=True):
+            features = block(torch.cat([enlarge(features)[..., : skip.shape[-2], : skip.shape[-1]], skip], 1))
+        return features.permute(0, 2, 3, 1)
+
+
+class _ResNet(nn.Module):
+    def __init__(self, width: int, full: int) -> None:
+        super().__init__()
+        self.projection = nn.Conv2d(width, full, 1)
+        self.blocks = nn.ModuleList(_two_convolutions(full, full)[:-1] for _ in range(_RESIDUAL_BLOCKS))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        features = self.projection(tokens.permute(0, 3, 1, 2))
+        for block in self.blocks:
+            features = (features + block(features)).relu()
+        return features.permute(0, 2, 3, 1)
+
+
+class _Transformer(nn.Module):
+    def __init__(self, width: int, full: int, side: int) -> None:
+        super().__init__()
+        inner = full * 3 // 4
+        self.projection = nn.Linear(width, inner)
+        self.positions = nn.Parameter(0.02 * torch.randn(side * side, inner))
+        self.layers = nn.Sequential(
+            *(
+                nn.TransformerEncoderLayer(inner, _TRANSFORMER_HEADS, 2 * full, batch_first=True)
+                for _ in range(_TRANSFORMER_LAYERS)
+            ),
+            nn.Linear(inner, full),
+            nn.ReLU(),
+        )
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.layers(self.projection(tokens.flatten(1, 2)) + self.positions).unflatten(1, tokens.shape[1:3])

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.spec import EncoderSpec
-from landgauge.models.hardware import within_memory
+from landgauge.models.device import within_memory
+from landgauge.models.spec import EncoderSpec
 
-_MOST_BY_OPTIONS = 10**9
-_LEAST_COUNTED = 4096  # for each tensor, since a million tiny layers would take as long as large ones
+_MAX_BY_OPTIONS = 10**9
+_MIN_COUNTED = 4096  # for each tensor, since a million tiny layers would take as long as large ones
 
 
 @dataclass
@@ -39,12 +39,12 @@ def at_most(weights: int, refusal: str) -> Iterator[None]:
 def within_reason(spec: EncoderSpec) -> AbstractContextManager[None]:
     """For an encoder or its decoder. A size that has a name is taken as meant."""
     refusal = f"{spec.name} with the options {spec.options} has over a billion weights. Lower its width or depth."
-    return at_most(_MOST_BY_OPTIONS, refusal) if spec.options else nullcontext()
+    return at_most(_MAX_BY_OPTIONS, refusal) if spec.options else nullcontext()
 
 
 def _count(_module: nn.Module, _name: str, weight: nn.Parameter) -> None:
     for ceiling in _CEILINGS.get():
-        ceiling.left -= max(weight.numel(), _LEAST_COUNTED)
+        ceiling.left -= max(weight.numel(), _MIN_COUNTED)
         if ceiling.left < 0:
             raise LandgaugeError(ceiling.refusal)
 

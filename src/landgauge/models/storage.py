@@ -10,17 +10,19 @@ from torch import nn
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.calculator import Calculator
-from landgauge.models.description import METADATA_KEY, Description, read_description
 from landgauge.models.integrity import write_with_checksum
-from landgauge.models.records import Record
-from landgauge.models.series import Forecaster, MaskedModel, TaskNetwork, build_network
-from landgauge.models.series_description import (
-    GROUND,
-    EncoderDescription,
-    TaskModelDescription,
-    read_series_description,
-)
 from landgauge.models.size import at_most
+from landgauge.models.spec import (
+    GROUND,
+    METADATA_KEY,
+    HeightModelSpec,
+    PretrainedEncoderSpec,
+    Record,
+    TaskModelSpec,
+    read_height_spec,
+    read_temporal_spec,
+)
+from landgauge.models.temporal_networks import Forecaster, MaskedModel, TaskNetwork, build_network
 
 _ITS_PACKAGE = "the version of that backbone's package"
 _SPARE_WEIGHTS = 1 << 28  # timm builds a whole classifier before it cuts it short
@@ -37,9 +39,9 @@ def save_model(
     save_tensors(path, {**network.state_dict(), **(further or {})}, {METADATA_KEY: description.model_dump_json()})
 
 
-def load_model(path: Path) -> tuple[Calculator, Description]:
+def load_model(path: Path) -> tuple[Calculator, HeightModelSpec]:
     """The file holds the backbone too, so nothing is downloaded."""
-    description = read_description(path)
+    description = read_height_spec(path)
     with _building(path):
         network = Calculator(description.architecture, description.inputs, description.outputs)
     library = _ITS_PACKAGE if description.architecture.encoding else f"timm {description.training.get('timm')}"
@@ -49,8 +51,8 @@ def load_model(path: Path) -> tuple[Calculator, Description]:
 
 def load_series_model(
     path: Path,
-) -> tuple[MaskedModel | Forecaster | TaskNetwork, EncoderDescription | TaskModelDescription]:
-    description = read_series_description(path)
+) -> tuple[MaskedModel | Forecaster | TaskNetwork, PretrainedEncoderSpec | TaskModelSpec]:
+    description = read_temporal_spec(path)
     with _building(path):
         network = build_network(description)
     _load_weights(path, network, description.encoder.name, _ITS_PACKAGE)

@@ -15,11 +15,16 @@ from itertools import chain
 from pathlib import Path
 
 from landgauge.errors import LandgaugeError
-from landgauge.outputs.commands import command as command
-from landgauge.outputs.commands import hold, require_ready
-from landgauge.outputs.limits import is_out_of_files, open_file_limit, out_of_files_error
-from landgauge.outputs.locks import remove_abandoned_locks
-from landgauge.outputs.watch import Snapshot
+from landgauge.outputs.claims import (
+    Snapshot,
+    hold,
+    is_out_of_files,
+    open_file_limit,
+    out_of_files_error,
+    remove_abandoned_locks,
+    require_ready,
+)
+from landgauge.outputs.claims import guarded as guarded
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FLUSHING_THREADS = 16

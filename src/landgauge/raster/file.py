@@ -18,8 +18,7 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from landgauge.errors import LandgaugeError
-from landgauge.outputs.limits import is_out_of_files, open_file_limit, out_of_files_error
-from landgauge.outputs.watch import Snapshot
+from landgauge.outputs.claims import Snapshot, is_out_of_files, open_file_limit, out_of_files_error
 from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import Header, read_header
@@ -31,8 +30,8 @@ _MAX_HANDLES = 128
 _MAX_VRT_SOURCES = 100  # GDAL's own default for the sources that it keeps open
 _VSI_PREFIXES = re.compile(r"^(/vsi(zip|tar|gzip)/|/vsisubfile/\w+,)+")
 _SUBDATASET = re.compile(r'\w+:"(.+)":.*')
-_LEAST_CACHE_BYTES = 16 << 20
-_MOST_CACHE_BYTES = 1 << 30
+_MIN_CACHE_BYTES = 16 << 20
+_MAX_CACHE_BYTES = 1 << 30
 
 type _Handle = tuple[rasterio.DatasetReader, threading.Lock]
 _handles: OrderedDict[tuple[RasterFile, int | None], _Handle] = OrderedDict()
@@ -171,7 +170,7 @@ class RasterFile:
 @contextmanager
 def reading(cache_bytes: int = 0) -> Iterator[None]:
     """Bound GDAL's block cache and its open VRT sources, unless the user has, and close every file afterwards."""
-    size = min(_LEAST_CACHE_BYTES + cache_bytes, _MOST_CACHE_BYTES)
+    size = min(_MIN_CACHE_BYTES + cache_bytes, _MAX_CACHE_BYTES)
     sources = min(max(open_file_limit() // 5, 2), _MAX_VRT_SOURCES)
     settings = {"GDAL_CACHEMAX": size, "GDAL_MAX_DATASET_POOL_SIZE": sources}
     try:

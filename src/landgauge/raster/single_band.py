@@ -1,24 +1,126 @@
-"""Rasters of one band: heights, other measurements, labels, masks and forest types."""
+"""MERGED: rewrite this docstring.
 
+The one rule for fill that a raster of measurements or classes does not declare.
+
+The unit that a file declares for its values, which a VRT may leave to its CRS or to its sources.
+
+Rasters of one band: heights, other measurements, labels, masks and forest types.
+"""
+
+import math
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.band_units import band_unit, vrt_rescales, vrt_sources
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import BandHeader, require_georeferencing
-from landgauge.raster.nodata import fill_note, outlying_codes, undeclared_fill
 from landgauge.raster.resample import resample
 
+UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
+"""These codes are fill wherever they occur."""
+_DOUBTFUL_CODES = (255, 999, -99, -128, -999)
+_MAX_NEAR_FRACTION = 0.4  # of a code; percentages and most legends stay this far below 255
+_MIN_GAP_STEPS = 3
+_SIDECAR_SUFFIXES = (".xml", ".ovr", ".msk", ".aux", ".prj")
+_SCALE_RATIO = re.compile(r"<ScaleRatio>([^<]+)")
 _SAMPLE_SIDE = 128
 _SAMPLES_ACROSS = 8
+
+
+def undeclared_fill(values: np.ndarray | Collection[float], nodata: float | None, *, are_classes: bool) -> set[int]:
+    """Return the codes that are fill in a raster with these stored values and this declared nodata.
+
+    Besides `UNDECLARED_FILL`, they are the `outlying_codes`, unless the file declares that its fill is something
+    else. The result may hold codes that are not among `values`, so it also serves the part of a file that a sample
+    has missed.
+    """
+    if nodata is None or math.isnan(nodata):
+        return {*UNDECLARED_FILL, *outlying_codes(values, are_classes=are_classes)}
+    if nodata == 255 and not are_classes:
+        return {*UNDECLARED_FILL, *outlying_codes(values, are_classes=False).intersection([254])}
+    return set(UNDECLARED_FILL)
+
+
+def outlying_codes(values: np.ndarray | Collection[float], *, are_classes: bool) -> set[int]:
+    """Return those of 255, 999, -99, -128 and -999 that lie far outside the other values.
+
+    Among classes, 255 beside nothing but 0 is the white of a mask. Among measurements, 254 goes with 255, because
+    8-bit products use it for ground that they could not measure.
+    """
+    codes = _DOUBTFUL_CODES if are_classes else (254, *_DOUBTFUL_CODES)
+    others = np.unique(values if isinstance(values, np.ndarray) else list(values)).astype(float)
+    others = others[np.isfinite(others) & ~np.isin(others, [*codes, *UNDECLARED_FILL])]
+    outlying = {code for code in codes if _is_outlying(code, others)}
+    if are_classes and not others.any():
+        outlying.discard(255)
+    return outlying
+
+
+def fill_note(source: object, codes: Collection[float], remedy: str) -> str:
+    """Return the note that reports which codes were taken as fill."""
+    listed = ", ".join(f"{code:g}" for code in sorted(codes))
+    return f"{source} holds {listed}, taken as fill although the file does not declare it. {remedy}"
+
+
+def _is_outlying(code: int, others: np.ndarray) -> bool:
+    """Return whether the sorted `others` stay far short of `code`, or end several of their own steps before it."""
+    if not others.size:
+        return True
+    nearest = others[-1] if code > 0 else -others[0]
+    if nearest <= _MAX_NEAR_FRACTION * abs(code):
+        return True
+    if others.size == 1:
+        return False
+    step = max(1.0, float(np.median(np.diff(others))))
+    return bool(abs(code) - nearest > _MIN_GAP_STEPS * step)
+
+
+def band_unit(file: RasterFile, band: BandHeader) -> str:
+    """Return the unit in the band's own header or in a tag, or an empty string."""
+    tags = {key.lower(): value for key, value in (file.header.tags | band.tags).items()}
+    units = (band.unit, tags.get("units", ""), tags.get("unit", ""))
+    return next((unit for unit in units if unit.lower() not in ("", "unknown", "none")), "")
+
+
+def vertical_unit(file: RasterFile) -> str:
+    """Return the unit of the vertical part of a compound CRS, or an empty string."""
+    crs = file.grid.crs
+    if crs is None or not crs.to_wkt().startswith(("COMPD_CS", "COMPOUNDCRS")):
+        return ""
+    for component in crs.to_dict(projjson=True)["components"]:
+        vertical = component.get("source_crs", component)  # a geoid model wraps it in a bound CRS
+        if vertical["type"] == "VerticalCRS":
+            unit = vertical["coordinate_system"]["axis"][0]["unit"]
+            return str(unit if isinstance(unit, str) else unit["name"])
+    return ""
+
+
+def vrt_sources(file: RasterFile) -> list[RasterFile]:
+    """Return the local rasters that a VRT is made of, and nothing for any other format."""
+    if file.header.driver != "VRT":
+        return []
+    names = [name for name in file.header.files[1:] if not name.lower().endswith(_SIDECAR_SUFFIXES)]
+    return [RasterFile(name) for name in names if name.startswith(("/vsizip/", "/vsitar/")) or Path(name).is_file()]
+
+
+def vrt_rescales(file: RasterFile, band: BandHeader) -> bool:
+    """Return whether a VRT multiplies its sources' numbers, so that their unit is no longer its own."""
+    if file.header.driver != "VRT":
+        return False
+    with file.dataset() as source:
+        definitions = "".join(source.tags(band.index, ns="vrt_sources").values())
+    if "<LUT>" in definitions or "<Exponent>" in definitions:
+        return True
+    return any(not math.isclose(float(ratio), 1) for ratio in _SCALE_RATIO.findall(definitions))
 
 
 def choose_band(file: RasterFile, role: str, name: str | None = None, *, first_of_many: bool = False) -> BandHeader:

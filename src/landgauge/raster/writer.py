@@ -12,9 +12,8 @@ import numpy as np
 
 from landgauge.outputs import atomic, flushing, scratch_beside, write_whole
 from landgauge.raster.checksums import seal
-from landgauge.raster.container import Container
+from landgauge.raster.geotiff import TILE, Encoded, GeoTiffContainer, Statistics, encode_codes, encode_tile, halve, thin
 from landgauge.raster.grid import Window, round_up
-from landgauge.raster.tiles import TILE, Encoded, Statistics, encode, encode_codes, halve, thin
 
 _HALF = TILE // 2
 _Quarters = dict[tuple[int, int], list[np.ndarray]]
@@ -23,11 +22,11 @@ _Quarters = dict[tuple[int, int], list[np.ndarray]]
 class MapWriter:
     """Takes each block of a map once, from any thread. Blocks start on multiples of `TILE`."""
 
-    def __init__(self, container: Container, file: BinaryIO) -> None:
+    def __init__(self, container: GeoTiffContainer, file: BinaryIO) -> None:
         self.index = container.empty_index()
         self.statistics = [Statistics(of_classes=bool(container.classes)) for _ in container.bands]
         self._file = file
-        self._encode: Callable[[np.ndarray], Encoded] = encode
+        self._encode: Callable[[np.ndarray], Encoded] = encode_tile
         self._halve = thin if container.classes else halve
         if container.classes:
             codes = [*(each.code for each in container.classes), np.iinfo(container.dtype).max]
@@ -77,7 +76,7 @@ class MapWriter:
 
 
 @contextmanager
-def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterator[MapWriter]:
+def write_map(path: Path, container: GeoTiffContainer, *, cog: bool = False) -> Iterator[MapWriter]:
     """Yield a writer. The map, with its statistics, appears at `path` only if the block succeeds."""
     with atomic(path) as finished, scratch_beside(path) as unordered:
         first = unordered if cog else finished
@@ -102,7 +101,7 @@ def write_map(path: Path, container: Container, *, cog: bool = False) -> Iterato
         path.with_name(f"{path.name}.aux.xml").unlink(missing_ok=True)
 
 
-def _with_statistics(container: Container, statistics: Sequence[Statistics]) -> Container:
+def _with_statistics(container: GeoTiffContainer, statistics: Sequence[Statistics]) -> GeoTiffContainer:
     bands = []
     for band, found in zip(container.bands, statistics, strict=True):
         summary = found.summary(container.grid.window.area)

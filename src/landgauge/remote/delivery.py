@@ -1,41 +1,149 @@
-"""Scenes into a folder, a few at a time. Each is put together under a hidden name, where no search sees it."""
+"""MERGED: rewrite this docstring.
 
+Which scenes are wanted. Catalogues are asked by box, and may ignore a filter, so each answer is tested here.
+
+Scenes into a folder, a few at a time. Each is put together under a hidden name, where no search sees it.
+"""
+
+import datetime as dt
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import shapely
 from filelock import FileLock, Timeout
+from shapely.affinity import translate
+from shapely.errors import ShapelyError
+from shapely.geometry import shape
 
+from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import explained
 from landgauge.progress import progress_bar
-from landgauge.remote.web import RemoteError, UnreachableError, Web
+from landgauge.raster.grid import LONLAT
+from landgauge.remote.http import HttpClient, RemoteError, UnreachableError
+from landgauge.vector.aoi import AreaOfInterest
+from landgauge.vector.features import repaired, reproject
+from landgauge.vector.regions import outlines, parse_regions
 
+Box = tuple[float, float, float, float]
+_WORLD = shapely.box(-180, -90, 180, 90)
+_HEMISPHERES = shapely.box([-180, 0], -90, [0, 180], 90)
+_MAX_BOXES = 16
 _STAGING = ".partial"
 _TRANSFERS = 4
-_MOST_UNREACHABLE_IN_A_ROW = 20
+_MAX_UNREACHABLE_IN_A_ROW = 20
 
 
-class Job(NamedTuple):
+@dataclass
+class Query:
+    period: parsing.Period | None
+    area: shapely.Geometry | None
+    """In degrees, cut at the antimeridian."""
+    cloud_under: float | None
+    limit: int | None
+    unknown_cloud: set[str] = field(default_factory=set)
+    """The scenes that were left out for stating no cloud cover."""
+
+    @classmethod
+    def parse(
+        cls,
+        dates: str | tuple[parsing.SomeDate, parsing.SomeDate] | None,
+        aoi: parsing.SomePath | Sequence[float] | None,
+        region: parsing.SomeWords | None,
+        max_cloud: float,
+        limit: int | None,
+    ) -> Query:
+        if all(option is None for option in (dates, aoi, region, limit)):
+            raise LandgaugeError("Nothing narrows the search. Pass --aoi, --region, --dates or --limit.")
+        if not 0 < max_cloud <= 100:
+            raise LandgaugeError(f"--max-cloud is {max_cloud:g}. Give a percentage above 0; 100 takes every scene.")
+        if limit is not None and limit < 1:
+            raise LandgaugeError(f"--limit is {limit}. Give 1 or more.")
+        areas = [] if aoi is None else [_in_degrees(AreaOfInterest.parse(aoi))]
+        if region is not None:
+            areas.append(shapely.union_all([outlines()[code] for code in parse_regions(region)]))
+        area = shapely.intersection_all(areas) if areas else None
+        if area is not None and not area.area:
+            raise LandgaugeError("--aoi lies outside --region. Pass one of them.")
+        shapely.prepare(area)
+        return cls(parsing.period(dates), area, max_cloud if max_cloud < 100 else None, limit)
+
+    @property
+    def boxes(self) -> Sequence[Box | None]:
+        """West, south, east, north. None crosses the antimeridian, which servers get wrong."""
+        if self.area is None:
+            return [None]
+        parts = shapely.get_parts(shapely.union_all(shapely.envelope(shapely.get_parts(self.area))))
+        if len(parts) > _MAX_BOXES:
+            parts = shapely.intersection(self.area, _HEMISPHERES)
+        return [part.bounds for part in parts if part.area]
+
+    def keeps(self, scene: str, day: dt.date | None, cloud: Any, footprint: Any) -> bool:
+        """Where the day or the GeoJSON footprint is unknown, the catalogue's word is taken."""
+        if (self.period and day and not self.period[0] <= day <= self.period[1]) or not self._touches(footprint):
+            return False
+        if self.cloud_under is None:
+            return True
+        with suppress(TypeError, ValueError):
+            if float(cloud) >= 0:
+                return float(cloud) < self.cloud_under
+        self.unknown_cloud.add(scene)
+        return False
+
+    def _touches(self, footprint: Any) -> bool:
+        with suppress(ShapelyError, LookupError, TypeError, ValueError, AttributeError):
+            if self.area is not None and len(parts := shapely.get_parts(shape(footprint))):
+                # Corners can be listed in an order that crosses itself.
+                return any(self.area.intersects(_wrapped(_unwrapped(part).convex_hull)) for part in parts)
+        return True
+
+
+def _in_degrees(area: AreaOfInterest) -> shapely.Geometry:
+    if area.crs is None:
+        raise LandgaugeError(f"--aoi ({area.name}) is not in degrees. Give west,south,east,north, longitude first.")
+    parts = shapely.get_parts(reproject(area.shapes, area.crs, LONLAT))
+    if not area.crs.is_geographic:
+        parts = repaired(np.array([_unwrapped(part) for part in parts]))
+    return _wrapped(shapely.union_all(parts))
+
+
+def _unwrapped(part: shapely.Geometry) -> shapely.Geometry:
+    """A small shape that jumps from 180 to -180, continued past 180 instead."""
+    west, _, east, _ = part.bounds
+    if not east - west > 180:
+        return part
+    moved = shapely.transform(part, lambda points: points + (points[:, :1] < 0) * (360, 0))
+    return moved if 0 < moved.bounds[2] - moved.bounds[0] < 90 else part
+
+
+def _wrapped(area: shapely.Geometry) -> shapely.Geometry:
+    if _WORLD.covers(area):
+        return area
+    return shapely.union_all([translate(area, shift) & _WORLD for shift in (-360, 0, 360)])
+
+
+class DownloadJob(NamedTuple):
     scene: str
     work: Callable[[Path], int] | RemoteError
     """Puts the scene in place by way of a folder of its own, and gives its bytes; or why it cannot be had."""
 
 
 @dataclass
-class Plan:
+class DownloadPlan:
     """What a search found, and how to get what the folder lacks."""
 
     scenes: list[str]
     missing: list[str]
     measure: Callable[[], int | None]
     """The bytes still to fetch."""
-    jobs: Iterable[Sequence[Job]]
+    jobs: Iterable[Sequence[DownloadJob]]
     """In batches, each made only when the one before is done."""
     notes: list[str]
 
@@ -47,8 +155,8 @@ class Delivery:
     failed: dict[str, str] = field(default_factory=dict)
 
 
-def deliver(web: Web, plan: Plan, folder: Path) -> Delivery:
-    def carry_out(job: Job) -> tuple[str, int | RemoteError]:
+def deliver(web: HttpClient, plan: DownloadPlan, folder: Path) -> Delivery:
+    def carry_out(job: DownloadJob) -> tuple[str, int | RemoteError]:
         if isinstance(job.work, RemoteError):
             return job.scene, job.work
         staging = folder / _STAGING / job.scene
@@ -72,14 +180,14 @@ def deliver(web: Web, plan: Plan, folder: Path) -> Delivery:
                         delivery.failed[scene] = str(outcome)
                         in_a_row += isinstance(outcome, UnreachableError)
                     report((delivery.done + len(delivery.failed)) / len(plan.missing))
-                    if in_a_row == _MOST_UNREACHABLE_IN_A_ROW:
+                    if in_a_row == _MAX_UNREACHABLE_IN_A_ROW:
                         raise LandgaugeError(f"Stopped after {in_a_row} scenes in a row failed. The last: {outcome}")
     return delivery
 
 
 @contextmanager
 def in_parallel[Task, Result](
-    web: Web, work: Callable[[Task], Result], tasks: Sequence[Task]
+    web: HttpClient, work: Callable[[Task], Result], tasks: Sequence[Task]
 ) -> Iterator[Iterator[Result]]:
     """Unlike the loop over blocks, this breaks off running work when interrupted: a transfer can take an hour."""
     pool = ThreadPoolExecutor(_TRANSFERS)

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.raster.grid import Grid
 from landgauge.raster.header import Header
 from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, interpret
 from landgauge.sensors.dates import find_date
-from landgauge.sensors.folders import File, file_name
+from landgauge.sensors.filesystem import File, file_name
 from landgauge.sensors.plain import band_names, open_layers, stated_unit
 from landgauge.sensors.scene import Scene
 

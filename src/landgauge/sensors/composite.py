@@ -1,10 +1,15 @@
-"""Several scenes as one: a mosaic where they adjoin, the median of clear observations where they overlap."""
+"""MERGED: rewrite this docstring.
+
+Overlapping rectangles laid on as few sheets as they need, so that a mosaic costs its depth and not its number.
+
+Several scenes as one: a mosaic where they adjoin, the median of clear observations where they overlap.
+"""
 
 import datetime as dt
 import math
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
@@ -14,21 +19,48 @@ import numpy as np
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import explained
 from landgauge.parsing import Period
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.header import require_georeferencing
-from landgauge.raster.sheets import Sheets
 from landgauge.sensors.scene import Scene
 
 CLOUD_BUFFER_M = 60.0
-_MOST_BUFFER_PIXELS = 256
+_MAX_BUFFER_PIXELS = 256
 _BEND_PIXELS = 8
-_MOST_DAYS_UNASKED = 366
+_MAX_DAYS_UNASKED = 366
 _MAX_STACKED_VALUES = 1 << 23
 _SORTED_VALUES = 1 << 19  # at a time, which keeps them in the processor's cache
 _BUFFER_BYTES = 512  # a larger buffer would read past each piece of the temporary file
-_MOST_PIXELS_IF_SPARSE, _LEAST_COVER = 400_000_000, 0.01
+_MAX_PIXELS_IF_SPARSE, _MIN_COVER = 400_000_000, 0.01
+
+
+class MosaicLayers:
+    """No two windows on one sheet overlap."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._windows = windows
+        starts, sizes = np.split(np.array(windows), 2, axis=1)
+        ends, numbers = starts + sizes, np.zeros(len(windows), int)
+        for at in range(1, len(windows)):
+            taken = numbers[:at][((starts[:at] < ends[at]) & (ends[:at] > starts[at])).all(axis=1)]
+            numbers[at] = np.bincount(taken, minlength=at + 1).argmin()
+        self._sheets = [np.flatnonzero(numbers == number).tolist() for number in range(numbers.max() + 1)]
+
+    def __len__(self) -> int:
+        return len(self._sheets)
+
+    def fill(self, read: Callable[[int, Window], np.ndarray], window: Window, layers: int) -> Iterator[np.ndarray]:
+        """Yield each sheet's values on `window`, NaN where bare. `read` takes a rectangle's number and a part."""
+        for sheet in self._sheets:
+            pieces = [(at, piece) for at in sheet if (piece := self._windows[at].intersection(window))]
+            if pieces and pieces[0][1] == window:
+                yield read(*pieces[0])
+                continue
+            filled = np.full((layers, *window.shape), np.nan, np.float32)
+            for at, piece in pieces:
+                piece.view(filled, window)[:] = read(at, piece)
+            yield filled
 
 
 @dataclass(frozen=True)
@@ -56,10 +88,10 @@ class Composite:
     def require_compact(self) -> None:
         """For a map, which has to write the ground between the scenes too."""
         grid = self.grid
-        if grid.window.area > max(_MOST_PIXELS_IF_SPARSE, self._reaches[:, 2:].prod(axis=1).sum() / _LEAST_COVER):
+        if grid.window.area > max(_MAX_PIXELS_IF_SPARSE, self._reaches[:, 2:].prod(axis=1).sum() / _MIN_COVER):
             raise LandgaugeError(
                 f"{self.scenes[0]} and the other scenes lie so far apart that their map of {grid.width:,} x "
-                f"{grid.height:,} pixels would be over {1 - _LEAST_COVER:.0%} empty. Map each place on its own, or "
+                f"{grid.height:,} pixels would be over {1 - _MIN_COVER:.0%} empty. Map each place on its own, or "
                 "choose one with --aoi."
             )
 
@@ -91,7 +123,7 @@ class Composite:
                 result[-1] += ~np.isnan(values[0])
                 yield values
 
-        sheets = Sheets(places)
+        sheets = MosaicLayers(places)
         looks = counted(sheets.fill(look, window, len(names)))
         result[:-1] = streamed_median(looks, len(sheets), result[:-1].shape)
         return result
@@ -99,9 +131,9 @@ class Composite:
     @cached_property
     def depth(self) -> int:
         """How many scenes lie on top of one another, at most."""
-        return len(Sheets([Window(*reach) for reach in self._reaches.tolist()]))
+        return len(MosaicLayers([Window(*reach) for reach in self._reaches.tolist()]))
 
-    def _passes_in(self, window: Window) -> tuple[list[tuple[list[Scene], Sheets]], list[Window]]:
+    def _passes_in(self, window: Window) -> tuple[list[tuple[list[Scene], MosaicLayers]], list[Window]]:
         """The scenes of each overpass that reach the window, and the part of it that each overpass spans."""
         corners, sizes = np.split(self._reaches, 2, axis=1)
         near = (corners < np.add(window[:2], window.shape)) & (corners + sizes > window[:2]) & (sizes > 0)
@@ -109,7 +141,7 @@ class Composite:
         for at in np.flatnonzero(near.all(axis=1)).tolist():
             groups[self._overpasses[at]][at] = window.intersection(Window(*self._reaches[at].tolist())) or window
         return (
-            [([self.scenes[at] for at in group], Sheets(list(group.values()))) for group in groups.values()],
+            [([self.scenes[at] for at in group], MosaicLayers(list(group.values()))) for group in groups.values()],
             [reduce(Window.union, group.values()) for group in groups.values()],
         )
 
@@ -139,7 +171,7 @@ def scenes_of(imagery: Imagery) -> tuple[Scene, ...]:
 def read_clear(scene: Scene, names: Sequence[str], grid: Grid, cloud_buffer_m: float) -> np.ndarray:
     """NaN in every band where any is missing, or a cloud is near."""
     buffer = math.ceil(cloud_buffer_m / min(scene.grid.pixel_size_m) - 0.05) if scene.quality else 0
-    values = scene.read_onto(names, grid, cloud_buffer=min(buffer, _MOST_BUFFER_PIXELS))
+    values = scene.read_onto(names, grid, cloud_buffer=min(buffer, _MAX_BUFFER_PIXELS))
     np.copyto(values, np.nan, where=np.isnan(values).any(axis=0))
     return values
 
@@ -188,7 +220,7 @@ def solar_day(scene: Scene) -> dt.date | None:
     return (scene.acquired + dt.timedelta(hours=longitude / 15)).date()
 
 
-def select(scenes: Sequence[Scene], period: Period | None) -> list[Scene]:
+def select_scenes(scenes: Sequence[Scene], period: Period | None) -> list[Scene]:
     """The scenes taken in `period`. All of them must be on a map grid."""
     for scene in scenes:
         require_georeferencing(scene.grid, scene)
@@ -212,7 +244,9 @@ def require_one_unit(scenes: Sequence[Scene]) -> None:
                 )
 
 
-def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_m: float = CLOUD_BUFFER_M) -> Imagery:
+def combine_scenes(
+    scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_m: float = CLOUD_BUFFER_M
+) -> Imagery:
     """One scene as it is; several on the finest grid of their commonest CRS, extended to hold them all."""
     if len(scenes) == 1:
         return scenes[0]
@@ -220,7 +254,7 @@ def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_
         raise LandgaugeError(f"--cloud-buffer is {cloud_buffer_m}. Give a distance in metres, or 0 for none.")
     require_one_unit(scenes)
     dated = sorted((scene.date, str(scene)) for scene in scenes if scene.date)
-    if period is None and dated and (dated[-1][0] - dated[0][0]).days > _MOST_DAYS_UNASKED:
+    if period is None and dated and (dated[-1][0] - dated[0][0]).days > _MAX_DAYS_UNASKED:
         (start, first), (end, last) = dated[0], dated[-1]
         raise LandgaugeError(
             f"{first} ({start}) and {last} ({end}) are more than a year apart, and the land may have changed "
@@ -236,3 +270,13 @@ def combine(scenes: Sequence[Scene], period: Period | None = None, cloud_buffer_
             raise LandgaugeError(f"{scene} is too far from the other scenes to share a map. Map it on its own.")
         windows.append(window)
     return Composite(tuple(scenes), finest[reduce(Window.union, windows)], cloud_buffer_m)
+
+
+def scene_notes(imagery: Imagery) -> list[str]:
+    scenes = scenes_of(imagery)
+    notes = list(dict.fromkeys(note for scene in scenes for note in scene.notes))
+    if len(scenes) > 1 and (unmasked := [scene for scene in scenes if not scene.masks_clouds]):
+        notes.append(f"{len(unmasked)} of {len(scenes)} scenes have no cloud mask, so their clouds count as clear.")
+    if len(scenes) > 1 and (undated := [scene for scene in scenes if not scene.date]):
+        notes.append(f"{undated[0]} has no date, so nothing shows that the scenes are from one period.")
+    return notes

@@ -11,11 +11,10 @@ from itertools import islice
 
 import numpy as np
 
-from landgauge.physics.units import Unit
-from landgauge.sensors.bands import BROAD_BANDS_NM, Band
+from landgauge.physics.variables import Unit
+from landgauge.sensors.checks import ENOUGH_SPOTS, MAX_REFLECTANCE, sample_spots
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
-from landgauge.sensors.sampling import ENOUGH_SPOTS, MAX_REFLECTANCE, sample_spots
-from landgauge.sensors.scene import Scene
+from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene
 
 
 class Sensor(StrEnum):

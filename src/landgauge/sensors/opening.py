@@ -1,19 +1,26 @@
-"""From paths to scenes."""
+"""MERGED: rewrite this docstring.
+
+From paths to scenes.
+
+Finding the scenes of a long job, in which one bad scene must not stop the others.
+"""
 
 import datetime as dt
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from landgauge import inputs, parsing
 from landgauge.errors import LandgaugeError
-from landgauge.sensors import misplaced
-from landgauge.sensors.folders import file_name
+from landgauge.sensors import discovery
+from landgauge.sensors.checks import require_stated_scaling
+from landgauge.sensors.discovery import FolderContents, SceneSearch, is_metadata, without_twins
+from landgauge.sensors.filesystem import File, Folder, file_name, is_archive
 from landgauge.sensors.overrides import Overrides
-from landgauge.sensors.sampling import require_stated_scaling
 from landgauge.sensors.scene import Scene
-from landgauge.sensors.search import Search, is_metadata, without_twins
 
 
 def open_scene(
@@ -44,7 +51,7 @@ def open_scene(
 def open_scenes(paths: parsing.SomePaths, overrides: Overrides) -> list[Scene]:
     """Every scene in these files, folders and archives, once each."""
     named = named_paths(paths)
-    search = Search()
+    search = SceneSearch()
     scenes: dict[Hashable, Scene] = {}
     for place, path in search.locate(named).items():
         found = {_identity(scene): scene for scene in search.scenes(place)}
@@ -72,7 +79,7 @@ def _strays(named: list[Path]) -> set[Path]:
     """
     given = set(named)
     tables = {path for path in named if inputs.suffix_of(path) in inputs.TABLE_SUFFIXES}
-    others = [path for path in named if misplaced.is_companion(path)]
+    others = [path for path in named if discovery.is_companion(path)]
     whole_folders = {
         folder
         for folder in {path.parent for path in others}
@@ -95,3 +102,41 @@ def _identity(scene: Scene) -> Hashable:
     if isinstance(scene.acquired, dt.datetime):
         return scene.sensor, scene.acquired, scene.grid, file_name(first).lower()
     return os.path.realpath(str(first))
+
+
+class SceneBatch(SceneSearch):
+    """Zips and tars are left unopened, since a mission has thousands and most may be done already."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__()
+        self.packed = [path for path in paths if not path.is_dir() and is_archive(path.name)]
+        self.failures: list[str] = []
+        loose = self.locate([path for path in paths if path.is_dir() or not is_archive(path.name)])
+        scenes: dict[str, Scene] = {}
+        for place in loose:
+            self._known = len(self.packed) + len(self.failures)
+            with self._noting_failure():
+                scenes |= {scene.bands[0].file.uri: scene for scene in self.scenes(place)}
+        self.opened = self.with_notes(without_twins(list(scenes.values())))
+        if not self.opened:
+            self.failures += self.left_out
+
+    def _opened(self, open_one: Callable[[Any], Scene | None], found: Sequence[Any]) -> list[Scene]:
+        scenes = []
+        for each in found:
+            with self._noting_failure():
+                scenes += super()._opened(open_one, [each])
+        return scenes
+
+    def _enter_archive(self, file: File, depth: int, finds: FolderContents) -> None:
+        self.packed.append(file.path)
+
+    def _accounts_for(self, folder: Folder) -> bool:
+        return len(self.packed) + len(self.failures) > self._known
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except LandgaugeError as error:
+            self.failures.append(str(error))

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
-from landgauge.sensors.bands import BROAD_BANDS_NM, Band, common_name
+from landgauge.physics.variables import Unit
 from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, interpret
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
-from landgauge.sensors.scene import Scene
+from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, common_name
 from landgauge.sensors.wavelengths import read_wavelengths
 
 _SKIP = ("", "skip")  # `-` and `_` reduce to the empty name

@@ -8,17 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.raster.header import BandHeader
-from landgauge.raster.nodata import UNDECLARED_FILL
-from landgauge.sensors.alpha import alpha_mask
-from landgauge.sensors.bands import Band, common_name
+from landgauge.raster.single_band import UNDECLARED_FILL
+from landgauge.sensors.checks import alpha_mask, judged_bands, sample_values
 from landgauge.sensors.conventions import GUESSED_BANDS, interpret
 from landgauge.sensors.dates import find_date
-from landgauge.sensors.folders import file_name
-from landgauge.sensors.sampling import judged_bands, sample_values
-from landgauge.sensors.scene import Scene
+from landgauge.sensors.filesystem import file_name
+from landgauge.sensors.scene import Band, Scene, common_name
 
 PLAIN = "raster"
 """The `sensor` of such a scene."""

@@ -1,29 +1,188 @@
-"""What a vendor's module is given, and the steps that vendors share in turning it into a scene."""
+"""MERGED: rewrite this docstring.
+
+A vendor's metadata file, in XML, JSON or ODL text, as one kind of tree whose errors name the file.
+
+An image that its vendor cut into several files, read as one.
+
+What a vendor's module is given, and the steps that vendors share in turning it into a scene.
+"""
 
 import datetime as dt
+import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element, ParseError, SubElement
+
+import defusedxml.ElementTree
+import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
-from landgauge.sensors.bands import BROAD_BANDS_NM, Band, bands_for
-from landgauge.sensors.folders import File, Folder
-from landgauge.sensors.metadata import Metadata
+from landgauge.raster.grid import Window
+from landgauge.raster.header import Header
+from landgauge.sensors.dates import utc
+from landgauge.sensors.filesystem import File, Folder
 from landgauge.sensors.quality import QualityLayer
-from landgauge.sensors.scene import Scene
+from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for
+
+MAX_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """One element of the file. Paths such as `GROUP/KEY` match at any depth below it, without namespaces."""
+
+    file: File
+    kind: str
+    element: Element
+
+    def all(self, path: str) -> list[Metadata]:
+        return [Metadata(self.file, self.kind, element) for element in self.element.iterfind(f".//{path}")]
+
+    def one(self, path: str) -> Metadata:
+        if found := self.all(path):
+            return found[0]
+        raise self.invalid(f"it has no {path}")
+
+    def get(self, path: str) -> str:
+        """The text at `path`, or nothing."""
+        return (self.element.findtext(f".//{path}") or "").strip()
+
+    def text(self, path: str) -> str:
+        if text := self.get(path):
+            return text
+        raise self.invalid(f"it has no {path}")
+
+    def number(self, path: str, above: float = -math.inf) -> float:
+        with claiming(self.file, self.kind):
+            number = float(self.text(path))
+        if not above < number < math.inf:
+            raise self.invalid(f"its {path} is {number:g}")
+        return number
+
+    def time(self, *paths: str) -> dt.datetime:
+        """From one ISO timestamp, or from a date and a time of day."""
+        with claiming(self.file, self.kind):
+            return utc("T".join(map(self.text, paths)))
+
+    def invalid(self, reason: str) -> LandgaugeError:
+        return not_what_it_claims(self.file, self.kind, reason)
+
+
+def read_metadata(file: File, kind: str, root: str) -> Metadata:
+    """`kind` says in words what the file should be, and `root` is how its top element's name ends."""
+    with claiming(file, kind):
+        content = read_bounded(file)
+        if file.suffix == ".json":
+            top = _from_json(Element("document"), json.loads(content))[0]
+        elif file.suffix == ".txt":
+            top = _from_odl(content.decode("utf-8-sig"))
+        else:
+            top = defusedxml.ElementTree.fromstring(content)
+            for element in top.iter():
+                element.tag = element.tag.rpartition("}")[2]
+    if not top.tag.endswith(root):
+        raise not_what_it_claims(file, kind, f"it starts with {top.tag[:40]}, not {root}")
+    return Metadata(file, kind, top)
+
+
+def read_bounded(file: File) -> bytes:
+    try:
+        if file.size > MAX_BYTES:
+            raise LandgaugeError(
+                f"{file} is larger than the limit of {MAX_BYTES >> 20} MiB for a metadata file, "
+                "so it is not the vendor's. Download it again."
+            )
+        return file.read_bytes()
+    except OSError as error:
+        raise LandgaugeError(f"Cannot read {file}: {error.strerror}. Check the file and its permissions.") from error
+
+
+@contextmanager
+def claiming(file: File, kind: str) -> Iterator[None]:
+    """Report a failure to parse or convert as the file not being of this kind."""
+    try:
+        yield
+    except (ValueError, LookupError, ParseError, RecursionError, OverflowError) as error:
+        raise not_what_it_claims(file, kind, str(error)[:120]) from error
+
+
+def not_what_it_claims(file: File, kind: str, reason: str) -> LandgaugeError:
+    return LandgaugeError(f"{file} is not {kind}: {reason}. Download it again, unchanged.")
+
+
+def _from_json(element: Element, value: Any) -> Element:
+    if isinstance(value, dict):
+        for key, child in value.items():
+            _from_json(SubElement(element, key), child)
+    else:
+        element.text = str(value)
+    return element
+
+
+def _from_odl(text: str) -> Element:
+    groups = [Element("document")]
+    for line in text.splitlines():
+        key, equals, value = (part.strip(' \t"') for part in line.partition("="))
+        if key == "GROUP":
+            groups.append(SubElement(groups[-1], value))
+        elif key == "END_GROUP":
+            groups.pop()
+        elif equals:
+            SubElement(groups[-1], key).text = value
+    if len(groups) != 1 or not len(groups[0]):
+        raise ValueError("it has no complete GROUP")
+    return groups[0][0]
+
+
+class TiledFile(RasterFile):
+    def __init__(self, tiles: Sequence[RasterFile]) -> None:
+        super().__init__(tiles[0].uri)
+        places = [self._place(tile, tiles[0]) for tile in tiles]
+        self._whole = reduce(Window.union, places)
+        self._tiles = [
+            (tile, Window(place.row - self._whole.row, place.col - self._whole.col, *place.shape))
+            for tile, place in zip(tiles, places, strict=True)
+        ]
+
+    def __str__(self) -> str:
+        return str(self._tiles[0][0])
+
+    @cached_property
+    def header(self) -> Header:
+        first = self._tiles[0][0].header
+        files = tuple(tile.uri for tile, _ in self._tiles)
+        return replace(first, grid=first.grid[self._whole], files=files, has_mask_band=False)
+
+    def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
+        numbers = np.zeros((len(indexes), *window.shape), self.header.bands[0].dtype)
+        for tile, place in self._tiles:
+            if part := window.intersection(place):
+                inside = Window(part.row - place.row, part.col - place.col, *part.shape)
+                part.view(numbers, window)[:] = tile.read(indexes, inside)
+        return numbers
+
+    @staticmethod
+    def _place(tile: RasterFile, first: RasterFile) -> Window:
+        place = first.grid.aligned_window(tile.grid)
+        if place is None or len(tile.header.bands) != len(first.header.bands):
+            raise LandgaugeError(f"{tile} differs from {first} in its grid or its bands. Download the product again.")
+        return place
 
 
 @dataclass(frozen=True)
 class Reader:
     pattern: str
     """Matches the whole name, in any case, of each file of a product. Its group `id` tells products apart."""
-    open: Callable[[Product], Scene]
+    open: Callable[[VendorProduct], Scene]
     owns_subfolders: bool = False
-    claims: Callable[[Product], bool] | None = None
+    claims: Callable[[VendorProduct], bool] | None = None
     """Says whether files with such names are really this vendor's. If not, they are plain rasters."""
 
 
@@ -32,7 +191,7 @@ class NoImageError(LandgaugeError):
 
 
 @dataclass(eq=False)
-class Product:
+class VendorProduct:
     """The files in one folder that a reader's pattern gives the same id."""
 
     reader: Reader

@@ -77,7 +77,7 @@ class QualityBand:
         return (missing * np.uint8(MISSING) + (self.cloud(numbers) & ~missing) * np.uint8(CLOUD)).astype(np.float32)
 
 
-def grow(mask: np.ndarray, radius: int) -> np.ndarray:
+def dilate(mask: np.ndarray, radius: int) -> np.ndarray:
     """Widen a mask by `radius` pixels on each side. The result loses that many pixels at each edge."""
     for _ in range(2):
         reach = 1

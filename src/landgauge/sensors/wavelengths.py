@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from landgauge.errors import LandgaugeError
 from landgauge.sensors.plain import nanometres
-from landgauge.vector.files import decode
-from landgauge.vector.tables import readings
+from landgauge.tables import readings
+from landgauge.vector.layers import decode
 
 _RANGE_NM = (200, 20_000)
 MAX_BYTES = 1_000_000
-_MOST_HEADINGS_TRIED = 10
+_MAX_HEADINGS_TRIED = 10
 _WORD = r"wave ?lengths?|wvl|wl|lambda|cent(?:re|er|ral)|nm|[uμ]m|nanomet(?:re|er)s?|micro(?:met(?:re|er)|n)s?"
 _OTHER_QUANTITY = r"fwhm|\w*width|min|max|start|end|uncertainty|error|esun|irradiance|resolution"
 
@@ -100,7 +100,7 @@ def _values(rows: list[_Row]) -> list[float]:
 def _header(rows: list[_Row]) -> _Row | None:
     """The row that heads a column of wavelengths, as opposed to a title that mentions them."""
     headed = ((position, row) for position, row in enumerate(rows[:-1]) if not row.has_number and _headed_columns(row))
-    for position, row in islice(headed, _MOST_HEADINGS_TRIED):
+    for position, row in islice(headed, _MAX_HEADINGS_TRIED):
         columns = _headed_columns(row)
         below = [later for later in rows[position + 1 :] if not later.is_units]
         is_title = not below or (not below[0].has_number and _headed_columns(below[0]))

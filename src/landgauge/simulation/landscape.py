@@ -1,9 +1,24 @@
-"""Stands of crowns, their shadows, fields, a lake and a cloud, as reflectance and heights at 1 m."""
+"""MERGED: rewrite this docstring.
 
+Stands of crowns, their shadows, fields, a lake and a cloud, as reflectance and heights at 1 m.
+
+A simulated landscape saved as a user's files would be.
+"""
+
+import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import shapely
+from affine import Affine
+from rasterio import features, warp
+from rasterio.crs import CRS
+
+from landgauge.outputs import write_whole
+from landgauge.raster.geotiff import geotiff_bytes
+from landgauge.raster.grid import Grid
 
 # Reflectance in blue, green, red and near-infrared.
 _CROWNS = np.array([[0.022, 0.045, 0.025, 0.24], [0.028, 0.070, 0.034, 0.42]])  # conifer, broadleaf
@@ -14,6 +29,10 @@ _SKYLIGHT = np.array([0.55, 0.45, 0.38, 0.35])  # the share of light left in a s
 _SUN_SLOPE = 1.9  # metres that a ray from the south-east climbs for each diagonal pixel
 _PARCEL_M = 85
 _TALLEST_STAND_M = 30
+SIMULATED = {"source": "simulated by landgauge"}
+_SCALE = 0.0001
+_CRS = "EPSG:32632"
+_CORNER = (500_000, 5_200_000)
 
 
 @dataclass(frozen=True)
@@ -105,3 +124,36 @@ def _light(height: np.ndarray) -> np.ndarray:
         np.maximum(horizon[:-step, :-step], height[step:, step:] - step * _SUN_SLOPE, out=horizon[:-step, :-step])
     facing = 1 - 0.18 * np.tanh(np.add(*np.gradient(height)) / 3)
     return np.where((horizon > height + 0.3)[..., None], _SKYLIGHT, facing[..., None])
+
+
+def save_image(landscape: Landscape, path: Path) -> None:
+    numbers = np.where(landscape.cloud, 0, np.maximum(np.round(landscape.reflectance / _SCALE), 1)).astype(np.uint16)
+    _save(path, numbers, nodata=0, descriptions=("blue", "green", "red", "nir"), scales=(_SCALE,) * 4)
+
+
+def save_heights(landscape: Landscape, path: Path, columns: slice = slice(None)) -> None:
+    """Only `columns` get heights, as when LiDAR covers part of a scene."""
+    _save(path, landscape.height_m[None, :, columns], columns.start or 0, descriptions=("height",), units=("m",))
+
+
+def save_parcels(landscape: Landscape, path: Path, count: int) -> None:
+    """The largest wooded parcels, as GeoJSON."""
+    wooded = np.bincount(landscape.parcels.ravel(), landscape.height_m.ravel() > 0)
+    shapes = []
+    for number, parcel in enumerate(np.argsort(-wooded)[:count], 1):
+        inside = landscape.parcels == parcel
+        pieces = features.shapes(inside.astype(np.uint8), inside, transform=_transform())
+        outline = shapely.union_all([shapely.geometry.shape(piece) for piece, _ in pieces]).simplify(1.5)
+        geometry = warp.transform_geom(_CRS, "EPSG:4326", shapely.geometry.mapping(outline))
+        shapes.append({"type": "Feature", "properties": {"name": f"Stand {number}"}, "geometry": geometry})
+    write_whole(path, json.dumps({"type": "FeatureCollection", "features": shapes}).encode())
+
+
+def _transform(first_column: int = 0) -> Affine:
+    return Affine(1, 0, _CORNER[0] + first_column, 0, -1, _CORNER[1])
+
+
+def _save(path: Path, layers: np.ndarray, first_column: int = 0, **properties: object) -> None:
+    _, height, width = layers.shape
+    grid = Grid(CRS.from_string(_CRS), _transform(first_column), height=height, width=width)
+    write_whole(path, geotiff_bytes(layers, grid, {"tiled": True, "compress": "deflate"}, SIMULATED, **properties))

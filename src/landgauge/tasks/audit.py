@@ -1,4 +1,9 @@
-"""Looking for leaks in a task's table. It shares no code with the splitter, so that a fault there shows here."""
+"""MERGED: rewrite this docstring.
+
+Looking for leaks in a task's table. It shares no code with the splitter, so that a fault there shows here.
+
+`landgauge audit`.
+"""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +18,10 @@ from pyproj import Transformer
 from scipy.spatial import KDTree
 
 from landgauge.errors import LandgaugeError
-from landgauge.tasks.description import TaskDescription, in_order
+from landgauge.options.per_command import AuditOptions
+from landgauge.tasks.definition import TaskDefinition, in_order
+from landgauge.tasks.summary import class_shares, missing_classes
+from landgauge.tasks.task import Task
 
 _LEARNED_FROM = ("train", "val")
 _LATER = ("ood_temp_test", "ood_all_test")
@@ -22,7 +30,7 @@ _NAMED_CELL = r"(?P<uid>32[67]\d\d[:_]-?\d+[:_]-?\d+)"
 _IN_PATH = {"path": _NAMED_CELL + r"_(?P<day>\d{7})[^/]*$", "label_path": _NAMED_CELL + "/"}
 _RADIUS_M = 6_371_000
 _GROUND_PER_GRID = 0.96  # at the least: a buffer is laid out in UTM, whose metres shrink away from the meridian
-_LEAST_OVERLAP_M2 = 25
+_MIN_OVERLAP_M2 = 25
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class _Split:
     years: np.ndarray
 
 
-def find_leaks(description: TaskDescription, table: pa.Table, source: object) -> dict[str, Any]:
+def find_leaks(description: TaskDefinition, table: pa.Table, source: object) -> dict[str, Any]:
     """Every pair of splits of which one is learned from. Test sets may share ground among themselves."""
     side = description.size * description.resolution
     uids = table["uid"].combine_chunks().dictionary_encode()
@@ -107,7 +115,7 @@ def _compare(first: _Split, second: _Split, corners: np.ndarray, side: float) ->
     outlines = _flattened(corners[ones], corners[others])
     chords = shapely.distance(*outlines)
     touching = (chords == 0) & (ones != others)
-    overlapping = shapely.area(shapely.intersection(*outlines[:, touching])) > _LEAST_OVERLAP_M2
+    overlapping = shapely.area(shapely.intersection(*outlines[:, touching])) > _MIN_OVERLAP_M2
     return {
         "shared_cells": len(np.intersect1d(first.cells, second.cells)),
         "overlapping_cells": len(np.unique(others[touching][overlapping])),
@@ -136,7 +144,7 @@ def _shared_scenes(first: _Split, second: _Split, corners: np.ndarray, side: flo
     return len(np.unique(second.sightings[1, beside]))
 
 
-def _faults(pair: dict[str, Any], description: TaskDescription) -> list[str]:
+def _faults(pair: dict[str, Any], description: TaskDefinition) -> list[str]:
     promise, both = description.separation, " and ".join(pair["splits"])
     faults = []
     if pair["shared_cells"]:
@@ -165,3 +173,15 @@ def _strays(table: pa.Table) -> int:
 
 def _late_frames(table: pa.Table) -> int:
     return pc.sum(pc.greater_equal(pc.year(table["date"]), pc.year(table["label_date"]))).as_py()
+
+
+def audit_task(options: AuditOptions) -> dict[str, Any]:
+    """Check that a task's splits share no ground and that no forecast sees its future. `passed` gives the verdict."""
+    opened = Task(options.task)
+    if opened.description.origin == "spectralearth":
+        raise LandgaugeError(
+            f"{options.task} is not on the cell grid, so it has no footprints to audit. Use it as it is."
+        )
+    result = find_leaks(opened.description, opened.stored_table, options.task)
+    missing = missing_classes(opened, class_shares(opened, result["notes"]))
+    return {"path": str(options.task), **result, "missing_classes": missing}

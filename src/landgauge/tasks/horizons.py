@@ -9,10 +9,9 @@ from itertools import combinations
 from typing import Literal, NamedTuple
 
 from landgauge.errors import LandgaugeError
-from landgauge.tasks.description import Horizon
-from landgauge.tasks.products import Product
-from landgauge.tasks.sources import Source
-from landgauge.tasks.stamps import Stamp, spelled, whole_year
+from landgauge.tasks.definition import Horizon
+from landgauge.tasks.labels import LabelSource, Stamp, format_stamp, whole_year
+from landgauge.tasks.products import LabelProduct
 
 Match = Literal["date", "year", "any"]
 NO_MATCH, ONE_FRAME = "no label of its time", "one observation"
@@ -27,10 +26,10 @@ class Pairing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule:
+class PairingRule:
     horizon: Horizon
     match: Match
-    product: Product | None = None
+    product: LabelProduct | None = None
 
     def pair(self, dates: Sequence[dt.date], stamps: Sequence[Stamp], dropped: Counter[str]) -> Iterator[Pairing]:
         """The samples of one location, whose dates are in order. Those that cannot be had are counted."""
@@ -93,7 +92,7 @@ def is_day(stamp: Stamp) -> bool:
     return len(stamp) == 1 and stamp[0][0] == stamp[0][1]
 
 
-def stamps_of_year(source: Source, year: int, horizon: Horizon, notes: list[str]) -> list[Stamp]:
+def stamps_of_year(source: LabelSource, year: int, horizon: Horizon, notes: list[str]) -> list[Stamp]:
     """Return each label's time given `--year`, which replaces whatever other time a file's name suggests."""
     stamps = source.stamps
     if horizon == "change" and any(len(stamp) == 2 for stamp in stamps):
@@ -111,7 +110,7 @@ def stamps_of_year(source: Source, year: int, horizon: Horizon, notes: list[str]
     return settled
 
 
-def _require_tiles(source: Source, parts: Sequence[int], year: int) -> None:
+def _require_tiles(source: LabelSource, parts: Sequence[int], year: int) -> None:
     """Refuse to give one year to maps of the same ground from different times, as all but one would be lost."""
     parts_of_cell = defaultdict(list)
     for part in parts:
@@ -122,13 +121,19 @@ def _require_tiles(source: Source, parts: Sequence[int], year: int) -> None:
         one, other = source.stamps[first], source.stamps[second]
         if one != other and source.share_ground(first, second):
             raise LandgaugeError(
-                f"--year {year} would give one year to maps of the same ground that are named {spelled(one)} and "
-                f"{spelled(other)}, in {source.name}. Give only the map of that year, or leave out --year."
+                f"--year {year} would give one year to maps of the same ground that are named {format_stamp(one)} and "
+                f"{format_stamp(other)}, in {source.name}. Give only the map of that year, or leave out --year."
             )
 
 
-def settle_times(
-    source: Source, stamps: Sequence[Stamp], dates: set[dt.date], rule: Rule, notes: list[str], *, is_stated: bool
+def resolve_label_times(
+    source: LabelSource,
+    stamps: Sequence[Stamp],
+    dates: set[dt.date],
+    rule: PairingRule,
+    notes: list[str],
+    *,
+    is_stated: bool,
 ) -> list[Stamp]:
     """Return each label's time. One that is still unknown is taken from imagery of a single year."""
     name = source.name
@@ -150,13 +155,13 @@ def settle_times(
             notes.append(f"{name} names no single year, so it is taken to be of {year}, like all the imagery.")
             return [(whole_year(year),)] * len(stamps)
     if any(known) and not (is_stated or source.dated_by_field):
-        times = sorted({spelled(stamp).replace("_", " to ") for stamp in known if stamp})
+        times = sorted({format_stamp(stamp).replace("_", " to ") for stamp in known if stamp})
         listed = ", ".join(times) if len(times) <= _MAX_LISTED_TIMES else f"{len(times)} times, from {times[0]}"
         notes.append(f"{name} is taken to be of {listed}, by its name or tags. --year sets another year.")
     return known
 
 
-def _year_of_imagery(stamps: Sequence[Stamp], dates: set[dt.date], rule: Rule, name: str) -> int:
+def _year_of_imagery(stamps: Sequence[Stamp], dates: set[dt.date], rule: PairingRule, name: str) -> int:
     """Return the imagery's year, unless it has several or anything suggests that the labels are of another."""
     years = sorted({date.year for date in dates})
     agrees = all(not stamp or stamp[0][0].year <= years[0] <= stamp[-1][1].year for stamp in stamps)

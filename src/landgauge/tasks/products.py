@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from landgauge.errors import LandgaugeError
-from landgauge.tasks.description import Kind
+from landgauge.tasks.definition import Kind
 
 Codes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Product:
+class LabelProduct:
     name: str
     kind: Kind
     classes: Codes
@@ -76,7 +76,7 @@ def _clc(*places: int) -> list[int]:
 
 
 _DECLARED = (
-    Product(
+    LabelProduct(
         "cdl",
         "segmentation",
         {**_CROPS, "other crops": _OTHER_CROPS},
@@ -87,7 +87,7 @@ _DECLARED = (
         other_layers="confidence|cultivated|frequency",
         merged_in_forecasts={"almonds": "other crops"},
     ),
-    Product(
+    LabelProduct(
         "clcd",
         "segmentation",
         {"cropland": [1], "forest": [2], "grassland": [4], "water": [5], "snow and ice": [6], "barren": [7]}
@@ -96,7 +96,7 @@ _DECLARED = (
         background=(3, 9),
         max_background=0.1,
     ),
-    Product(
+    LabelProduct(
         "nlcd",
         "segmentation",
         {
@@ -123,7 +123,7 @@ _DECLARED = (
         year_pattern=r"(?:nlcde?|lndcov)[-_ ]?(\d{4}|92|0[1468]|1[1369]|21)(?![\dm])",
         other_layers="lndchg|lndcnf|fctimp|impdsc|spcchg|impervious|change_index",
     ),
-    Product(
+    LabelProduct(
         "isdasoil",
         "multilabel",
         {"clay": [1], "sandy clay": [3], "clay loam": [4], "sandy clay loam": [6], "loam": [7], "sandy loam": [9]}
@@ -134,7 +134,7 @@ _DECLARED = (
         other_layers=r"20(\.\.|[-_])50",
         has_other_bands=True,
     ),
-    Product(
+    LabelProduct(
         "corine",
         "multilabel",
         {
@@ -166,7 +166,7 @@ _DECLARED = (
         other_layers=r"_cha\d|_ch\d\d",
         last_training_year=2012,
     ),
-    Product(
+    LabelProduct(
         "gfc",
         "change",
         {"no loss": [0], "forest loss": range(1, 51)},
@@ -186,7 +186,7 @@ _DECLARED = (
 PRODUCTS = {product.name: product for product in _DECLARED}
 
 
-def find_product(name: str) -> Product:
+def find_product(name: str) -> LabelProduct:
     if name.lower() not in PRODUCTS:
         raise LandgaugeError(
             f"--product is {name!r}. Choose from {', '.join(PRODUCTS)}, or leave it out for labels of your own."

@@ -1,1 +1,1 @@
-"""Datasets, objectives, the one training loop, and scores."""
+"""What all training shares: the loop, presets, metrics, augmentation and distributed runs."""

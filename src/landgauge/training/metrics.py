@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from landgauge.mapping.biomass import Biomass
-from landgauge.physics.intervals import TREE_M
+from landgauge.carbon.biomass import Biomass
+from landgauge.physics.uncertainty import TREE_M
 from landgauge.physics.variables import VARIABLES
 
 TALLEST_SCORED_M = 60.0
@@ -18,7 +18,7 @@ _INDEX_RANGE = 2.0
 Metrics = dict[str, dict[str, float | None]]
 
 
-class Scores:
+class RegressionScores:
     """Running sums for each variable. Those of separate blocks can be merged."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Scores:
                 (tree | guessed_tree).sum(),
             ]
 
-    def merge(self, other: Scores) -> None:
+    def merge(self, other: RegressionScores) -> None:
         for name, sums in other._sums.items():
             self._sums[name] += sums
 

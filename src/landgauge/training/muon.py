@@ -12,7 +12,7 @@ from torch import Tensor, nn
 _MOMENTUM = 0.95
 _ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.775, 2.0315)
 _ADAMS_STEP = 0.2  # its usual root mean square, so that both optimisers take one learning rate
-_LEAST_INPUTS = 5
+_MIN_INPUTS = 5
 
 
 class Muon(torch.optim.Optimizer):
@@ -36,7 +36,7 @@ def hidden_weights(network: nn.Module) -> list[Tensor]:
     return [
         weight
         for name, weight in network.named_parameters()
-        if weight.requires_grad and weight.ndim > 1 and weight.shape[1] >= _LEAST_INPUTS and ".last." not in name
+        if weight.requires_grad and weight.ndim > 1 and weight.shape[1] >= _MIN_INPUTS and ".last." not in name
     ]
 
 

@@ -16,7 +16,7 @@ from landgauge.vector.features import clipped, in_pixels, read_polygons
 
 
 @dataclass(frozen=True)
-class Area:
+class AreaOfInterest:
     name: str
     shapes: np.ndarray
     crs: CRS | None
@@ -24,7 +24,7 @@ class Area:
     notes: Sequence[str] = ()
 
     @classmethod
-    def parse(cls, value: parsing.SomePath | Sequence[float], option: str = "--aoi") -> Area:
+    def parse(cls, value: parsing.SomePath | Sequence[float], option: str = "--aoi") -> AreaOfInterest:
         """A file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
         if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789+-.,; ")):
             found = read_polygons(str(value))

@@ -12,15 +12,14 @@ from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.grid import Grid
-from landgauge.vector.files import located
-from landgauge.vector.layers import read_layers
+from landgauge.vector.layers import located, read_layers
 
 MAX_CLOSING_GAP = 0.01
 """A line is closed if its ends lie no further apart than this fraction of its length, as a drawn or walked one's do."""
 MAX_BOUNDARY_GAP = 0.35
 """Up to this, an open line is likely to be a boundary. A square that lacks its last side has a gap of a third."""
 _LONGEST_EDGE_DEGREES, _LONGEST_EDGE_UNITS = 0.01, 1000.0
-_MOST_ADDED_POINTS = 5_000_000
+_MAX_ADDED_POINTS = 5_000_000
 _FARTHEST_UNITS = 1e9  # several times round the Earth, even in feet
 
 
@@ -152,7 +151,7 @@ def reproject(shapes: np.ndarray, source: CRS, target: CRS | None) -> np.ndarray
 def subdivided(shapes: np.ndarray, crs: CRS) -> np.ndarray:
     """With edges of about a kilometre at most, or longer ones where that would take too many points."""
     step = _LONGEST_EDGE_DEGREES if crs.is_geographic else _LONGEST_EDGE_UNITS
-    return shapely.segmentize(shapes, max(step, np.nansum(shapely.length(shapes)) / _MOST_ADDED_POINTS))
+    return shapely.segmentize(shapes, max(step, np.nansum(shapely.length(shapes)) / _MAX_ADDED_POINTS))
 
 
 def move_points(source: CRS, target: CRS, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.published import load_matching
-from landgauge.models.encoders.spec import EncoderSpec, Settings
+from landgauge.models.encoders.weights import load_matching
+from landgauge.models.spec import EncoderSpec, Settings
 
 _FREE_TO_CHANGE = {"dropout", "mask_ratio", "radius_m", "decoder_width", "decoder_depth", "decoder_heads"}
 
@@ -48,7 +48,7 @@ class Encoder(nn.Module):
         """Takes (batch, band, row, column), normalised and 0 at nodata, with any sides that `patch` divides."""
         raise NotImplementedError
 
-    def meet(self, spectra: Tensor) -> None:
+    def init_from_data(self, spectra: Tensor) -> None:
         """Called once before training, with normalised (pixel, band) from the training ground."""
 
     def autoencoder(self, *, paper: bool) -> Autoencoder:
@@ -58,7 +58,7 @@ class Encoder(nn.Module):
             "Pretrain spectralvit or lessvit, or fine-tune this one directly."
         )
 
-    def adopt(self, other: Encoder) -> list[str]:
+    def load_pretrained(self, other: Encoder) -> list[str]:
         """Take the weights of the same encoder, pretrained on any bands or image size. Says what starts afresh."""
         if type(other) is not type(self) or other._architecture() != self._architecture():
             raise self._another_kind(other)

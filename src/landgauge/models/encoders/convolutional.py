@@ -7,11 +7,9 @@ from torch.nn import functional
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders import layers
+from landgauge.models.encoders.autoencoding import flags, interpolate_spatial, shares, weighted_squares
 from landgauge.models.encoders.base import Autoencoder, Encoder, Reconstruction, Tokens
-from landgauge.models.encoders.interpolation import across_ground
-from landgauge.models.encoders.masking import flags, shares, weighted_squares
-from landgauge.models.encoders.spec import EncoderSpec, Settings
-from landgauge.models.records import DEEPEST, Width
+from landgauge.models.spec import DEEPEST, EncoderSpec, Settings, Width
 
 _MASKED_SIDE, _VISIBLE_SHARE = 4, 0.25
 _WHITENING_FLOOR = 1e-4  # of the total variance, so that noise is not enlarged without limit
@@ -45,7 +43,7 @@ class ConvolutionalEncoder(Encoder):
         self.register_buffer("whitening", torch.eye(spec.bands))
         self.blocks = nn.ModuleList(_block(self.width, kernel) for kernel in (1, *[3] * settings.depth))
 
-    def meet(self, spectra: Tensor) -> None:
+    def init_from_data(self, spectra: Tensor) -> None:
         """Bands rise and fall together, and what tells classes apart is in their small differences. Enlarge those."""
         variances, axes = torch.linalg.eigh(spectra.double().T.cov().reshape(self.whitening.shape))
         floor = _WHITENING_FLOOR * variances.sum().clamp(min=1e-6)
@@ -106,7 +104,7 @@ class _Inpainter(Autoencoder):
         order = torch.rand(len(image), count).argsort().to(image.device)
         covered = flags(order[:, max(int(count * _VISIBLE_SHARE), 1) :], count)[..., None, None].expand_as(usable)
         hidden = layers.unpatchify(covered, shape)
-        guess = layers.unpatchify(across_ground(patches, usable & ~covered, shape), shape)
+        guess = layers.unpatchify(interpolate_spatial(patches, usable & ~covered, shape), shape)
         filled = guess.where(hidden | ~valid, image)
         features = self.encoder(filled).grid.permute(0, 3, 1, 2) + self.where(hidden.float())
         for block in self.blocks:

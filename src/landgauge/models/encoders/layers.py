@@ -39,7 +39,7 @@ def sinusoids(values: Tensor, width: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
-def grid_places(shape: tuple[int, int], device: torch.device) -> Tensor:
+def grid_positions(shape: tuple[int, int], device: torch.device) -> Tensor:
     """(patch, 2): the row and column of each."""
     return torch.cartesian_prod(*(torch.arange(side, device=device, dtype=torch.float32) for side in shape))
 
@@ -52,7 +52,7 @@ def distances(places: Tensor) -> Tensor:
 
 def grid_sinusoids(shape: tuple[int, int], width: int, device: torch.device) -> Tensor:
     """(patch, width): half for the column, then half for the row."""
-    return sinusoids(grid_places(shape, device).flip(-1), width // 2).flatten(1)
+    return sinusoids(grid_positions(shape, device).flip(-1), width // 2).flatten(1)
 
 
 def resize_table(table: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -1,20 +1,148 @@
-"""LESSViT: a token for every band of every patch. No weight depends on the bands, which it knows by wavelength."""
+"""MERGED: rewrite this docstring.
+
+LESSViT's block: attention along bands and along positions, joined by an outer product.
+
+Cells are (batch, 1 + band, 1 + position, width). Row 0 sums up each position, and column 0 each band.
+
+LESSViT: a token for every band of every patch. No weight depends on the bands, which it knows by wavelength.
+
+LESSViT's masked autoencoders, which hide bands as well as patches.
+"""
 
 import math
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
+from torch.nn import functional
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders import layers
-from landgauge.models.encoders.base import Autoencoder, Encoder, Tokens
-from landgauge.models.encoders.less_block import Layout, LessBlock
-from landgauge.models.encoders.spec import EncoderSpec, Patch, TransformerSettings
-from landgauge.models.records import Depth, Width
+from landgauge.models.encoders.autoencoding import (
+    Masked,
+    ResidualDecoder,
+    band_groups,
+    flags,
+    interpolate_spatial,
+    interpolate_spectral,
+    mask_patches,
+    sample_bands,
+    shares,
+    visible_bands,
+    weighted_squares,
+)
+from landgauge.models.encoders.base import Autoencoder, Encoder, Reconstruction, Tokens
+from landgauge.models.spec import Depth, EncoderSpec, Patch, TransformerSettings, Width
 
+_CACHED_CELLS = 2048
+"""On a CPU the MLP takes this many cells at a time, so that its wide middle stays in cache."""
 HYPERION_NM = (447.17, 2365.20)
+SAMPLED_SHARE = (0.2, 0.3)
+
+
+class Layout(NamedTuple):
+    """Where the cells lie, class row and column left out. A batch of 1 serves every sample."""
+
+    spectral: Tensor
+    """(batch, band, 1): wavelength, from -1 to 1 over Hyperion's range."""
+    spatial: Tensor
+    """(batch, position, 2): row and column, from -1 to 1 over an image."""
+    near: Tensor
+    """(batch, position, position): which may attend to which."""
+
+
+class Pool(nn.Module):
+    """Sums up each line of (batch, line, cell, width) by attention from its first cell."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.before, self.after = layers.layer_norm(width), layers.layer_norm(width)
+        self.query, self.value, self.output = (nn.Linear(width, width) for _ in range(3))
+        self.key = nn.Linear(width, width, bias=False)  # a bias would cancel in the softmax
+
+    def forward(self, cells: Tensor, repeats: int = 1) -> Tensor:
+        """The last cell of each line stands for `repeats` equal ones."""
+        # With one query, it is cheaper to project the query back than to make a key and value for every cell.
+        normed = self.before(cells)
+        key, value = (part.weight.unflatten(0, (self.heads, -1)) for part in (self.key, self.value))
+        query = self.query(self.before(cells[:, :, 0])).unflatten(-1, (self.heads, -1))
+        scores = torch.einsum("blhe,hed->blhd", query, key * key.shape[1] ** -0.5) @ normed.mT
+        if repeats > 1:
+            scores[..., -1] += math.log(repeats)
+        pooled = torch.einsum("blhd,hed->blhe", scores.softmax(-1) @ normed, value).flatten(2) + self.value.bias
+        return self.after(cells[:, :, 0] + self.output(pooled))
+
+
+class RotaryAttention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.qkv = nn.Linear(width, 3 * width)
+
+    def forward(self, tokens: Tensor, places: Tensor, near: Tensor | None = None) -> Tensor:
+        """Gives (batch, token, head, share). Token 0 has no place: it is not turned, and is near to all."""
+        parts = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        turned, value = parts[:2], parts[2]
+        count = value.shape[-1] // (2 * places.shape[-1])
+        periods = 100 ** (torch.arange(count, device=places.device) / count)
+        angles = functional.pad((2 * math.pi * places[..., None] / periods).flatten(2), (0, 0, 1, 0))[:, None]
+        cosines, sines = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+        query, key = (turned * cosines + turned.roll(angles.shape[-1], -1) * sines).to(value.dtype)
+        mask = None if near is None else functional.pad(near, (1, 0, 1, 0), value=True)[:, None]
+        dropout = self.dropout if self.training else 0.0
+        return functional.scaled_dot_product_attention(query, key, value, mask, dropout).transpose(1, 2)
+
+
+class LessBlock(nn.Module):
+    def __init__(self, width: int, heads: int, spectral_share: int, dropout: float) -> None:
+        super().__init__()
+        spectral, spatial = heads * spectral_share, width // spectral_share
+        self.norm, self.mlp_norm = layers.layer_norm(width), layers.layer_norm(width)
+        self.to_spectral, self.to_spatial = nn.Linear(width, spectral), nn.Linear(width, spatial)
+        self.band_pool, self.position_pool = Pool(spectral, heads), Pool(spatial, heads)
+        self.band_attention = RotaryAttention(spectral, heads, dropout)
+        self.position_attention = RotaryAttention(spatial, heads, dropout)
+        self.output = nn.Linear(width, width)
+        self.mlp = Mlp(width, 4 * width, drop=dropout)
+        self.output_scale, self.mlp_scale = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        self.dropout, self.drop_path = nn.Dropout(dropout), DropPath(dropout)
+        self.apply(layers.initialise)
+
+    def forward(self, cells: Tensor, layout: Layout, rows: slice = slice(None)) -> Tensor:
+        """Only the `rows` asked for are worked out."""
+        by_band, by_position = self.attend(*self.summarise(cells), layout)
+        return self.update(cells[:, rows], by_band[:, rows], by_position)
+
+    def summarise(self, cells: Tensor, repeats: tuple[int, int] = (1, 1)) -> tuple[Tensor, Tensor]:
+        """A vector for each row and each column. The last of each stands for `repeats` equal ones."""
+        normed = self.norm(cells)
+        bands = self.band_pool(self.to_spectral(normed), repeats[1])
+        return bands, self.position_pool(self.to_spatial(normed).transpose(1, 2), repeats[0])
+
+    def attend(self, bands: Tensor, positions: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        by_band = self.band_attention(bands, layout.spectral)
+        return by_band, self.position_attention(positions, layout.spatial, layout.near)
+
+    def update(self, cells: Tensor, by_band: Tensor, by_position: Tensor) -> Tensor:
+        # The output map meets each position's factor once, so the outer product is never formed.
+        weight = (self.output.weight * self.output_scale[:, None]).unflatten(1, (*by_band.shape[2:], -1))
+        mapped = torch.einsum("bnhs,dhas->bhand", by_position, weight).flatten(3).flatten(1, 2)
+        bias = (self.output.bias * self.output_scale).repeat(cells.shape[2])
+        mixed = torch.baddbmm(bias, by_band.flatten(2), mapped).view_as(cells)
+        cells = cells + self.drop_path(self.dropout(mixed))
+        return cells + self.drop_path(self._mlp(cells.flatten(0, 2)).view_as(cells))
+
+    def _mlp(self, cells: Tensor) -> Tensor:
+        mlp: Any = self.mlp
+        weight, bias = mlp.fc2.weight * self.mlp_scale[:, None], mlp.fc2.bias * self.mlp_scale
+        changes = [
+            functional.linear(mlp.drop1(mlp.act(mlp.fc1(self.mlp_norm(run)))), weight, bias)
+            for run in cells.split(_CACHED_CELLS if cells.is_cpu else len(cells))
+        ]
+        return mlp.drop2(torch.cat(changes) if len(changes) > 1 else changes[0])
 
 
 class LessSettings(TransformerSettings):
@@ -97,7 +225,7 @@ class LESSViT(Encoder):
         return self.norm(self.blocks[-1](cells, layout, rows))
 
     def layout(self, bands: Tensor, positions: Tensor, shape: tuple[int, int]) -> Layout:
-        places, (low, high) = layers.grid_places(shape, positions.device)[positions], HYPERION_NM
+        places, (low, high) = layers.grid_positions(shape, positions.device)[positions], HYPERION_NM
         reach = self.settings.radius_m / (self.patch * self.spec.pixel_size_m)
         near = layers.distances(places) <= reach + 1e-4
         return Layout(
@@ -105,7 +233,6 @@ class LESSViT(Encoder):
         )
 
     def autoencoder(self, *, paper: bool) -> Autoencoder:
-        from landgauge.models.encoders.hyper_mae import PaperHyperMAE, ResidualHyperMAE
 
         return PaperHyperMAE(self) if paper else ResidualHyperMAE(self)
 
@@ -116,3 +243,119 @@ class LESSViT(Encoder):
         if len(strange) == self.spec.bands:
             raise LandgaugeError(f"None of these bands is near {span}. Pretrain on imagery with bands like these.")
         return other.state_dict(), [f"{len(strange)} of these bands lie outside {span}."] if strange else []
+
+
+class HyperMAE(Autoencoder):
+    """`bands` are the indices of the bands in play, and `shown` each sample's visible ones, as indices into those."""
+
+    encoder: LESSViT
+
+    def __init__(self, encoder: LESSViT) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.groups = band_groups(encoder.spec.known_wavelengths())
+
+    def forward(self, image: Tensor, valid: Tensor) -> Tensor:
+        masked, bands, shown = self._mask(image, valid, self._training_groups())
+        hidden_bands = ~flags(shown, len(bands))[:, None, None]
+        by_position = shares(masked.valid & masked.covered) / len(bands)
+        by_band = shares(masked.valid) * hidden_bands / max(len(bands) - shown.shape[1], 1)
+        return weighted_squares(self._rebuild(masked, bands, shown) - masked.patches, by_position + by_band)
+
+    def reconstruct(self, image: Tensor, valid: Tensor) -> Reconstruction:
+        masked, bands, shown = self._mask(image, valid, self.groups)
+        hidden = (masked.covered | ~flags(shown, len(bands))[:, None, None]).expand_as(masked.patches)
+        rebuilt = self._rebuild(masked, bands, shown).where(hidden, masked.patches)
+        return Reconstruction(layers.unpatchify(rebuilt, masked.shape), layers.unpatchify(hidden, masked.shape))
+
+    def _mask(self, image: Tensor, valid: Tensor, groups: list[Tensor]) -> tuple[Masked, Tensor, Tensor]:
+        ratio, bands = self.encoder.settings.mask_ratio, torch.cat(groups).sort().values
+        shown = torch.searchsorted(bands, visible_bands(groups, len(image), ratio)).to(image.device)
+        bands = bands.to(image.device)
+        return mask_patches(self.encoder, image, valid, ratio, bands), bands, shown
+
+    def _training_groups(self) -> list[Tensor]:
+        return self.groups
+
+    def _rebuild(self, masked: Masked, bands: Tensor, shown: Tensor) -> Tensor:
+        """(batch, patch, pixel, band)"""
+        raise NotImplementedError
+
+    def _encode(self, masked: Masked, bands: Tensor, shown: Tensor, rows: slice) -> Tensor:
+        pixels = layers.take(layers.take(masked.patches, masked.visible).permute(0, 3, 1, 2), shown)
+        return self.encoder.encode(pixels, bands[shown], masked.visible, masked.shape, rows)
+
+
+class ResidualHyperMAE(HyperMAE):
+    """Decodes from row 0 alone, which is all that a task's head will get."""
+
+    def __init__(self, encoder: LESSViT) -> None:
+        super().__init__(encoder)
+        self.decoder = ResidualDecoder(encoder.width, encoder.width, encoder.patch, encoder.spec.bands)
+
+    def _rebuild(self, masked: Masked, bands: Tensor, shown: Tensor) -> Tensor:
+        patches = masked.patches.gather(3, shown[:, None, None].expand(*masked.patches.shape[:3], -1))
+        guess = interpolate_spatial(patches, masked.valid & ~masked.covered, masked.shape)
+        guess = guess.where(masked.covered, patches).flatten(1, 2) @ interpolate_spectral(
+            self.encoder.wavelengths, shown
+        )
+        guess = guess.view_as(masked.patches)
+        tokens = self._encode(masked, bands, shown, slice(1))[:, 0]
+        return guess + self.decoder.spectra(self.decoder(tokens, masked.visible, guess, masked.shape))
+
+
+class PaperHyperMAE(HyperMAE):
+    """A decoder of LESSViT blocks. Each training step takes a sample of each group of bands."""
+
+    def __init__(self, encoder: LESSViT) -> None:
+        super().__init__(encoder)
+        settings, width = encoder.settings, encoder.settings.decoder_width
+        self.projection = nn.Linear(encoder.width, width)
+        self.position_mask, self.band_mask, self.cell_mask = (layers.learned_tokens(width) for _ in range(3))
+        self.blocks = nn.ModuleList(
+            LessBlock(width, settings.decoder_heads, settings.spectral_share, settings.dropout)
+            for _ in range(settings.decoder_depth)
+        )
+        self.norm = layers.layer_norm(width)
+        self.output = nn.Linear(width, encoder.patch**2)
+
+    def _training_groups(self) -> list[Tensor]:
+        return sample_bands(self.groups, SAMPLED_SHARE) if self.training else self.groups
+
+    def _rebuild(self, masked: Masked, bands: Tensor, shown: Tensor) -> Tensor:
+        count = math.prod(masked.shape)
+        rows, columns = sources(shown, len(bands)), sources(masked.visible, count)
+        repeats = (len(bands) - shown.shape[1], masked.hidden.shape[1])
+        distinct = self._with_masks(self.projection(self._encode(masked, bands, shown, slice(None))))
+        if not repeats[0]:
+            distinct = distinct[:, :-1]
+        layout = self.encoder.layout(bands[None], torch.arange(count, device=bands.device)[None], masked.shape)
+        # Hidden rows are all alike until the first attention, as are hidden columns, so one of each is summed up.
+        first: LessBlock = self.blocks[0]  # type: ignore[assignment]
+        by_row, by_column = first.summarise(distinct, repeats)
+        attended = first.attend(layers.take(by_row, rows), layers.take(by_column, columns), layout)
+        cells = first.update(spread(distinct, rows, columns), *attended)
+        for block in self.blocks[1:]:
+            cells = block(cells, layout)
+        return self.output(self.norm(cells))[:, 1:, 1:].permute(0, 2, 3, 1)
+
+    def _with_masks(self, cells: Tensor) -> Tensor:
+        """With one more column, for any hidden position, and one more row, for any hidden band."""
+        batch, rows, columns, _ = cells.shape
+        column = torch.cat([self.position_mask[None], self.cell_mask.expand(rows - 1, -1)])
+        row = torch.cat([self.band_mask[None], self.cell_mask.expand(columns, -1)])
+        cells = torch.cat([cells, column[:, None].expand(batch, -1, -1, -1)], 2)
+        return torch.cat([cells, row.expand(batch, 1, -1, -1)], 1)
+
+
+def sources(visible: Tensor, count: int) -> Tensor:
+    """For the class line and each of `count` others, which encoded line it is, or one past them if it is hidden."""
+    batch, kept = visible.shape
+    order = torch.arange(1, kept + 1, device=visible.device).expand(batch, -1)
+    return nn.functional.pad(visible.new_full((batch, count), kept + 1).scatter_(1, visible, order), (1, 0))
+
+
+def spread(cells: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Each sample's cells at its own `rows` and `columns`."""
+    index = rows[:, :, None] * cells.shape[2] + columns[:, None]
+    return layers.take(cells.flatten(1, 2), index.flatten(1)).unflatten(1, index.shape[1:])

@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.spec import EncoderSpec
+from landgauge.models.spec import EncoderSpec
 
 if TYPE_CHECKING:
     from landgauge.models.encoders.base import Encoder
@@ -15,10 +15,10 @@ _FAMILIES = {  # a family's bare name means its first size
     "conv": ("convolutional:ConvolutionalEncoder", ()),
     "spectralvit": ("spectralvit:SpectralViT", ("nano", "tiny", "small", "base", "large")),
     "lessvit": ("lessvit:LESSViT", ("nano", "tiny", "small", "base")),
-    "dofa": ("dofa:DOFA", ("base", "nano")),
-    "satmae": ("satmae:SatMAE", ("base", "nano")),
-    "dinov3": ("dinov3:DINOv3", ("base", "small", "nano")),
-    "hypersigma": ("hypersigma:HyperSIGMA", ("base", "nano")),
+    "dofa": ("foundation:DOFA", ("base", "nano")),
+    "satmae": ("foundation:SatMAE", ("base", "nano")),
+    "dinov3": ("foundation:DINOv3", ("base", "small", "nano")),
+    "hypersigma": ("foundation:HyperSIGMA", ("base", "nano")),
 }
 
 

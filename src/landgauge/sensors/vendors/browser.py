@@ -3,13 +3,12 @@
 import re
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
-from landgauge.sensors.bands import Band
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import date_in_text
-from landgauge.sensors.folders import File
-from landgauge.sensors.product import Channel, NoImageError, Product, Reader, assemble, require_band_count
+from landgauge.sensors.filesystem import File
+from landgauge.sensors.product import Channel, NoImageError, Reader, VendorProduct, assemble, require_band_count
 from landgauge.sensors.quality import MASK_BANDS, QualityBand, QualityLayer
-from landgauge.sensors.scene import Scene
+from landgauge.sensors.scene import Band, Scene
 from landgauge.sensors.vendors import landsat, sentinel2
 
 # The Browser multiplies reflectance by the largest number of an integer type. Sentinel-2's offset is already removed.
@@ -18,12 +17,12 @@ _TIME = r"\d{4}-\d\d-\d\d-\d\d.\d\d"  # systems replace the colon in different w
 _RAW = re.compile(r"_(?P<layer>[a-z\d]+)_\(Raw\)\.tiff?$", re.I)
 
 
-def _has_raw_bands(product: Product) -> bool:
+def _has_raw_bands(product: VendorProduct) -> bool:
     """Say whether this is an analytical download. A picture with no raw band beside it is a plain raster."""
     return any(_RAW.search(file.name) for file in product.folder.files)
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     layers = {match["layer"].upper(): file for file in product.files if (match := _RAW.search(file.name))}
     sensor, channels = _instrument(product.id)
     files = {code: layers[code] for code in channels if code in layers}

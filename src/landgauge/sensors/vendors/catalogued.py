@@ -4,24 +4,23 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
-from landgauge.sensors.bands import BROAD_BANDS_NM, Band, bands_for, common_name
 from landgauge.sensors.conventions import interpret
 from landgauge.sensors.plain import band_names, open_layers, stated_unit
 from landgauge.sensors.product import Channel, assemble
 from landgauge.sensors.quality import QualityLayer
-from landgauge.sensors.scene import Scene
+from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for, common_name
 
 if TYPE_CHECKING:
-    from landgauge.sensors.stac import BandFields, Item
+    from landgauge.sensors.vendors.stac_item import BandFields, StacItem
 
 CATALOGUED = "STAC item"
 """The `sensor` of such a scene."""
 PICTURES = {"thumbnail", "overview", "visual"}
 
 
-def open_item(item: Item) -> Scene:
+def open_item(item: StacItem) -> Scene:
     bands: list[Band] = []
     masks: list[QualityLayer] = []
     units: dict[RasterFile, Unit] = {}

@@ -1,29 +1,42 @@
-"""SPOT 6 and 7, Pleiades 1A and 1B, and Pleiades Neo, in DIMAP version 2."""
+"""MERGED: rewrite this docstring.
+
+Quality layers that vendors draw as GML polygons.
+
+SPOT 6 and 7, Pleiades 1A and 1B, and Pleiades Neo, in DIMAP version 2.
+"""
 
 import datetime as dt
-from dataclasses import replace
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
-from landgauge.raster.grid import Grid
-from landgauge.sensors.bands import Band
-from landgauge.sensors.folders import File
-from landgauge.sensors.metadata import Metadata, read_metadata
-from landgauge.sensors.outlines import Outlines, read_outlines
+from landgauge.physics.variables import Unit
+from landgauge.raster.file import RasterFile
+from landgauge.raster.grid import Grid, transform_points
+from landgauge.sensors.filesystem import File
 from landgauge.sensors.product import (
     Channel,
-    Product,
+    Metadata,
     Reader,
+    TiledFile,
+    VendorProduct,
     assemble,
+    claiming,
     lacking,
+    read_metadata,
     reflectance_per_radiance,
     require_band_count,
     sun_height,
 )
 from landgauge.sensors.quality import CLEAR, CLOUD, MISSING
-from landgauge.sensors.scene import Scene
-from landgauge.sensors.tiled import TiledFile
+from landgauge.sensors.scene import Band, Scene
 
+_Polygon = tuple[np.ndarray, ...]
+"""Rings of (point, x and y), the outer one first."""
 _CHANNELS = {
     "SPOT 6/7": {
         "B0": Channel("blue", 485, 70),
@@ -54,7 +67,60 @@ _SENSORS = {"SPO": "SPOT 6/7", "PHR": "Pleiades", "PNE": "Pleiades Neo"}
 _RADIANCES = ("BASIC", "RADIANCE", "LINEAR_STRETCH")
 
 
-def _open(product: Product) -> Scene:
+@dataclass(frozen=True, eq=False)
+class PolygonQuality:
+    """One state inside the polygons and another outside them."""
+
+    polygons: tuple[_Polygon, ...]
+    bounds: np.ndarray
+    inside: int
+    outside: int
+    files: Sequence[RasterFile] = ()
+
+    def states(self, grid: Grid) -> np.ndarray:
+        from rasterio.features import rasterize
+
+        west, south, east, north = grid.bounds
+        near = (self.bounds[:, :2] <= (east, north)).all(axis=1) & (self.bounds[:, 2:] >= (west, south)).all(axis=1)
+        states = np.full(grid.shape, self.outside, np.uint8)
+        if shapes := [
+            ({"type": "Polygon", "coordinates": [ring.tolist() for ring in self.polygons[index]]}, self.inside)
+            for index in np.flatnonzero(near)
+        ]:
+            rasterize(shapes, out=states, transform=grid.transform)
+        return states
+
+
+def read_outlines(file: File, grid: Grid, *, inside: int, outside: int) -> list[PolygonQuality]:
+    """The mask's layer, in the CRS of `grid`; none if the mask is empty."""
+    mask = read_metadata(file, "a GML mask", "Mask")
+    if not (polygons := mask.all("Polygon")):
+        return []
+    system = next((name for element in mask.element.iter() if (name := element.get("srsName"))), "")
+    # The EPSG code ends a URN, but SPOT writes it first: "32749 WGS84/UTM 49S (S. hemisphere - 108E to 114E)".
+    if not (code := re.match(r"\s*(\d{4,5})(?!\S)", system) or re.search(r"[:#/](\d{4,5})$", system)):
+        raise mask.invalid(f"its coordinates are in {system or 'no stated system'}, not on a map")
+    with claiming(file, mask.kind):
+        crs = CRS.from_epsg(int(code[1]))
+        shapes = tuple(tuple(_ring(ring, crs, grid) for ring in polygon.all("posList")) for polygon in polygons)
+        bounds = np.array([[*rings[0].min(axis=0), *rings[0].max(axis=0)] for rings in shapes])
+    return [PolygonQuality(shapes, bounds, inside, outside)]
+
+
+def _ring(positions: Metadata, crs: CRS, grid: Grid) -> np.ndarray:
+    numbers = np.array((positions.element.text or "").split(), float)
+    xs, ys = numbers.reshape(-1, int(positions.element.get("srsDimension", 2))).T[:2]
+    if len(xs) < 4:
+        raise ValueError("a ring has fewer than four points")
+    if crs.is_geographic:
+        # GML writers disagree on which comes first, so take the order that lies nearer to the scene.
+        (lon,), (lat,) = grid.lonlat([grid.width / 2], [grid.height / 2])
+        if np.hypot(ys[0] - lon, xs[0] - lat) < np.hypot(xs[0] - lon, ys[0] - lat):
+            xs, ys = ys, xs
+    return np.column_stack(transform_points(crs, grid.crs, xs, ys))
+
+
+def _open(product: VendorProduct) -> Scene:
     document = product.need(r"^DIM_.*\.xml", f"DIM_{product.id}.XML")
     metadata = read_metadata(document, "DIMAP metadata", "Dimap_Document")
     if "_SEN_" in product.id.upper():
@@ -92,7 +158,7 @@ def _open(product: Product) -> Scene:
     )
 
 
-def _stored_bands(product: Product, group: Metadata, channels: dict[str, Channel]) -> dict[str, Band]:
+def _stored_bands(product: VendorProduct, group: Metadata, channels: dict[str, Channel]) -> dict[str, Band]:
     """Return the uncalibrated bands of one set of tiles, by the vendor's codes."""
     tiles = [_tile(product, path) for path in group.all("Data_File/DATA_FILE_PATH")]
     if not tiles:
@@ -105,7 +171,7 @@ def _stored_bands(product: Product, group: Metadata, channels: dict[str, Channel
     return {code: replace(channels[code].band(tiles[0], index), file=image) for index, code in enumerate(codes, 1)}
 
 
-def _tile(product: Product, path: Metadata) -> File:
+def _tile(product: VendorProduct, path: Metadata) -> File:
     name = path.element.get("href", "")
     if file := product.folder.find(name):
         return file
@@ -137,7 +203,7 @@ def _calibration(metadata: Metadata, processing: str, code: str, day: dt.date) -
     return factor / radiance.number("GAIN", above=0), factor * radiance.number("BIAS")
 
 
-def _mask(product: Product, kind: str) -> File | None:
+def _mask(product: VendorProduct, kind: str) -> File | None:
     """After the product's id, a mask's name may have a number, `_MSK`, both or neither."""
     folders = filter(None, (product.folder.subfolder("MASKS"), product.folder))
     starts = (f"{kind}_{product.id}.", f"{kind}_{product.id}_")
@@ -145,7 +211,7 @@ def _mask(product: Product, kind: str) -> File | None:
     return next((file for file in files if file.suffix == ".gml"), None)
 
 
-def _outlines(file: File | None, grid: Grid, inside: int = CLOUD, outside: int = CLEAR) -> list[Outlines]:
+def _outlines(file: File | None, grid: Grid, inside: int = CLOUD, outside: int = CLEAR) -> list[PolygonQuality]:
     return read_outlines(file, grid, inside=inside, outside=outside) if file else []
 
 

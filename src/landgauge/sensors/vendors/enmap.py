@@ -3,10 +3,9 @@
 import re
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import time_as
-from landgauge.sensors.metadata import read_metadata
-from landgauge.sensors.product import Channel, Product, Reader, assemble, require_band_count
+from landgauge.sensors.product import Channel, Reader, VendorProduct, assemble, read_metadata, require_band_count
 from landgauge.sensors.quality import Flagged, QualityBand
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import envi
@@ -21,7 +20,7 @@ _MASKS = {
 """What is missing, and what is cloud, in each quality file."""
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     if "L2A" not in product.id.upper():
         raise LandgaugeError(f"{product.files[0]} is EnMAP radiance, and landgauge reads only L2A. Order that level.")
     file = product.need(r"-METADATA\.xml", f"{product.id}-METADATA.XML")

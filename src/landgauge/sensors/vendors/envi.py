@@ -9,13 +9,12 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.conventions import GUESSED_BANDS, interpret
 from landgauge.sensors.dates import date_in_text, find_date
-from landgauge.sensors.folders import File
-from landgauge.sensors.metadata import claiming, not_what_it_claims, read_bounded
+from landgauge.sensors.filesystem import File
 from landgauge.sensors.plain import band_names, nanometres, open_layers, open_plain
-from landgauge.sensors.product import lacking
+from landgauge.sensors.product import claiming, lacking, not_what_it_claims, read_bounded
 from landgauge.sensors.scene import Scene
 
 ENVI = "ENVI"

@@ -2,9 +2,9 @@
 
 import re
 
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import time_as
-from landgauge.sensors.product import Product, Reader, assemble
+from landgauge.sensors.product import Reader, VendorProduct, assemble
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import landsat, sentinel2
@@ -21,7 +21,7 @@ _CHANNELS = {
 _FILL = (-9999, -32768)  # real granules hold both
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     _, kind, _, stamp = product.id.upper().split(".")[:4]
     bands = [
         channel.band(product.find(re.escape(f".{code}.tif")) or f"{product.id}.{code}.tif", scale=1e-4, fill=_FILL)

@@ -7,10 +7,17 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import time_as
-from landgauge.sensors.metadata import read_metadata
-from landgauge.sensors.product import Channel, Product, Reader, assemble, reflectance_per_radiance, sun_height
+from landgauge.sensors.product import (
+    Channel,
+    Reader,
+    VendorProduct,
+    assemble,
+    read_metadata,
+    reflectance_per_radiance,
+    sun_height,
+)
 from landgauge.sensors.scene import Scene
 
 DIVISORS = {"VNIR": 40, "SWIR": 80}
@@ -43,7 +50,7 @@ def band_table() -> tuple[HyperionBand, ...]:
     )
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     file = product.need(r"_MTL\w*\.txt", f"{product.id}_MTL_L1T.TXT")
     metadata = read_metadata(file, "Hyperion metadata", "L1_METADATA_FILE")
     if (instrument := metadata.text("SENSOR_ID")) != "HYPERION":

@@ -1,10 +1,18 @@
 """Landsat 4 to 9, Collection 2, Level 1 and Level 2."""
 
 from landgauge.errors import LandgaugeError
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import date_in_text
-from landgauge.sensors.metadata import Metadata, read_metadata
-from landgauge.sensors.product import Channel, Product, Reader, assemble, lacking, sun_height
+from landgauge.sensors.product import (
+    Channel,
+    Metadata,
+    Reader,
+    VendorProduct,
+    assemble,
+    lacking,
+    read_metadata,
+    sun_height,
+)
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import Scene
 
@@ -37,7 +45,7 @@ INSTRUMENTS = {
 _LEVEL2_SCALE, _LEVEL2_OFFSET = 2.75e-5, -0.2
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     satellite, processing, _, day, _, collection, _ = product.id.upper().split("_")
     if satellite not in INSTRUMENTS or collection != "02":
         raise LandgaugeError(

@@ -1,16 +1,16 @@
 """NAIP aerial photographs: 8-bit display values, with no calibration."""
 
-from landgauge.physics.units import Unit
-from landgauge.sensors.alpha import alpha_mask
+from landgauge.physics.variables import Unit
+from landgauge.sensors.checks import alpha_mask
 from landgauge.sensors.dates import date_in_text
-from landgauge.sensors.product import Channel, Product, Reader, assemble, require_band_count
+from landgauge.sensors.product import Channel, Reader, VendorProduct, assemble, require_band_count
 from landgauge.sensors.scene import Scene
 
 # Nominal: the camera differs between states and years.
 _CHANNELS = (Channel("red", 635, 60), Channel("green", 560, 60), Channel("blue", 460, 70), Channel("nir", 860, 60))
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     image = product.need(r"\.(tiff?|jp2)", f"{product.id}.tif")
     count = require_band_count(image, 3, 4)
     alpha = alpha_mask(image.raster)  # a three-band image gains one when it is warped

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import date_in_text, utc
-from landgauge.sensors.folders import File
-from landgauge.sensors.metadata import claiming, read_bounded
-from landgauge.sensors.product import Product, Reader, assemble
+from landgauge.sensors.filesystem import File
+from landgauge.sensors.product import Reader, VendorProduct, assemble, claiming, read_bounded
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import planetscope
 
@@ -25,7 +24,7 @@ _BUNDLE_IN_NAME = re.compile(r"psscene\w*?_(analytic\w*)", re.I)
 _BUNDLE_IN_MANIFEST = re.compile(rb'"planet/bundle_type"\s*:\s*"(analytic\w*)"')
 
 
-def _is_planets(product: Product) -> bool:
+def _is_planets(product: VendorProduct) -> bool:
     """Anyone may call a file composite.tif, so Planet's is known by what lies beside it. Visual ones are 8-bit."""
     image = product.find(_IMAGE)
     metadata = product.find(r"\.json")
@@ -33,7 +32,7 @@ def _is_planets(product: Product) -> bool:
     return bool(is_order) and (image is None or image.raster.header.bands[0].dtype != "uint8")
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     image = product.need(_IMAGE, f"{product.id}.tif")
     sources = _sources(product)
     channels = planetscope.channels(image, sources)
@@ -56,19 +55,21 @@ def _open(product: Product) -> Scene:
     return scene
 
 
-def _sources(product: Product) -> list[Product]:
+def _sources(product: VendorProduct) -> list[VendorProduct]:
     """Return the scenes that went into the composite, of which the order holds only the metadata."""
-    by_id: dict[str, Product] = {}
+    by_id: dict[str, VendorProduct] = {}
     for file in product.folder.files:
         if match := re.fullmatch(planetscope.READER.pattern, file.name, re.I):
-            by_id.setdefault(match["id"], Product(planetscope.READER, product.folder, match["id"])).files.append(file)
+            by_id.setdefault(match["id"], VendorProduct(planetscope.READER, product.folder, match["id"])).files.append(
+                file
+            )
     sources = [source for source in by_id.values() if not source.find(r"\.tif")]
     if strip_day := date_in_text(product.id):  # an order may hold one composite for each strip
         return [source for source in sources if date_in_text(source.id) == strip_day]
     return sources
 
 
-def _acquired(product: Product) -> dt.date | None:
+def _acquired(product: VendorProduct) -> dt.date | None:
     """Return the day alone, so that composites of one time, which all have one name, stay distinct scenes."""
     file = product.find(r"_metadata\.json")
     if not file or not (match := re.search(rb'"acquired"\s*:\s*"([^"]+)"', read_bounded(file))):
@@ -77,7 +78,7 @@ def _acquired(product: Product) -> dt.date | None:
         return utc(match[1].decode()).date()
 
 
-def _calibrated(counts: Scene, image: File, sources: list[Product]) -> Scene:
+def _calibrated(counts: Scene, image: File, sources: list[VendorProduct]) -> Scene:
     """Scale the counts. Neither a composite's name nor its metadata says whether they are reflectance or radiance."""
     bundle = _bundle(image)
     reflectance = [_REFLECTANCE_SCALE] * len(counts.bands)
@@ -107,7 +108,7 @@ def _bundle(image: File) -> str:
     return str(named[-1].lower()) if named else ""
 
 
-def _from_radiance(counts: Scene, image: File, sources: list[Product]) -> Scene:
+def _from_radiance(counts: Scene, image: File, sources: list[VendorProduct]) -> Scene:
     """Each source scene has its own factors to reflectance, and the composite does not say which pixel is whose."""
     count = len(counts.bands)
     if sources and all(source.find(r"\.xml") for source in sources):

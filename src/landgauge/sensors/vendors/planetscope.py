@@ -2,11 +2,20 @@
 
 import re
 
-from landgauge.physics.units import Unit
+from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import time_as
-from landgauge.sensors.folders import File
-from landgauge.sensors.metadata import Metadata, read_metadata
-from landgauge.sensors.product import Channel, NoImageError, Product, Reader, assemble, lacking, require_band_count
+from landgauge.sensors.filesystem import File
+from landgauge.sensors.product import (
+    Channel,
+    Metadata,
+    NoImageError,
+    Reader,
+    VendorProduct,
+    assemble,
+    lacking,
+    read_metadata,
+    require_band_count,
+)
 from landgauge.sensors.quality import Flagged, QualityBand
 from landgauge.sensors.scene import Scene
 
@@ -26,7 +35,7 @@ OPTIONS = r"(_8b|_harmonized|_toar|_clip|_file_format|_reproject)*"
 _FIRST_UDM2_MONTH = "201808"
 
 
-def _open(product: Product) -> Scene:
+def _open(product: VendorProduct) -> Scene:
     image = _image(product)
     layout = channels(image, [product])
     count = len(layout)
@@ -48,7 +57,7 @@ def _open(product: Product) -> Scene:
     )
 
 
-def _image(product: Product) -> File:
+def _image(product: VendorProduct) -> File:
     """The one that the user named; otherwise surface reflectance before radiance."""
     images = [file for file in product.files if re.search(rf"AnalyticMS(_SR)?{OPTIONS}\.tif$", file.name, re.I)]
     images.sort(key=lambda file: (file not in product.named, "_sr" not in file.name.lower()))
@@ -58,21 +67,21 @@ def _image(product: Product) -> File:
     return images[0]
 
 
-def is_composited(product: Product) -> bool:
+def is_composited(product: VendorProduct) -> bool:
     """Say whether this is only the metadata of a scene that went into a composite beside it."""
     if product.reader is not READER or product.find(r"\.tif"):
         return False
     return any(re.search(rf"composite{OPTIONS}\.tif$", file.name, re.I) for file in product.folder.files)
 
 
-def channels(image: File, sources: list[Product]) -> tuple[Channel, ...]:
+def channels(image: File, sources: list[VendorProduct]) -> tuple[Channel, ...]:
     """Return the bands of an image that was made from these scenes."""
     if require_band_count(image, 4, 8) == 8:
         return _EIGHT
     return _FIRST_DOVES if sources and all(map(_is_first_dove, sources)) else _FOUR
 
 
-def _is_first_dove(product: Product) -> bool:
+def _is_first_dove(product: VendorProduct) -> bool:
     """The PS2 instrument has wider bands than its successors. Only the XML names it."""
     file = product.find(r"\.xml")
     return file is not None and _metadata(file).get("Instrument/shortName") == "PS2"
@@ -82,7 +91,7 @@ def _metadata(file: File) -> Metadata:
     return read_metadata(file, "PlanetScope metadata", "EarthObservation")
 
 
-def coefficients(product: Product, count: int) -> list[float]:
+def coefficients(product: VendorProduct, count: int) -> list[float]:
     stem = "AnalyticMS_8b_metadata" if count == 8 else "AnalyticMS_metadata"
     file = product.need(rf"{stem}{OPTIONS}\.xml", f"{product.id}_3B_{stem}.xml")
     metadata = _metadata(file)
@@ -92,7 +101,7 @@ def coefficients(product: Product, count: int) -> list[float]:
     return [by_number[number].number("reflectanceCoefficient", above=0) for number in sorted(by_number)]
 
 
-def quality(product: Product) -> list[QualityBand]:
+def quality(product: VendorProduct) -> list[QualityBand]:
     if mask := product.find(rf"_udm2{OPTIONS}\.tif"):
         require_band_count(mask, 8)
         marked = Flagged((1,))

@@ -1,0 +1,1 @@
+"""From heights to tonnes of carbon: allometries, calibration, totals by zone, change and the report."""

@@ -1,0 +1,1 @@
+"""Plans that train and compare many models, behind `landgauge benchmark`."""

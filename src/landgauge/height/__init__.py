@@ -1,0 +1,1 @@
+"""The canopy height model (SatelliteCalculator): its data, training, evaluation, prediction and export."""

@@ -1,0 +1,274 @@
+"""MERGED: rewrite this docstring.
+
+The true value of each variable, from an image and measured heights.
+
+The labelled ground, cut into cells, and a survey of it that does not grow with its size.
+
+Training batches of random crops. A batch depends only on the seed and its step, so a run can be resumed.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.utils.data import Dataset
+
+from landgauge.carbon.biomass import Biomass
+from landgauge.errors import LandgaugeError
+from landgauge.height.compatibility import grid_at, with_frames
+from landgauge.height.pairs import Pair
+from landgauge.height.point_labels import PointLabels
+from landgauge.measurements.rasters import TargetRaster
+from landgauge.models.spec import BANDS, BlockSplit, EncoderBackboneSpec, HeightModelSpec
+from landgauge.physics.variables import VARIABLES
+from landgauge.raster.earth_blocks import block_ids, ground_positions
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.parallel import run_blocks
+from landgauge.raster.resample import mirror_into_gaps, read_mirrored, resample
+from landgauge.sensors.composite import scenes_of
+from landgauge.training.augment import random_gains
+from landgauge.training.cache import Recent
+from landgauge.training.recipes import Recipe
+
+_DISPLAY_SCALE = 1 / 255
+CELL = 256
+_MAX_SURVEYED_PIXELS = 1 << 21
+_MIN_SURVEYED_PER_CELL = 4
+_MIN_POINTS = 100
+_CACHE_BYTES = 512 << 20
+_CROPS_PER_NEW_CELL = 8
+
+
+def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
+    """What makes SAVI and EVI targets of 8-bit display values, as the paper's data are."""
+    learns_scaled = any(VARIABLES[name].needs_reflectance for name in recipe.loss_weights)
+    if not learns_scaled or pairs[0].imagery.unit.is_reflectance:
+        return None
+    for scene in (scene for pair in pairs for scene in scenes_of(pair.imagery)):
+        band = scene.bands[0]
+        if band.file.header.bands[band.index - 1].dtype != "uint8":
+            raise LandgaugeError(
+                f"SAVI and EVI are among the targets and need reflectance, and {scene} is {scene.unit}. "
+                "Pass the --scale (and --offset) that turn its numbers into reflectance."
+            )
+    return _DISPLAY_SCALE
+
+
+def scored_values(
+    variables: Sequence[str], image: np.ndarray, measured: Mapping[str, np.ndarray], nominal_scale: float | None
+) -> dict[str, np.ndarray]:
+    """Those of a model's variables that these labels can judge, and the labels, since height decides what counts."""
+    known = [name for name in variables if name in measured or (name in VARIABLES and "height" in measured)]
+    return true_values(known, image, measured, nominal_scale) | dict(measured)
+
+
+def true_values(
+    names: Sequence[str], image: np.ndarray, measured: Mapping[str, np.ndarray], nominal_scale: float | None
+) -> dict[str, np.ndarray]:
+    """Indices come from their formulas, on ground that has a height, so that every task shares one split."""
+    if all(name in measured for name in names):
+        return {name: measured[name] for name in names}
+    scaled = np.where(np.isnan(measured["height"]), np.nan, image * (nominal_scale or 1))
+    bands = dict(zip(BANDS, scaled, strict=True))
+    return {name: measured[name] if name in measured else VARIABLES[name].compute(bands) for name in names}
+
+
+@dataclass(frozen=True)
+class TrainingWindow:
+    """A window of one pair, on a grid with the model's pixel size."""
+
+    pair: Pair
+    grid: Grid
+    window: Window
+
+    def read(
+        self, window: Window, biomass: Biomass, encoding: EncoderBackboneSpec | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The network's input, mirrored beyond its edges, and the measured variables, NaN unless both are valid."""
+
+        def read_input(part: Window) -> np.ndarray:
+            imagery, grid = self.pair.imagery, self.grid[part]
+            broad = resample(partial(imagery.read_window, BANDS), len(BANDS), imagery.grid, grid)
+            return with_frames(broad, imagery, encoding, grid)
+
+        image = read_mirrored(read_input, self.grid, window)
+        measured = np.full((len(self.pair.measured), *window.shape), np.nan, np.float32)
+        labelled = self.grid.overlap(self.pair.extent) if self.pair.tile else None
+        inside = window.intersection(labelled or self.grid.window)
+        assert inside is not None
+        layers = self.pair.heights.read_onto(self.grid[inside], biomass)
+        inside.view(measured, window)[:] = [layers[name] for name in self.pair.measured]
+        np.copyto(measured, np.nan, where=np.isnan(image[: len(BANDS)]).any(axis=0))
+        return image, measured
+
+
+@dataclass(frozen=True)
+class LabelSample:
+    """A random sample of the labelled pixels: all of them, up to two million. The last axis runs over pixels."""
+
+    cells: Sequence[TrainingWindow]
+    owners: np.ndarray
+    """The position in `cells` of each pixel's cell."""
+    weights: np.ndarray
+    """How many labelled pixels each one stands for."""
+    positions: np.ndarray
+    image: np.ndarray
+    measured: np.ndarray
+
+
+def separate_footprints(cells: Sequence[TrainingWindow], split: BlockSplit) -> list[TrainingWindow]:
+    """The same cells, in which no point's footprint labels both training and validation ground."""
+    pairs = {id(cell.pair): cell.pair for cell in cells}
+    for key, pair in pairs.items():
+        if isinstance(pair.heights, PointLabels):
+            pairs[key] = replace(pair, heights=replace(pair.heights, split=split))
+    return [replace(cell, pair=pairs[id(cell.pair)]) for cell in cells]
+
+
+def pair_footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, Window]:
+    grid = grid_at(pair.imagery.grid, pixel_size_m)
+    return grid, grid.overlap(pair.extent) or grid.window
+
+
+def sample_labels(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) -> LabelSample:
+    """Read every pair once, which also finds damaged files and wrong units before any training."""
+    scattered = [len(pair.heights.shapes) for pair in pairs if isinstance(pair.heights, PointLabels)]
+    if scattered and sum(scattered) < _MIN_POINTS:
+        raise LandgaugeError(
+            f"{pairs[0].heights} has {sum(scattered)} usable heights on the imagery, too few to both train a model and "
+            f"measure its errors. Give {_MIN_POINTS} or more."
+        )
+    cells = []
+    for pair in pairs:
+        grid, shared = pair_footprint(pair, pixel_size_m)
+        cells += [TrainingWindow(pair, grid, window) for window in shared.split(CELL, CELL)]
+    quota = max(_MAX_SURVEYED_PIXELS // len(cells), _MIN_SURVEYED_PER_CELL)
+
+    def sample(position: int) -> tuple[np.ndarray, ...]:
+        cell = cells[position]
+        image, measured = cell.read(cell.window, biomass)
+        labelled = np.flatnonzero(~np.isnan(measured[0]))
+        chosen = np.random.default_rng(position).permutation(labelled)[:quota]
+        layers = (ground_positions(cell.grid[cell.window]), image, measured)
+        weights = np.full(len(chosen), len(labelled) / max(len(chosen), 1))
+        return np.full(len(chosen), position), weights, *(part.reshape(len(part), -1)[:, chosen] for part in layers)
+
+    samples = list(run_blocks(sample, range(len(cells)), label="Reading"))
+    for pair in pairs:
+        pair.heights.verify()
+    found = LabelSample(cells, *(np.concatenate(parts, axis=-1) for parts in zip(*samples, strict=True)))
+    if not len(found.owners):
+        raise LandgaugeError(
+            f"No pixel is valid in both {pairs[0].imagery} and {pairs[0].heights}: where they overlap, one is all "
+            "cloud or nodata. Give heights under clear imagery."
+        )
+    if isinstance(pairs[0].heights, TargetRaster) and not np.ptp(found.measured):
+        raise LandgaugeError(
+            f"{pairs[0].heights} is {found.measured[0, 0]:g} on all of the imagery, so there is nothing to learn. "
+            "Give a raster that varies there. In 8 bits 255 is fill, so store a mask as 0 and 1."
+        )
+    return found
+
+
+class CropBatch(NamedTuple):
+    image: torch.Tensor
+    targets: dict[str, torch.Tensor]
+    """(batch, row, column) for each task, NaN where there is no label."""
+
+
+def random_flip_rotate(batch: CropBatch) -> CropBatch:
+    """Each crop turned and flipped at random, by torch's generator."""
+    moves = torch.randint(8, (len(batch.image),)).tolist()
+
+    def move(crops: torch.Tensor) -> torch.Tensor:
+        return torch.stack(
+            [(crop.mT if by > 3 else crop).rot90(by, (-2, -1)) for crop, by in zip(crops, moves, strict=True)]
+        )
+
+    return CropBatch(move(batch.image), {name: move(values) for name, values in batch.targets.items()})
+
+
+class _Loaded(NamedTuple):
+    layers: np.ndarray
+    held: Window
+    centres: np.ndarray
+    """Flat positions, within the cell, of its training pixels."""
+
+
+@dataclass
+class CropSampler(Dataset[CropBatch]):
+    cells: list[TrainingWindow]
+    weights: np.ndarray
+    description: HeightModelSpec
+    biomass: Biomass
+    recipe: Recipe
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._measured = self.cells[0].pair.measured
+        self._layers, self._encoding = (
+            self.description.architecture.input_layers,
+            self.description.architecture.encoding,
+        )
+        self._margin = int(self.recipe.crop * self.recipe.zoom) // 2 + 1
+        side = min(CELL, max(max(cell.window.shape) for cell in self.cells)) + 2 * self._margin
+        self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (self._layers + len(self._measured))), 4)
+        self._cache: Recent[int, _Loaded] = Recent(self._capacity)
+        self._order = np.random.default_rng(self.seed).permutation(len(self.cells))
+
+    @property
+    def ground_pixels(self) -> float:
+        """How much ground the crops must cover to meet every label. Scattered ones are spread over whole cells."""
+        if self.description.heights.source == "raster":
+            return float(self.weights.sum())
+        return sum(
+            min(cell.window.area, count * self.recipe.crop**2)
+            for cell, count in zip(self.cells, self.weights, strict=True)
+        )
+
+    def __getitem__(self, step: int) -> CropBatch:
+        random = np.random.default_rng([self.seed, step])
+        pool = self._pool(step)
+        chosen = random.choice(pool, self.recipe.batch_size, p=self.weights[pool] / self.weights[pool].sum())
+        crops = np.stack([self._crop(position, random) for position in chosen], axis=1)
+        image, measured = crops[: self._layers], dict(zip(self._measured, crops[self._layers :], strict=True))
+        broad, scale = image[: len(BANDS)], self.description.inputs.nominal_scale
+        targets = true_values(self.description.learned, broad, measured, scale)
+        if self.recipe.jitter:
+            shared, each = random_gains(random, self.recipe.jitter, broad.shape[:2], band_axis=0)
+            broad *= each
+            if self._encoding:
+                image[len(BANDS) :][: self._encoding.band_layers] *= shared
+        return CropBatch(torch.from_numpy(image).transpose(0, 1), {k: torch.from_numpy(v) for k, v in targets.items()})
+
+    def _pool(self, step: int) -> np.ndarray:
+        """The cells that this step draws from. When they do not all fit in memory, the pool rolls through them."""
+        if len(self.cells) <= self._capacity:
+            return self._order
+        start = step * self.recipe.batch_size // _CROPS_PER_NEW_CELL
+        return self._order.take(range(start, start + self._capacity * 3 // 4), mode="wrap")
+
+    def _crop(self, position: int, random: np.random.Generator) -> np.ndarray:
+        cell, loaded, size = self.cells[position], self._cache.get(position, self._load, lambda _: 1), self.recipe.crop
+        row, col = divmod(int(random.choice(loaded.centres)), cell.window.width)
+        zooms = self.recipe.zoom > 1 and random.random() < 0.5
+        side = round(size * self.recipe.zoom ** random.uniform(-1, 1)) if zooms else size
+        window = Window(cell.window.row + row - side // 2, cell.window.col + col - side // 2, side, side)
+        crop = window.view(loaded.layers, loaded.held)
+        if side != size:
+            crop = functional.interpolate(torch.from_numpy(crop)[None], size, mode="bilinear")[0].numpy()
+        return np.rot90(crop, int(random.integers(4)), (1, 2)) if self.recipe.turns else crop
+
+    def _load(self, position: int) -> _Loaded:
+        cell, split = self.cells[position], self.description.split
+        held = cell.window.padded(self._margin)
+        image, measured = cell.read(held, self.biomass, self._encoding)
+        in_training = np.isin(block_ids(ground_positions(cell.grid[held]), split.block_m), split.training)
+        np.copyto(measured, np.nan, where=~in_training)
+        centres = np.flatnonzero(~np.isnan(cell.window.view(measured[0], held))).astype(np.int32)
+        layers = np.concatenate([mirror_into_gaps(image, len(BANDS)), measured])
+        return _Loaded(layers, held, centres if len(centres) else np.zeros(1))

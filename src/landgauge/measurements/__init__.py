@@ -1,0 +1,1 @@
+"""Reference measurements: height rasters, height points, field plots and GEDI."""

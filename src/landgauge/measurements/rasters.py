@@ -1,0 +1,202 @@
+"""MERGED: rewrite this docstring.
+
+Measured canopy heights, in metres on any grid, with the biomass that they imply.
+
+The rasters of `--target NAME=RASTER`: measurements of a variable that landgauge does not know.
+"""
+
+import datetime as dt
+import re
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from landgauge.carbon.biomass import Biomass
+from landgauge.errors import LandgaugeError
+from landgauge.inputs import is_points
+from landgauge.measurements.height_values import (
+    BYTE_CODES,
+    LOWEST_M,
+    TALLEST_M,
+    TREE_SIZED_CODES,
+    CodeCounts,
+    height_unit,
+    require_canopy,
+    screen_heights,
+)
+from landgauge.physics.variables import CLEAR_COUNT, VARIABLES
+from landgauge.raster.grid import Grid, Window
+from landgauge.raster.resample import resample
+from landgauge.raster.single_band import MeasurementRaster, outlying_codes
+from landgauge.sensors.dates import find_date
+
+_MIN_PIXELS_TO_JUDGE = 1 << 20
+_RANGE_COUNTS = 3  # those of `screened`, which come before those of the codes
+SomeTargets = str | list[str] | dict[str, str | Path]
+
+
+class HeightFile(MeasurementRaster):
+    """The band of heights, and its unit."""
+
+    def __init__(self, path: Path, unit: str | None) -> None:
+        super().__init__(path, "canopy heights", "height")
+        self.unit = height_unit(self, self.band, unit)
+
+    def in_metres(self, stored: np.ndarray) -> np.ndarray:
+        return stored * (self.band.scale * self.unit.metres) + self.band.offset * self.unit.metres
+
+    def _choose_fill(self, values: np.ndarray) -> set[int]:
+        """An outlying code that no tree could measure is fill, whatever other nodata the file declares."""
+        codes = np.array(sorted(outlying_codes(values, are_classes=False)), int)
+        heights = self.in_metres(codes)
+        impossible = codes[(heights > TALLEST_M) | (heights < LOWEST_M)]
+        return super()._choose_fill(values).union(impossible.tolist())
+
+
+class HeightRaster:
+    """One band of heights above the ground. It counts what it reads, so that `verify` can judge the values."""
+
+    _file_type = HeightFile
+
+    def __init__(self, path: Path, unit: str | None = None, date: dt.date | None = None) -> None:
+        if is_points(path):
+            raise LandgaugeError(
+                f"{path} is not a raster. To map from points, first `landgauge train` a model on them."
+            )
+        self.file = self._file_type(path, unit)
+        self.grid = self.file.grid
+        self.unit = self.file.unit.name
+        self.date = date or find_date(path.name, self.file.header.tags)
+        self._counts = np.zeros(_RANGE_COUNTS + CodeCounts().array.size, np.int64)
+        self._reported = self._counts.copy()
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Judge the file before it is sent to other processes, so that each does not read the sample again."""
+        vars(self.file)["fill"] = self.file.fill
+        return vars(self) | {"_judged_sample": self._judged_sample}
+
+    @property
+    def paths(self) -> list[Path]:
+        return self.file.paths
+
+    @property
+    def notes(self) -> list[str]:
+        """The guesses made about the file, as far as its sample and what has been read show them."""
+        notes = [self.file.unit.note] if self.file.unit.note else []
+        notes += self.file.notes
+        counts = CodeCounts(self._sample_counts.array + self._counts[_RANGE_COUNTS:])
+        if codes := [str(code) for code in counts.pixels if code in self._codes and code not in self.file.fill]:
+            notes.append(
+                f"{self} holds {', '.join(codes)}, taken as codes for water, snow or no data and not as trees. "
+                "That ground has no height."
+            )
+        return notes
+
+    def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
+        """Return `height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling.
+
+        A fitted allometry is the exception: it was fitted to a map's resampled heights, and holds for those.
+        """
+        layers = resample(partial(self._read, biomass), 1 + len(biomass.allometries), self.file.grid, grid)
+        agb = biomass.choose(biomass.candidates(layers[0]) if biomass.fitted else list(layers[1:]), grid)
+        return {"height": layers[0], "agb": agb, "carbon": agb * biomass.carbon_fraction}
+
+    def new_counts(self) -> np.ndarray:
+        """Return the counts since the last call. Those of every process that read the file add up."""
+        counts = self._counts.copy()
+        new = counts - self._reported
+        self._reported = counts
+        return new
+
+    def verify(self, counts: np.ndarray | None = None) -> None:
+        """Refuse the file if the values read so far cannot be canopy heights in its unit."""
+        counts = self._counts if counts is None else counts
+        unit = self.file.unit
+        remedy = "correct the unit in the file (gdal_edit -units)" if unit.is_declared else "pass --height-unit"
+        require_canopy(counts[:_RANGE_COUNTS].tolist(), self, unit.name, remedy, unit_is_stated=unit.is_stated)
+        CodeCounts(self._sample_counts.array + counts[_RANGE_COUNTS:]).require_unblended(self, self._codes)
+        total, _, low = counts[:_RANGE_COUNTS]
+        if total and not unit.is_stated:
+            CodeCounts(counts[_RANGE_COUNTS:]).require_no_stray_giants(self, self.grid.pixel_side_m, 1 - low / total)
+
+    @property
+    def _codes(self) -> tuple[int, ...]:
+        return self._judged_sample[0]
+
+    @property
+    def _sample_counts(self) -> CodeCounts:
+        return self._judged_sample[1]
+
+    @cached_property
+    def _judged_sample(self) -> tuple[tuple[int, ...], CodeCounts]:
+        """The heights in metres that are class codes in this file, and what its sample shows of them."""
+        parts = [self.file.in_metres(self.file.read_declared(window)) for window in self.file.sample_windows()]
+
+        def count(codes: tuple[int, ...]) -> CodeCounts:
+            return CodeCounts(sum((CodeCounts.of(part, codes)[0].array for part in parts), CodeCounts().array))
+
+        codes: tuple[int, ...] = () if count(()).reaches_codes else TREE_SIZED_CODES
+        # With no possible height beside it, 250 is more likely to be decimetres.
+        if any((part <= TALLEST_M).any() for part in parts):
+            codes += BYTE_CODES
+        return codes, count(codes)
+
+    def _read(self, biomass: Biomass, window: Window) -> np.ndarray:
+        heights = self.file.in_metres(self.file.read_band(window))
+        code_counts, coded = CodeCounts.of(heights, self._codes)
+        if coded is not None:
+            heights[coded] = np.nan
+        heights, range_counts = screen_heights(heights)
+        self._counts += [*range_counts, *code_counts.array]
+        total, impossible = self._counts[:2]
+        if total > _MIN_PIXELS_TO_JUDGE and impossible > total / 4:
+            self.verify()
+        return np.stack([heights, *biomass.candidates(heights)])
+
+
+def parse_target(target: SomeTargets) -> tuple[str, list[str]]:
+    """The variable's name, and its files, folders or wildcards."""
+    if isinstance(target, dict):
+        target = [f"{name}={path}" for name, path in target.items()]
+    names, paths = set(), []
+    for definition in [target] if isinstance(target, str) else target:
+        if not (parts := re.fullmatch(r"([A-Za-z]\w*)=(.+)", definition, re.ASCII)):
+            raise LandgaugeError(f"--target is {definition!r}. Write NAME=RASTER, as in cover=cover.tif.")
+        names.add(parts[1].lower())
+        paths.append(parts[2])
+    if len(names) > 1:
+        raise LandgaugeError(f"--target names {' and '.join(sorted(names))}. Give one variable at a time.")
+    if (name := names.pop()) in (*VARIABLES, CLEAR_COUNT.name, "image"):
+        raise LandgaugeError(f"--target {name} has a built-in name. Choose another, or pass heights as --height.")
+    return name, paths
+
+
+class TargetRaster:
+    """Stands where a `HeightRaster` would in a pair."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        if is_points(path):
+            raise LandgaugeError(f"{path} holds points or shapes, and --target takes rasters. Rasterise it first.")
+        self.name = name
+        self.file = MeasurementRaster(path, "a --target", name)
+        self.grid = self.file.grid
+        self.paths = self.file.paths
+        self.unit = self.file.declared_unit()
+        self.date = find_date(path.name, self.file.header.tags)
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.file.notes
+
+    def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
+        return {self.name: resample(self.file.read_scaled, 1, self.grid, grid)[0]}
+
+    def verify(self) -> None:
+        """Accept the file: unlike heights, a variable of the user's own has no known range."""

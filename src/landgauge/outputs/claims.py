@@ -1,0 +1,282 @@
+"""MERGED: rewrite this docstring.
+
+The system's limit on open files.
+
+A lock on an output's name, which ends with its process and leaves no file behind.
+
+This is not `filelock`, because importing that would add a tenth of a second to every map.
+
+Notice an input that is replaced or rewritten while a command reads it.
+
+What holds for the whole of a command: its outputs are its own, and its inputs stay as they were.
+"""
+
+import errno
+import os
+import stat
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import wraps
+from pathlib import Path
+
+from landgauge.errors import LandgaugeError
+
+_AMPLE = 1 << 16
+_SUFFIX = ".landgauge-lock"
+_ATTEMPTS = 5
+_RETRY_SECONDS = 0.02
+_held: set[int] = set()
+LOCAL_RANK_VARIABLE = "LANDGAUGE_LOCAL_RANK"
+
+
+def open_file_limit() -> int:
+    """Return how many files this process may have open at once."""
+    if sys.platform == "win32":
+        return _AMPLE
+    import resource
+
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _AMPLE if soft == resource.RLIM_INFINITY else soft
+
+
+def is_out_of_files(error: BaseException | None) -> bool:
+    """Tell whether the limit caused an error. GDAL and Arrow say so only in their messages."""
+    if error is None:
+        return False
+    return os.strerror(errno.EMFILE) in str(error) or is_out_of_files(error.__cause__)
+
+
+def out_of_files_error() -> LandgaugeError:
+    return LandgaugeError(
+        f"Too many open files: the system allows this process {open_file_limit()}. "
+        "Raise the limit, as with `ulimit -n 1024`, and run again."
+    )
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold the lock on `path` for the length of the block, or refuse if another process or thread holds it."""
+    lock = path.with_name(f".{path.name[:50]}.{zlib.crc32(path.name[50:].encode(errors='replace')):x}{_SUFFIX}")
+    for _ in range(_ATTEMPTS):  # a command that clears abandoned locks holds each for an instant
+        if (descriptor := _acquire(lock)) is not None:
+            break
+        time.sleep(_RETRY_SECONDS)
+    else:
+        raise LandgaugeError(f"Another command is writing {path}. Wait for it to finish, or choose another output.")
+    try:
+        yield
+    finally:
+        _release(lock, descriptor)
+
+
+def remove_abandoned_locks(folder: Path) -> None:
+    """Remove the lock files that killed commands left in a folder."""
+    for lock in folder.glob(f".*{_SUFFIX}"):
+        with suppress(OSError):
+            if (descriptor := _acquire(lock)) is not None:
+                _release(lock, descriptor)
+
+
+if sys.platform == "win32":
+
+    def _acquire(lock: Path) -> int | None:
+        """Create a file that Windows deletes when its process ends, however it ends."""
+        with suppress(OSError):
+            # Python opens files without sharing deletion, so this fails unless a power cut left the file.
+            lock.open("rb").close()
+            lock.unlink()
+        try:
+            return os.open(lock, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+        except FileExistsError:
+            return None
+
+    def _release(lock: Path, descriptor: int) -> None:
+        os.close(descriptor)
+
+else:
+    import fcntl
+
+    def _acquire(lock: Path) -> int | None:
+        """Return the descriptor of the locked file, or None if the lock is taken."""
+        try:
+            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks only what is open for writing
+        except PermissionError:  # the file is another user's
+            descriptor = os.open(lock, os.O_RDONLY | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        except OSError:
+            pass  # A file system without locks must still be usable.
+        with suppress(FileNotFoundError):  # the last holder may have removed the file since it was opened
+            if os.path.samestat(os.fstat(descriptor), lock.stat()):
+                _held.add(descriptor)
+                return descriptor
+        os.close(descriptor)
+        return None
+
+    def _release(lock: Path, descriptor: int) -> None:
+        if descriptor in _held:
+            _held.remove(descriptor)
+            with suppress(OSError):
+                lock.unlink()
+            os.close(descriptor)
+
+    def _close_in_child() -> None:
+        """Keep a forked worker that outlives a killed command from holding its locks."""
+        while _held:
+            os.close(_held.pop())
+
+    os.register_at_fork(after_in_child=_close_in_child)
+
+
+type _State = tuple[int, int, int, int]
+
+
+class ChangedInputError(LandgaugeError):
+    """An input is no longer the file that was opened."""
+
+
+class Snapshot:
+    """The state of some files, each as it was when it was added. Folders and missing files are ignored."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self._states: dict[str, _State] = {}
+        self._watcher: Snapshot | None = None
+        self.add(paths)
+
+    def add(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            name = str(path.absolute())
+            if name not in self._states and (state := _state(name)):
+                self._states[name] = state
+                self._watcher = None
+
+    def watch(self) -> None:
+        """Count these files among the inputs of the running command, if there is one."""
+        watcher = _inputs.get()
+        if watcher is not None and watcher is not self._watcher:
+            for name, state in self._states.items():
+                watcher._states.setdefault(name, state)
+            self._watcher = watcher
+
+    def require_unchanged(self) -> None:
+        for name, state in self._states.copy().items():
+            if _state(name) != state:
+                raise ChangedInputError(
+                    f"{name} was changed, replaced or removed after it was opened, so the result could mix two "
+                    "versions of it. Run again when nothing is writing to it."
+                )
+
+
+_inputs: ContextVar[Snapshot | None] = ContextVar("inputs", default=None)
+
+
+@contextmanager
+def watching_inputs() -> Iterator[None]:
+    """Record the inputs that the block opens. If the block fails after one has changed, that is given as the cause."""
+    inputs = Snapshot()
+    with _inputs.set(inputs):
+        try:
+            yield
+        except ChangedInputError:
+            raise
+        except Exception:
+            inputs.require_unchanged()
+            raise
+
+
+def require_unchanged_inputs() -> None:
+    """Refuse to go on if an input that the enclosing `watching_inputs` recorded has changed."""
+    if (inputs := _inputs.get()) is not None:
+        inputs.require_unchanged()
+
+
+def _state(name: str) -> _State | None:
+    """Return what git compares too. The change time shows a rewrite that restored the modification time."""
+    try:
+        found = os.stat(name)  # noqa: PTH116  (a mosaic has thousands of sources, and paths are slow to make)
+    except OSError, ValueError:
+        return None
+    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns) if stat.S_ISREG(found.st_mode) else None
+
+
+@dataclass
+class _Command:
+    caller: _Command | None
+    is_writer: bool
+    locks: ExitStack = field(default_factory=ExitStack)
+    may_replace: dict[Path, bool] = field(default_factory=dict)
+    """Each claimed output, and whether a file that is found in its place may be replaced."""
+
+    def holds(self, path: Path) -> bool:
+        return path in self.may_replace or (self.caller is not None and self.caller.holds(path))
+
+
+_running: ContextVar[_Command | None] = ContextVar("command", default=None)
+
+
+def guarded[**Options, Result](function: Callable[Options, Result]) -> Callable[Options, Result]:
+    """Make a function a command: it keeps the outputs that it claims until it ends, and fails if an input changes."""
+
+    @wraps(function)
+    def run(*arguments: Options.args, **options: Options.kwargs) -> Result:
+        running = _Command(_running.get(), _is_first_process(getattr(arguments[0], "nodes", 1) if arguments else 1))
+        try:
+            with _running.set(running), running.locks, watching_inputs():
+                result = function(*arguments, **options)
+                if not running.may_replace:  # otherwise they were checked as each output was put in place
+                    require_unchanged_inputs()
+                return result
+        except Exception as error:
+            if is_out_of_files(error):
+                raise out_of_files_error() from error
+            raise
+
+    return run
+
+
+def node_rank() -> str:
+    """Return this machine's place in a run on several, as its launcher states it, or an empty string."""
+    return os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID") or ""
+
+
+def _is_first_process(nodes: object) -> bool:
+    """Every process of a distributed run makes the same call, and only the first writes."""
+    is_first_node = nodes == 1 or not node_rank().strip("0")
+    return is_first_node and os.environ.get(LOCAL_RANK_VARIABLE, "0") == "0"
+
+
+def hold(path: Path, *, overwrite: bool) -> None:
+    """Lock an output, whose folder exists, until the running command ends."""
+    running, place = _running.get(), _place(path)
+    if running is not None and running.is_writer:
+        if not running.holds(place):
+            running.locks.enter_context(exclusive(place))
+        running.may_replace[place] = overwrite
+
+
+def require_ready(path: Path) -> None:
+    """Make the last checks before a claimed output is put in place."""
+    running, place = _running.get(), _place(path)
+    if running is None or place not in running.may_replace:
+        return
+    require_unchanged_inputs()
+    is_taken = any(path.iterdir()) if path.is_dir() else path.exists()
+    if is_taken and not running.may_replace[place]:
+        raise LandgaugeError(
+            f"{path} appeared while this command ran, and was left as it is. "
+            "Pass --overwrite to replace it, or choose another name."
+        )
+    running.may_replace[place] = True  # from now on the file is this command's own
+
+
+def _place(path: Path) -> Path:
+    """Return one spelling for an output. A link in its place is replaced, not followed."""
+    return path.parent.resolve() / path.name

@@ -1,0 +1,300 @@
+"""MERGED: rewrite this docstring.
+
+What happens to one square tile of a map: compression, halving for overviews, and statistics.
+
+The GeoTIFF around a map's tiles. GDAL words the geographic tags and tifffile lays out the directories.
+
+A small GeoTIFF as bytes. It is built in memory, since GDAL only logs a full disk when it closes a file.
+"""
+
+import io
+import json
+import math
+from collections.abc import Mapping, Sequence
+from compression import zstd
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import repeat
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+import numpy as np
+import tifffile
+from rasterio.io import MemoryFile
+
+from landgauge.raster.checksums import EMPTY_SEAL
+from landgauge.raster.grid import Grid
+
+TILE = 256
+_ZSTD_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
+_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, _GDAL_METADATA, _GDAL_NODATA)
+_CODE_TYPES = ("uint8", "uint16", "int32", "uint32", "int64")
+_PALETTE_TYPES = _CODE_TYPES[:2]
+_CLASSIC_TIFF_BYTES = 4_000_000_000
+GeoTags = dict[int, tuple[int, int, int, Any, bool]]
+
+
+type Encoded = bytes | bytearray | memoryview
+
+
+def encode_tile(tile: np.ndarray) -> Encoded:
+    words = tile.view(np.uint32)
+    if words[0, 0] == words[-1, -1] == words[0, -1] and words.min() == words.max():
+        return _encode_constant(int(words[0, 0]))
+    return _encode_words(words)
+
+
+@lru_cache(maxsize=256)
+def _encode_constant(word: int) -> Encoded:
+    return _encode_words(np.full((TILE, TILE), word, np.uint32))
+
+
+def _encode_words(words: np.ndarray) -> Encoded:
+    """ZSTD after TIFF's floating-point predictor, which NumPy applies several times as fast as imagecodecs."""
+    padded = np.zeros(TILE * TILE + 1, np.uint32)
+    padded[:-1].reshape(TILE, TILE)[:] = words
+    planes = np.empty((TILE, 4, TILE), np.uint8)
+    for byte in range(4):
+        # Narrowing words that start at this byte picks it out with vector instructions; a strided copy has none.
+        shifted = padded.view(np.uint8)[byte : byte + words.nbytes].view(np.uint32)
+        planes[:, 3 - byte] = shifted.astype(np.uint8).reshape(TILE, TILE)
+    rows = planes.reshape(TILE, -1)
+    differences = np.empty_like(rows)
+    np.subtract(rows.ravel()[1:], rows.ravel()[:-1], out=differences.ravel()[1:])
+    differences[:, 0] = rows[:, 0]
+    return _compress(differences)
+
+
+def encode_codes(tile: np.ndarray, codes: np.ndarray) -> Encoded:
+    """From positions in `codes`, whose last is for nodata."""
+    return _compress(codes[np.nan_to_num(tile, nan=-1).astype(np.intp)])
+
+
+def _compress(values: np.ndarray) -> Encoded:
+    """Return a ZSTD frame that ends in a checksum, which any reader's decoder verifies."""
+    return zstd.compress(values.data, options=_ZSTD_OPTIONS)
+
+
+def thin(layer: np.ndarray) -> np.ndarray:
+    """Every other pixel, since classes cannot be averaged."""
+    return layer[::2, ::2]
+
+
+def halve(layer: np.ndarray) -> np.ndarray:
+    """The mean of each 2 x 2 square, down and then across, skipping missing pixels at each step."""
+    pairs = _twice_the_mean(layer[0::2], layer[1::2])
+    means = _twice_the_mean(pairs[:, 0::2].copy(), pairs[:, 1::2].copy())
+    means *= 0.25
+    return means
+
+
+def _twice_the_mean(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """fmin and fmax skip NaN without a branch, so clouds cost nothing."""
+    total = np.fmin(first, second)
+    total += np.fmax(first, second)
+    return total
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Moments of the valid pixels; those of separate blocks add up."""
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    least: float = math.inf
+    most: float = -math.inf
+    of_classes: bool = False
+    """Classes have no mean or range."""
+
+    @classmethod
+    def of(cls, layer: np.ndarray) -> Statistics:
+        values = layer.ravel()
+        least, most = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+        if math.isnan(least):
+            return cls()
+        count = np.count_nonzero(values == values)
+        # Measured from the minimum, which keeps float32 from cancelling and lets fmax turn NaN into 0.
+        above = values - least
+        rows = above.reshape(len(layer), -1)
+        np.fmax(rows, np.zeros_like(rows[0]), out=rows)
+        drift, spread = (float(np.vecdot(rows, other).sum(dtype=float)) for other in (np.ones_like(rows[0]), rows))
+        return cls(int(count), least * count + drift, spread + 2 * least * drift + least**2 * count, least, most)
+
+    def __add__(self, other: Statistics) -> Statistics:
+        return Statistics(
+            self.count + other.count,
+            self.total + other.total,
+            self.squares + other.squares,
+            min(self.least, other.least),
+            max(self.most, other.most),
+            self.of_classes,
+        )
+
+    def summary(self, pixels: int) -> dict[str, float]:
+        """Under GDAL's names for them."""
+        found = {"valid_percent": 100 * self.count / pixels}
+        if self.count and not self.of_classes:
+            mean = self.total / self.count
+            deviation = math.sqrt(max(self.squares / self.count - mean**2, 0))
+            found |= {"minimum": self.least, "maximum": self.most, "mean": mean, "stddev": deviation}
+        return found
+
+
+@dataclass(frozen=True)
+class MapBand:
+    name: str
+    unit: str = ""
+    tags: Mapping[str, object] = field(default_factory=dict)
+    scale: float = 1.0
+    offset: float = 0.0
+
+
+class MapClass(NamedTuple):
+    code: int
+    name: str
+    colour: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class GeoTiffContainer:
+    """A tiled GeoTIFF with overviews, whose tiles are appended in any order and indexed at the end."""
+
+    grid: Grid
+    bands: Sequence[MapBand]
+    tags: Mapping[str, object]
+    classes: Sequence[MapClass] = ()
+    """Those of a class map, whose one band is given to the writer as positions in this list."""
+
+    @property
+    def dtype(self) -> str:
+        """A class map's is the narrowest that leaves its highest number for nodata."""
+        if not (codes := [each.code for each in self.classes]):
+            return "float32"
+        return next(name for name in _CODE_TYPES if np.iinfo(name).min <= min(codes) <= max(codes) < np.iinfo(name).max)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Rows and columns at full resolution, then of each overview down to one tile."""
+        shapes = [self.grid.shape]
+        while max(shapes[-1]) > TILE:
+            shapes.append((math.ceil(shapes[-1][0] / 2), math.ceil(shapes[-1][1] / 2)))
+        return shapes
+
+    def empty_index(self) -> list[np.ndarray]:
+        """For each level, (band, tile row, tile column) of (offset, byte count)."""
+        return [
+            np.zeros((len(self.bands), math.ceil(height / TILE), math.ceil(width / TILE), 2), np.int64)
+            for height, width in self.shapes
+        ]
+
+    def create(self, path: Path) -> None:
+        """Write every directory, with no tiles yet."""
+        counts = [level[..., 0].size for level in self.empty_index()]
+        tags, colours = self._geo_tags(), self._colours()
+        with tifffile.TiffWriter(path, bigtiff=sum(counts) * TILE * TILE * 4 > _CLASSIC_TIFF_BYTES) as tiff:
+            for level, (shape, count) in enumerate(zip(self.shapes, counts, strict=True)):
+                tiff.write(
+                    repeat(b"", count),
+                    shape=(len(self.bands), *shape) if len(self.bands) > 1 else shape,
+                    dtype=self.dtype,
+                    tile=(TILE, TILE),
+                    photometric="minisblack" if colours is None else "palette",
+                    colormap=colours,
+                    planarconfig="separate" if len(self.bands) > 1 else None,
+                    compression="zstd",
+                    predictor=None if self.classes else 3,
+                    subfiletype=1 if level else 0,
+                    extratags=[*(tag for code, tag in tags.items() if not level or code == _GDAL_NODATA), EMPTY_SEAL],
+                    metadata=None,
+                    software="landgauge",
+                )
+
+    def write_index(self, path: Path, index: Sequence[np.ndarray]) -> None:
+        with tifffile.TiffFile(path, mode="r+") as tiff:
+            for page, level in zip(tiff.pages, index, strict=True):
+                tags = page.aspage().tags
+                tags["TileOffsets"].overwrite(level[..., 0].ravel().tolist())
+                tags["TileByteCounts"].overwrite(level[..., 1].ravel().tolist())
+
+    def write_metadata(self, path: Path) -> None:
+        with tifffile.TiffFile(path, mode="r+") as tiff:
+            tiff.pages.first.tags[_GDAL_METADATA].overwrite(self._geo_tags()[_GDAL_METADATA][3])
+
+    def _geo_tags(self) -> GeoTags:
+        names = {"classes": {each.code: each.name for each in self.classes}} if self.classes else {}
+        nodata = np.iinfo(self.dtype).max if self.classes else np.nan
+        return geo_tags(self.grid, self.bands, {**self.tags, **names}, self.dtype, nodata)
+
+    def _colours(self) -> np.ndarray | None:
+        if self.dtype not in _PALETTE_TYPES:
+            return None
+        colours = np.zeros((3, np.iinfo(self.dtype).max + 1), np.uint16)
+        for each in self.classes:
+            colours[:, each.code] = np.multiply(each.colour, 257)
+        return colours
+
+    def category_names(self) -> bytes | None:
+        """The sidecar in which GDAL and QGIS look for a class map's legend; a GeoTIFF has no place for it."""
+        if self.dtype not in _PALETTE_TYPES:
+            return None
+        names, root = {each.code: each.name for each in self.classes}, Element("PAMDataset")
+        listed = SubElement(SubElement(root, "PAMRasterBand", band="1"), "CategoryNames")
+        for code in range(max(names) + 1):
+            SubElement(listed, "Category").text = names.get(code)
+        return tostring(root, "utf-8")
+
+
+def geo_tags(grid: Grid, bands: Sequence[MapBand], tags: Mapping[str, object], dtype: str, nodata: float) -> GeoTags:
+    """The tags that GDAL would write, by code, as tifffile takes them."""
+    profile = {"driver": "GTiff", "height": 1, "width": 1, "count": len(bands), "dtype": dtype, "nodata": nodata}
+    with MemoryFile() as memory:
+        with memory.open(**profile, crs=grid.crs, transform=grid.transform, photometric="minisblack") as sample:
+            sample.update_tags(**{key: _encoded_tag(value) for key, value in tags.items()})
+            sample.descriptions = [band.name for band in bands]
+            sample.units = [band.unit for band in bands]
+            sample.scales, sample.offsets = [band.scale for band in bands], [band.offset for band in bands]
+            for index, band in enumerate(bands, 1):
+                sample.update_tags(index, **band.tags)
+        with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
+            return {
+                tag.code: (tag.code, tag.dtype, tag.count, _raw(tag.value), True)
+                for tag in tiff.pages.first.tags
+                if tag.code in _GEO_TAGS
+            }
+
+
+def decoded_tag(text: str) -> Any:
+    """A tag that holds a JSON list or object as that; any other as text."""
+    with suppress(ValueError):
+        return json.loads(text) if text.startswith(("{", "[")) else text
+    return text
+
+
+def _encoded_tag(value: object) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+
+
+def _raw(value: Any) -> Any:
+    return value.encode() if isinstance(value, str) else value
+
+
+def geotiff_bytes(
+    layers: np.ndarray, grid: Grid, options: Mapping[str, object], tags: Mapping[str, str], **properties: object
+) -> bytes:
+    """`options` are rasterio's for creating a file, and `properties` its dataset's, such as `descriptions`."""
+    with MemoryFile() as memory:
+        with memory.open(
+            "GTiff", grid.width, grid.height, len(layers), grid.crs, grid.transform, layers.dtype, **options
+        ) as file:
+            file.write(layers)
+            file.update_tags(**tags)
+            for name, value in properties.items():
+                setattr(file, name, value)
+        return memory.read()

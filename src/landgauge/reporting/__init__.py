@@ -1,1 +1,0 @@
-"""Calibration, totals by zone, their uncertainty, and the report."""

@@ -1,0 +1,228 @@
+"""MERGED: rewrite this docstring.
+
+`landgauge demo chronoearth`.
+
+`landgauge demo`.
+"""
+
+import datetime as dt
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from landgauge import parsing
+from landgauge.archive.cells import Cell
+from landgauge.archive.ingest import ingest
+from landgauge.carbon.report import write_report
+from landgauge.errors import LandgaugeError
+from landgauge.experiments.benchmark import run_benchmark
+from landgauge.height.evaluate import evaluate_height_model
+from landgauge.height.train import train_height_model
+from landgauge.mapping.map_scenes import map_scenes
+from landgauge.options.per_command import (
+    AuditOptions,
+    BenchmarkOptions,
+    DemoOptions,
+    EvaluateOptions,
+    IngestOptions,
+    MapOptions,
+    PretrainOptions,
+    ReportOptions,
+    TaskOptions,
+    TrainOptions,
+)
+from landgauge.outputs import check_output, guarded, write_whole
+from landgauge.raster.file import reading
+from landgauge.raster.geotiff import geotiff_bytes
+from landgauge.raster.grid import Grid
+from landgauge.raster.preview import draw_map
+from landgauge.simulation.landscape import SIMULATED, save_heights, save_image, save_parcels, simulate
+from landgauge.simulation.time_series import COVERS, SimulatedLand, product_grid, save_product
+from landgauge.tasks.audit import audit_task
+from landgauge.tasks.build import build_task
+from landgauge.tasks.task import Task
+from landgauge.temporal.pretrain import pretrain
+
+_SWATHS, _YEARS, _DAYS = 5, (2004, 2005), (95, 135, 180, 225)
+_SHAPE, _SPACING, _CELL = (130, 140), 192, 32  # in pixels
+_WEST, _PIXEL_M = 480_000, 30
+_BACKBONE = "conv"  # the one that learns most in seconds
+_STEPS, _PRETRAINING_MINUTES, _TUNING_MINUTES = 300, 0.3, 0.18  # whichever comes first
+_FILES = {
+    "plan": "plan.toml",
+    "encoder": "encoder.safetensors",
+    "temporal_encoder": "temporal.safetensors",
+    "map": "map.tif",
+}
+_FOLDERS = ("scenes", "labels", "archive", "task", "benchmark")
+_PLAN = """\
+title = "Land cover from simulated Hyperion imagery"
+seeds = [0, 1]
+steps = {steps}
+minutes = {minutes}
+frames = 4
+
+[tasks."Land cover"]
+task = "task"
+
+[models."From scratch"]
+backbone = "{backbone}"
+temporal = "max"
+
+[models."Stage one"]
+encoder = "encoder.safetensors"
+temporal = "max"
+frames = [1, 4]
+
+[models."Stage one attention"]
+encoder = "encoder.safetensors"
+temporal = "attention"
+
+[models."Stage two"]
+encoder = "temporal.safetensors"
+temporal = "pretrained"
+"""
+_FOLDER = "landgauge-demo"
+_SIZE, _SURVEYED_COLUMNS = 640, 416
+_PARCELS = 14
+_DEMO_STEPS, _MINUTES = 600, 1.0  # the clock ends it first only on a slow machine
+_DEMO_FILES = {
+    "scene": "scene.tif",
+    "training_heights": "heights-west.tif",
+    "test_heights": "heights-east.tif",
+    "model": "model.safetensors",
+    "map": "map.tif",
+    "picture": "map.png",
+    "parcels": "simulated-parcels.geojson",
+    "report": "report.html",
+    "csv": "report.csv",
+    "geopackage": "report.gpkg",
+}
+
+
+def demo_chronoearth(folder: Path, steps: int | None, *, overwrite: bool) -> dict[str, Any]:
+    """From simulated Hyperion products to an archive, a task, both pretraining stages, a table and a class map."""
+    files = {role: folder / name for role, name in _FILES.items()}
+    for path in files.values():
+        check_output(path, overwrite=overwrite)
+    files |= {name: folder / name for name in _FOLDERS}
+    if not overwrite and (taken := [files[name] for name in _FOLDERS if files[name].exists()]):
+        raise LandgaugeError(f"{taken[0]} already exists. Pass --overwrite to replace it, or choose another folder.")
+
+    scenes = _simulate(files["scenes"], files["labels"])
+    ingest(IngestOptions([path for swath in scenes for path in swath], files["archive"], size=_CELL))
+    labels = sorted(files["labels"].glob("cover_*.tif"))
+    classes = files["labels"] / "classes.csv"
+    build_task(TaskOptions(files["archive"], labels, files["task"], horizon="short", classes=classes, overwrite=True))
+    passed = audit_task(AuditOptions(files["task"]))["passed"]
+
+    budget: dict[str, Any] = {"steps": steps or _STEPS, "minutes": _PRETRAINING_MINUTES}
+    budget |= {"exclude": files["task"], "overwrite": True}
+    first = pretrain(PretrainOptions(files["archive"], files["encoder"], backbone=_BACKBONE, **budget))
+    second = pretrain(
+        PretrainOptions(
+            files["archive"], files["temporal_encoder"], stage="temporal", encoder=files["encoder"], **budget
+        )
+    )
+    write_whole(
+        files["plan"], _PLAN.format(steps=budget["steps"], minutes=_TUNING_MINUTES, backbone=_BACKBONE).encode()
+    )
+    compared = run_benchmark(BenchmarkOptions(files["plan"], files["benchmark"]))
+    if compared["failed"]:
+        raise LandgaugeError(f"{files['plan']}, {compared['failed'][0]}")
+
+    model = files["benchmark"] / max(compared["runs"], key=lambda run: run["validation"])["file"]
+    tested = Cell.parse(Task(files["task"]).samples("test")[0].uid)
+    swath = scenes[((2 * tested.col + 1) * _CELL // 2 - _WEST // _PIXEL_M) // _SPACING]
+    map_scenes(MapOptions(swath[-len(_DAYS) :], files["map"], model=model, overwrite=True))
+    return {
+        "simulated": True,
+        **{role: str(path) for role, path in files.items()},
+        "model": str(model),
+        "products": sum(len(swath) for swath in scenes),
+        "patches": first["patches"] + first["left_out"],
+        "audit_passed": passed,
+        "pretraining": {each["stage"]: each["validation"] for each in (first, second)},
+        **{key: compared[key] for key in ("markdown", "tables", "results")},
+        "notes": [
+            "The imagery and the labels are simulated. These scores say nothing about real land.",
+            "Each model trained for seconds, and the lighter ones took more steps, so the table ranks no methods.",
+        ],
+    }
+
+
+def _simulate(scenes: Path, labels: Path) -> list[list[Path]]:
+    """Each swath's products, in date order. The swaths lie side by side, with a gap."""
+    whole = product_grid((_SHAPE[0], _SWATHS * _SPACING), _WEST)
+    land = SimulatedLand.simulate(whole.shape, seed=0)
+    for year in _YEARS:
+        _save_cover(land.cover(year), whole, labels / f"cover_{year}.tif")
+    classes = "".join(f"{number},{each.name}\n" for number, each in enumerate(COVERS, 1))
+    write_whole(labels / "classes.csv", f"value,name\n{classes}".encode())
+    swaths = []
+    for number in range(_SWATHS):
+        columns = slice(number * _SPACING, number * _SPACING + _SHAPE[1])
+        seen = replace(land, fields=land.fields[:, columns], brightness=land.brightness[:, columns])
+        grid = product_grid(_SHAPE, _WEST + columns.start * _PIXEL_M)
+        days = [dt.date(year, 1, 1) + dt.timedelta(day + 2 * number) for year in _YEARS for day in _DAYS]
+        swaths.append([save_product(seen, grid, day, scenes, row=20 + 2 * number) for day in days])
+    return swaths
+
+
+def _save_cover(codes: np.ndarray, grid: Grid, path: Path) -> None:
+    write_whole(path, geotiff_bytes(codes[None], grid, {"nodata": 0, "compress": "deflate"}, SIMULATED))
+
+
+@guarded
+def run_demo(options: DemoOptions) -> dict[str, Any]:
+    """Run the canopy height demo, or the one named chronoearth, on simulated data. Downloads nothing."""
+    if options.steps is not None and options.steps < 1:
+        raise LandgaugeError(f"--steps is {options.steps}. Give a number above 0.")
+    if options.name is None:
+        return _demo_heights(
+            parsing.path(options.output or _FOLDER), options.steps or _DEMO_STEPS, overwrite=options.overwrite
+        )
+    if options.name.lower() != "chronoearth":
+        raise LandgaugeError(
+            f"There is no demo called {options.name!r}. Name chronoearth or none; a folder goes after -o."
+        )
+    return demo_chronoearth(
+        parsing.path(options.output or f"{_FOLDER}/chronoearth"), options.steps, overwrite=options.overwrite
+    )
+
+
+def _demo_heights(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]:
+    """Simulate a landscape, train on its west, score on its east, then map it and report on it."""
+    files = {role: folder / name for role, name in _DEMO_FILES.items()}
+    for path in files.values():
+        check_output(path, overwrite=overwrite)
+
+    landscape = simulate(_SIZE, seed=0)
+    save_image(landscape, files["scene"])
+    save_heights(landscape, files["training_heights"], slice(0, _SURVEYED_COLUMNS))
+    save_heights(landscape, files["test_heights"], slice(_SURVEYED_COLUMNS, _SIZE))
+    save_parcels(landscape, files["parcels"], _PARCELS)
+    train_height_model(
+        TrainOptions(
+            image=files["scene"],
+            height=files["training_heights"],
+            output=files["model"],
+            backbone="compact",  # it downloads nothing
+            steps=steps,
+            minutes=_MINUTES,
+            overwrite=True,
+        )
+    )
+    scores = evaluate_height_model(EvaluateOptions(files["model"], image=files["scene"], height=files["test_heights"]))
+    map_scenes(MapOptions(files["scene"], files["map"], model=files["model"], overwrite=True))
+    with reading():
+        draw_map(files["map"], files["picture"], "landgauge demo: a simulated landscape")
+    write_report(ReportOptions(files["map"], zones=files["parcels"], output=files["report"], overwrite=True))
+    return {
+        "simulated": True,
+        **{role: str(path) for role, path in files.items()},
+        **{key: scores[key] for key in ("metrics", "baseline", "pixels")},
+        "notes": ["The landscape is simulated. These scores say nothing about real forests."],
+    }

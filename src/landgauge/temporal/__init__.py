@@ -1,0 +1,1 @@
+"""Models that learn from an archive (ChronoEarth): pretraining, fine-tuning, scoring and class maps."""
