@@ -15,6 +15,7 @@ import tifffile
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.mapping.mapper import Mapper
+from landgauge.options.groups import DistributedOptions
 from landgauge.outputs import check_output, guarded, write_whole
 from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass
@@ -35,11 +36,14 @@ def scene(path, seed=0):
     return values
 
 
-@guarded
 def write(path, meanwhile=lambda: None, *, overwrite=False, nodes=1):
-    check_output(path, overwrite=overwrite)
-    meanwhile()
-    write_whole(path, b"ours")
+    @guarded
+    def command(_options):
+        check_output(path, overwrite=overwrite)
+        meanwhile()
+        write_whole(path, b"ours")
+
+    command(DistributedOptions(nodes=nodes))
 
 
 def test_a_second_command_is_refused_and_no_lock_is_left(tmp_path):
@@ -70,7 +74,7 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
 @posix
 def test_a_killed_command_blocks_nothing(tmp_path):
     program = "import os, pathlib, landgauge.outputs as o\n"
-    program += "o.command(lambda: (o.check_output(pathlib.Path('a'), overwrite=False), os.kill(os.getpid(), 9)))()"
+    program += "o.guarded(lambda: (o.check_output(pathlib.Path('a'), overwrite=False), os.kill(os.getpid(), 9)))()"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path)
     assert list(tmp_path.iterdir())
     write(tmp_path / "a")

@@ -24,12 +24,10 @@ def assert_one_message(result, *parts):
     assert all(part in result.stderr for part in parts), result.stderr
 
 
-@pytest.mark.parametrize("command", app.registered_commands, ids=lambda command: command.callback.__name__)
-def test_each_command_is_a_function_with_the_same_options(command):
-    function = getattr(landgauge, command.callback.__name__)
-    assert set(inspect.signature(command.callback).parameters) - {"as_json"} == set(
-        inspect.signature(function).parameters
-    )
+@pytest.mark.parametrize("name", app.list_commands(None))
+def test_each_command_is_a_function_with_the_same_options(name):
+    options = {parameter.name for parameter in ClickCommand(name).params}
+    assert options - {"as_json"} == set(inspect.signature(getattr(landgauge, name)).parameters)
 
 
 def test_work_with_no_model_never_loads_torch(tmp_path, model):

@@ -93,8 +93,8 @@ def calls(monkeypatch):
         miou = (0.3 if rate == 0.002 else 0.8) + seed / 10 - frames / 100
         return {"metrics": {"task": {"miou": miou}}, "splits": ["test"], "overlap": {}, "notes": []}
 
-    monkeypatch.setattr(api, "train", train)
-    monkeypatch.setattr(api, "evaluate", evaluate)
+    monkeypatch.setattr(api, "_train", train)
+    monkeypatch.setattr(api, "_evaluate", evaluate)
     monkeypatch.setattr(runner, "load_series_model", lambda _: (network, None))
     return made
 
@@ -201,7 +201,7 @@ def test_a_full_disk_stops_the_plan_at_once(folder, calls, monkeypatch):
         with explained(output):
             full()
 
-    monkeypatch.setattr(api, "train", train)
+    monkeypatch.setattr(api, "_train", train)
     with pytest.raises(LandgaugeError, match=r"Cannot write .*safetensors: No space left on device\. Free"):
         run(folder, "seeds = [0, 1]\n" + ONE)
     assert len(calls["train"]) == 1

@@ -55,7 +55,9 @@ def test_validation_labels_never_reach_training(tmp_path, monkeypatch):
     codes = np.arange(200 * 200, dtype=np.float32).reshape(200, 200) / 1024
     scene = write_scene(tmp_path / "scene.tif", shape=(200, 200), transform=placed(1))
     datasets = []
-    monkeypatch.setattr(train, "Crops", lambda *given: datasets.append(samples.CropSampler(*given)) or datasets[0])
+    monkeypatch.setattr(
+        train, "CropSampler", lambda *given: datasets.append(samples.CropSampler(*given)) or datasets[0]
+    )
     heights = write(tmp_path / "heights.tif", codes, transform=placed(1))
     landgauge.train(
         image=scene, height=heights, output=tmp_path / "model", steps=1, backbone="test_resnet", pretrained=False
@@ -237,7 +239,7 @@ def test_the_ground_around_a_small_label_is_not_learned(tmp_path, train_tiny, mo
     heights = flat(7, shape=(10, 10), dtype="float32")
     heights[0, 5, 5] = np.nan
     scene, made = write_scene(tmp_path / "scene.tif", shape=(20, 20)), []
-    monkeypatch.setattr(train, "Crops", lambda *given: made.append(samples.CropSampler(*given)) or made[0])
+    monkeypatch.setattr(train, "CropSampler", lambda *given: made.append(samples.CropSampler(*given)) or made[0])
     monkeypatch.setattr("landgauge.height.block_split._MIN_BLOCK_PIXELS", 2)
     result = train_tiny(tmp_path / "model", image=scene, height=write(tmp_path / "heights.tif", heights), steps=2)
     for labels in made[0][0].targets["height"]:

@@ -319,7 +319,7 @@ def test_sigterm_saves_a_checkpoint_from_which_the_run_ends_the_same(task_of, tm
     arguments = ["train", "--task", task_of("static"), "--steps", "12", "--batch-size", "2", "-o", tmp_path / "model"]
     signalled = """
 import os, signal
-from landgauge.training.loop import Trainer
+from landgauge.training.trainer import Trainer
 step = Trainer._step
 Trainer._step = lambda self, *a: (step(self, *a), self.progress.step == 5 and os.kill(os.getpid(), signal.SIGTERM))"""
     assert run(*arguments, before=signalled).returncode == 128 + signal.SIGTERM

@@ -205,7 +205,7 @@ def render_page(
     source, earlier = layers.source, layers.comparison.earlier if layers.comparison else None
     shown = {key: title for key, title in _COLUMNS.items() if key == "zone" or total.get(key) is not None}
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("landgauge.reporting"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("landgauge.carbon"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"number": number, "percent": percent}
     versions = {"landgauge": __version__, "GDAL": rasterio.__gdal_version__}

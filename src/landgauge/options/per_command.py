@@ -293,7 +293,7 @@ class TaskOptions(Options):
     output: OutputFolderOption
     _: KW_ONLY
     product: Annotated[
-        Literal["cdl", "clcd", "nlcd", "isdasoil", "corine", "gfc"] | None,
+        Literal["cdl", "clcd", "nlcd", "isdasoil", "corine", "gfc"] | str | None,
         Option(Topic.INPUT, "NAME", "The labels' product: cdl, clcd, nlcd, isdasoil, corine or gfc."),
     ] = None
     horizon: Annotated[Horizon | None, Option(Topic.CONTENT, "NAME", "static (default), short, long or change.")] = None

@@ -17,4 +17,6 @@ READERS: tuple[Reader, ...] = tuple(module.READER for module in _MODULES if hasa
 
 def open_item(item: StacItem) -> Scene:
     """A STAC item whose files no reader knows by name."""
-    return (sentinel2 if sentinel2.is_sentinel2_item(item) else catalogued).open_item(item)
+    if sentinel2.is_sentinel2_item(item):
+        return sentinel2.open_sentinel2_item(item)
+    return catalogued.open_item(item)
