@@ -12,8 +12,9 @@ from rasterio.shutil import copy
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.height import samples, train
+from landgauge.height import train
 from landgauge.height.block_split import SeenPixels
+from landgauge.height.samples import CropSampler
 from landgauge.measurements.rasters import HeightRaster
 from landgauge.models.spec import read_height_spec
 from tests.rasters import flat, placed, read, write, write_scene, write_shapes
@@ -58,7 +59,7 @@ def root(tmp_path_factory):
 
 def test_it_trains_on_its_own_split_and_is_scored_under_its_own_mask(root, tmp_path, monkeypatch):
     made = []
-    monkeypatch.setattr(train, "CropSampler", lambda *given: made.append(samples.CropSampler(*given)) or made[0])
+    monkeypatch.setattr(train, "CropSampler", lambda *given: made.append(CropSampler(*given)) or made[0])
     with monkeypatch.context() as patched:
         patched.setattr(HeightRaster, "paths", property(lambda _: pytest.fail("The mosaic's files were listed.")))
         result = landgauge.train(open_canopy=root.parent, output=tmp_path / "model", **TINY)
