@@ -1,13 +1,15 @@
-"""The paper's seven metrics, pooled over pixels as Open-Canopy defines them."""
+"""The paper's seven metrics of a height model, pooled over pixels as Open-Canopy defines them."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from landgauge.carbon.biomass import Biomass
+from landgauge.physics.metrics import ErrorSums
 from landgauge.physics.uncertainty import TREE_M
 from landgauge.physics.variables import VARIABLES
 
@@ -18,11 +20,48 @@ _INDEX_RANGE = 2.0
 Metrics = dict[str, dict[str, float | None]]
 
 
+@dataclass(frozen=True)
+class _TreeSums:
+    """Sums over the pixels that are trees in truth or in the prediction."""
+
+    trees: int = 0
+    relative_error: float = 0.0
+    intersection: int = 0
+    union: int = 0
+
+    @classmethod
+    def of(cls, predicted: np.ndarray, true: np.ndarray) -> _TreeSums:
+        is_tree = true >= TREE_M
+        is_predicted_tree = predicted >= TREE_M
+        errors = np.abs(predicted[is_tree] - true[is_tree])
+        return cls(
+            trees=int(is_tree.sum()),
+            relative_error=float((errors / (1 + true[is_tree])).sum()),
+            intersection=int((is_tree & is_predicted_tree).sum()),
+            union=int((is_tree | is_predicted_tree).sum()),
+        )
+
+    def __add__(self, other: _TreeSums) -> _TreeSums:
+        return _TreeSums(
+            trees=self.trees + other.trees,
+            relative_error=self.relative_error + other.relative_error,
+            intersection=self.intersection + other.intersection,
+            union=self.union + other.union,
+        )
+
+    def metrics(self) -> dict[str, float | None]:
+        return {
+            "nmae": 100 * self.relative_error / self.trees if self.trees else None,
+            "iou": 100 * self.intersection / (self.union + 1),
+        }
+
+
 class RegressionScores:
-    """Running sums for each variable. Those of separate blocks can be merged."""
+    """Running sums for each variable of a height model. Those of separate blocks can be merged."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(10))
+        self._errors: dict[str, ErrorSums] = defaultdict(ErrorSums)
+        self._trees = _TreeSums()
 
     def add(
         self, predicted: Mapping[str, np.ndarray | float], true: Mapping[str, np.ndarray], scored: np.ndarray
@@ -35,47 +74,37 @@ class RegressionScores:
                 continue
             keep = scored & ~np.isnan(layer) & ~np.isnan(predicted[name])
             truth = layer[keep].astype(np.float64)
-            guess = np.broadcast_to(predicted[name], layer.shape)[keep].astype(np.float64)
-            errors = guess - truth
-            tree, guessed_tree = truth >= TREE_M, guess >= TREE_M
-            self._sums[name] += [
-                len(errors),
-                errors.sum(),
-                np.abs(errors).sum(),
-                np.square(errors).sum(),
-                truth.sum(),
-                np.square(truth).sum(),
-                tree.sum(),
-                (np.abs(errors[tree]) / (1 + truth[tree])).sum(),
-                (tree & guessed_tree).sum(),
-                (tree | guessed_tree).sum(),
-            ]
+            prediction = np.broadcast_to(predicted[name], layer.shape)[keep].astype(np.float64)
+            self._errors[name] += ErrorSums.of(prediction, truth)
+            if name == "height":
+                self._trees += _TreeSums.of(prediction, truth)
 
     def merge(self, other: RegressionScores) -> None:
-        for name, sums in other._sums.items():
-            self._sums[name] += sums
+        """Add the sums of another block to these."""
+        for name, sums in other._errors.items():
+            self._errors[name] += sums
+        self._trees += other._trees
 
     @property
     def pixels(self) -> int:
-        return max((int(sums[0]) for sums in self._sums.values()), default=0)
+        """The number of pixels scored, for the variable that has most."""
+        return max((int(sums.count) for sums in self._errors.values()), default=0)
 
     def metrics(self, biomass: Biomass) -> Metrics:
-        """nMAE and IoU are in percent, and for height only. A metric that is undefined on these pixels is None."""
-        tallest = float(biomass.candidates(np.array(TALLEST_SCORED_M))[0])
-        peaks = {"height": TALLEST_SCORED_M, "agb": tallest, "carbon": tallest * biomass.carbon_fraction}
+        """Return each variable's metrics, with None for one that is undefined on these pixels.
+
+        nMAE and IoU are in percent, and for height only.
+        """
+        peak_agb = float(biomass.candidates(np.array(TALLEST_SCORED_M))[0])
+        peaks = {"height": TALLEST_SCORED_M, "agb": peak_agb, "carbon": peak_agb * biomass.carbon_fraction}
         results: Metrics = {}
-        for name, sums in self._sums.items():
-            count, error, absolute, squared, total, squares, trees, relative, both, either = sums.tolist()
-            if not count:
+        for name, sums in self._errors.items():
+            if not sums.count:
                 continue
-            spread, rmse = squares - total**2 / count, math.sqrt(squared / count)
-            results[name] = {
-                "mae": absolute / count,
-                "rmse": rmse,
-                "bias": error / count,
-                "r2": 1 - squared / spread if spread > 1e-9 * squares else None,
-                "psnr": 20 * math.log10(peaks.get(name, _INDEX_RANGE) / rmse) if rmse and name in VARIABLES else None,
-            }
+            psnr = None
+            if sums.rmse and name in VARIABLES:
+                psnr = 20 * math.log10(peaks.get(name, _INDEX_RANGE) / sums.rmse)
+            results[name] = sums.metrics() | {"psnr": psnr}
             if name == "height":
-                results[name] |= {"nmae": 100 * relative / trees if trees else None, "iou": 100 * both / (either + 1)}
+                results[name] |= self._trees.metrics()
         return results
