@@ -1,7 +1,9 @@
 """The device to run on, and the fastest arithmetic that it has."""
 
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
@@ -11,6 +13,7 @@ from landgauge.errors import LandgaugeError
 _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Only torch's own GPU allocator raises OutOfMemoryError. These are the CPU's, CUDA's, cuBLAS's and cuDNN's words.
 _OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+_THREAD_COUNT_LOCK = threading.Lock()
 
 
 def choose_device(name: str | None = None, notes: list[str] | None = None) -> torch.device:
@@ -67,11 +70,43 @@ def choose_precision(device: torch.device, name: str | None = None, *, training:
             if torch.cuda.is_bf16_supported(including_emulation=False):
                 return torch.bfloat16
         return torch.float32 if training else torch.float16  # float16 gradients would need loss scaling
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return torch.bfloat16
+    return torch.float32
 
 
 def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextManager[object]:
     return torch.autocast(device.type, precision if precision != torch.float32 else None, precision != torch.float32)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Run the calling thread's torch operations on `count` threads. Other threads, old or new, keep their counts."""
+    before = _set_own_thread_count(count)
+    try:
+        yield
+    finally:
+        _set_own_thread_count(before)
+
+
+def _set_own_thread_count(count: int) -> int:
+    """Set the calling thread's count, and return the one that it had.
+
+    torch keeps a count for each thread, but `set_num_threads` also changes the default with which new threads start.
+    Only another thread can put that default back without undoing this thread's count.
+    """
+    with _THREAD_COUNT_LOCK:
+        before = torch.get_num_threads()
+        if count != before:
+            default = _in_new_thread(torch.get_num_threads)
+            torch.set_num_threads(count)
+            _in_new_thread(lambda: torch.set_num_threads(default))
+    return before
+
+
+def _in_new_thread[Result](function: Callable[[], Result]) -> Result:
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, overload
 
 import numpy as np
 from pydantic import (
@@ -185,10 +185,6 @@ class EncoderSpec(Record):
         return self.wavelengths_nm
 
 
-class _Kind(Record):
-    kind: Literal["calculator", "encoder", "task"] = "calculator"
-
-
 class EncoderBackboneSpec(Record):
     """A ChronoEarth encoder as the backbone.
 
@@ -317,6 +313,8 @@ class Uncertainty(Record):
 
 
 class HeightModelSpec(Record):
+    kind: Literal["calculator"] = Field(default="calculator", exclude=True)
+    """Files of height models do not store their kind."""
     format_version: int = FORMAT_VERSION
     preset: str
     architecture: Architecture
@@ -378,41 +376,6 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def model_kind(path: Path) -> str:
-    return read_record(path, _Kind).kind
-
-
-def read_height_spec(path: Path) -> HeightModelSpec:
-    if (kind := model_kind(path)) != "calculator":
-        raise LandgaugeError(f"{path} is {KINDS[kind]}. Give a model from `landgauge train --image --height`.")
-    return read_record(path, HeightModelSpec)
-
-
-def read_record[SomeRecord: Record](path: Path, record: type[SomeRecord]) -> SomeRecord:
-    if not path.is_file():
-        raise LandgaugeError(
-            f"There is no model file at {path}. Give the file that `landgauge train` or `pretrain` wrote."
-        )
-    try:
-        if is_damaged(path):
-            raise LandgaugeError(
-                f"{path} is damaged: it differs from the checksum that it was saved with. Copy or train it again."
-            )
-        with safe_open(path, "numpy") as file:
-            stored = json.loads((file.metadata() or {})[METADATA_KEY])
-        if stored["format_version"] > FORMAT_VERSION:
-            raise LandgaugeError(
-                f"{path} has model format {stored['format_version']}, and this landgauge reads up to "
-                f"{FORMAT_VERSION}. Upgrade landgauge."
-            )
-        return record.model_validate(stored)
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise LandgaugeError(
-            f"{path} is truncated, damaged or not a landgauge model. Give a whole copy of the file that "
-            "`landgauge train` or `pretrain` wrote."
-        ) from error
-
-
 class _Trained(Record):
     format_version: int = FORMAT_VERSION
     preset: str
@@ -464,10 +427,68 @@ class TaskModelSpec(_Trained):
     """One for each year of labels. It is empty if the imagery had no dates, and in the earliest models."""
 
 
-def read_temporal_spec(path: Path) -> PretrainedEncoderSpec | TaskModelSpec:
-    if (kind := model_kind(path)) == "calculator":
-        raise LandgaugeError(f"{path} is {KINDS[kind]}. Give a model from `pretrain` or `train --task`.")
-    return read_record(path, PretrainedEncoderSpec) if kind == "encoder" else read_record(path, TaskModelSpec)
+type TemporalSpec = PretrainedEncoderSpec | TaskModelSpec
+type ModelSpec = HeightModelSpec | TemporalSpec
+"""The description of any model, tagged by its `kind`."""
+type Pipeline = Literal["height", "temporal"]
+_SPEC_OF_KIND: dict[str, type[ModelSpec]] = {
+    "calculator": HeightModelSpec,
+    "encoder": PretrainedEncoderSpec,
+    "task": TaskModelSpec,
+}
+
+
+@overload
+def read_spec(path: Path, require: Literal["height"]) -> HeightModelSpec: ...
+@overload
+def read_spec(path: Path, require: Literal["temporal"]) -> TemporalSpec: ...
+@overload
+def read_spec(path: Path, require: Pipeline | None = None) -> ModelSpec: ...
+def read_spec(path: Path, require: Pipeline | None = None) -> ModelSpec:
+    """Read the description of any model, and refuse one that is not of the pipeline that `require` names."""
+    spec = _parse_spec(path)
+    if require == "height" and spec.kind != "calculator":
+        raise LandgaugeError(f"{path} is {KINDS[spec.kind]}. Give a model from `landgauge train --image --height`.")
+    if require == "temporal" and spec.kind == "calculator":
+        raise LandgaugeError(f"{path} is {KINDS[spec.kind]}. Give a model from `pretrain` or `train --task`.")
+    return spec
+
+
+def _parse_spec(path: Path) -> ModelSpec:
+    if not path.is_file():
+        raise LandgaugeError(
+            f"There is no model file at {path}. Give the file that `landgauge train` or `pretrain` wrote."
+        )
+    try:
+        if is_damaged(path):
+            raise LandgaugeError(
+                f"{path} is damaged: it differs from the checksum that it was saved with. Copy or train it again."
+            )
+        with safe_open(path, "numpy") as file:
+            stored = json.loads((file.metadata() or {})[METADATA_KEY])
+        if stored["format_version"] > FORMAT_VERSION:
+            raise LandgaugeError(
+                f"{path} has model format {stored['format_version']}, and this landgauge reads up to "
+                f"{FORMAT_VERSION}. Upgrade landgauge."
+            )
+        return _SPEC_OF_KIND[stored.get("kind", "calculator")].model_validate(stored)
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise LandgaugeError(
+            f"{path} is truncated, damaged or not a landgauge model. Give a whole copy of the file that "
+            "`landgauge train` or `pretrain` wrote."
+        ) from error
+
+
+def model_kind(path: Path) -> str:
+    return read_spec(path).kind
+
+
+def read_height_spec(path: Path) -> HeightModelSpec:
+    return read_spec(path, "height")
+
+
+def read_temporal_spec(path: Path) -> TemporalSpec:
+    return read_spec(path, "temporal")
 
 
 def read_seen_cells(path: Path) -> dict[str, np.ndarray]:

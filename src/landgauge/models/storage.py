@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal, overload
 
 import torch
 from safetensors.torch import load_file, save
@@ -16,13 +17,13 @@ from landgauge.models.spec import (
     GROUND,
     METADATA_KEY,
     HeightModelSpec,
-    PretrainedEncoderSpec,
+    ModelSpec,
+    Pipeline,
     Record,
-    TaskModelSpec,
-    read_height_spec,
-    read_temporal_spec,
+    TemporalSpec,
+    read_spec,
 )
-from landgauge.models.temporal_networks import Forecaster, MaskedModel, TaskNetwork, build_network
+from landgauge.models.temporal_networks import TemporalNetwork, build_network
 
 _ITS_PACKAGE = "the version of that backbone's package"
 _SPARE_WEIGHTS = 1 << 28  # timm builds a whole classifier before it cuts it short
@@ -39,24 +40,38 @@ def save_model(
     save_tensors(path, {**network.state_dict(), **(further or {})}, {METADATA_KEY: description.model_dump_json()})
 
 
+@overload
+def load_network(path: Path, require: Literal["height"]) -> tuple[Calculator, HeightModelSpec]: ...
+@overload
+def load_network(path: Path, require: Literal["temporal"]) -> tuple[TemporalNetwork, TemporalSpec]: ...
+@overload
+def load_network(path: Path, require: Pipeline | None = None) -> tuple[Calculator | TemporalNetwork, ModelSpec]: ...
+def load_network(path: Path, require: Pipeline | None = None) -> tuple[Calculator | TemporalNetwork, ModelSpec]:
+    """Load any model's network, on the CPU and in evaluation mode, with its description.
+
+    The file holds the backbone too, so nothing is downloaded. `require` is as in `read_spec`.
+    """
+    spec = read_spec(path, require)
+    network: Calculator | TemporalNetwork
+    with _building(path):
+        if spec.kind == "calculator":
+            network = Calculator(spec.architecture, spec.inputs, spec.outputs)
+            library = _ITS_PACKAGE if spec.architecture.encoding else f"timm {spec.training.get('timm')}"
+            backbone = spec.architecture.backbone
+        else:
+            network = build_network(spec)
+            library = _ITS_PACKAGE
+            backbone = spec.encoder.name
+    _load_weights(path, network, backbone, library)
+    return network, spec
+
+
 def load_model(path: Path) -> tuple[Calculator, HeightModelSpec]:
-    """The file holds the backbone too, so nothing is downloaded."""
-    description = read_height_spec(path)
-    with _building(path):
-        network = Calculator(description.architecture, description.inputs, description.outputs)
-    library = _ITS_PACKAGE if description.architecture.encoding else f"timm {description.training.get('timm')}"
-    _load_weights(path, network, description.architecture.backbone, library)
-    return network, description
+    return load_network(path, "height")
 
 
-def load_series_model(
-    path: Path,
-) -> tuple[MaskedModel | Forecaster | TaskNetwork, PretrainedEncoderSpec | TaskModelSpec]:
-    description = read_temporal_spec(path)
-    with _building(path):
-        network = build_network(description)
-    _load_weights(path, network, description.encoder.name, _ITS_PACKAGE)
-    return network, description
+def load_series_model(path: Path) -> tuple[TemporalNetwork, TemporalSpec]:
+    return load_network(path, "temporal")
 
 
 @contextmanager

@@ -231,6 +231,9 @@ class TaskNetwork(_Encoded):
         return dense * self.target.deviation + self.target.mean if self.target.kind == "regression" else dense
 
 
+type TemporalNetwork = MaskedModel | Forecaster | TaskNetwork
+
+
 def build_network(description: PretrainedEncoderSpec | TaskModelSpec) -> MaskedModel | Forecaster | TaskNetwork:
     if isinstance(description, TaskModelSpec):
         return TaskNetwork(description)
