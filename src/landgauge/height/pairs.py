@@ -1,54 +1,62 @@
-"""Imagery and heights, paired by their overlap on the ground."""
+"""Pairs of imagery and measured heights, matched by their overlap. `train`, `evaluate` and `pairs` start here."""
 
 import datetime as dt
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import shapely
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.height.compatibility import require_compatible
 from landgauge.height.point_labels import PointLabels, point_labels_on
+from landgauge.inputs import find_points, find_rasters
 from landgauge.measurements import height_points
 from landgauge.measurements.coordinates import Extent
-from landgauge.measurements.rasters import HeightRaster, TargetRaster
-from landgauge.models.spec import HeightKind
+from landgauge.measurements.rasters import HeightRaster, TargetRaster, parse_target
+from landgauge.models.spec import BANDS, HeightKind, HeightModelSpec
+from landgauge.options.declaration import flag, parameters
+from landgauge.options.groups import PairOptions, PointOptions, SomeTargets
 from landgauge.physics.variables import STRUCTURE_NAMES
 from landgauge.raster.grid import LONLAT, Grid, transform_points
-from landgauge.sensors.composite import Imagery, combine_scenes, require_one_unit, scenes_of
+from landgauge.raster.single_band import notes_of_tiles
+from landgauge.sensors.checks import require_stated_scaling
+from landgauge.sensors.composite import Imagery, combine_scenes, require_one_unit, scenes_of, select_scenes
+from landgauge.sensors.opening import open_scenes
+from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import Scene
 
-_MIN_SHARED = 2  # pixels each way; tiles that merely touch stay apart
+if TYPE_CHECKING:
+    from landgauge.height.open_canopy import PublishedTile
 
-
-@dataclass(frozen=True)
-class PublishedTile:
-    """The part of a pair that a published data set gives to one split."""
-
-    grid: Grid
-    split: str
-    scored: Callable[[Grid], np.ndarray] | None = None
+_MIN_OVERLAP_PIXELS = 2  # each way; tiles that merely touch stay apart
 
 
 @dataclass(frozen=True)
 class Pair:
+    """One image or composite, with labels that overlap it."""
+
     imagery: Imagery
     heights: HeightRaster | TargetRaster | PointLabels
     tile: PublishedTile | None = None
 
     @property
     def extent(self) -> Grid:
-        """Labels count only on this ground."""
+        """The area in which the labels count."""
         return self.tile.grid if self.tile else self.heights.grid
 
     @property
     def kind(self) -> HeightKind:
+        """How the heights were measured."""
         return self.heights.kind if isinstance(self.heights, PointLabels) else HeightKind()
 
     @property
     def held_out(self) -> bool:
+        """Whether a published data set keeps this pair for validation or testing."""
         return self.tile is not None and self.tile.split != "train"
 
     @property
@@ -57,45 +65,125 @@ class Pair:
         return (self.heights.name,) if isinstance(self.heights, TargetRaster) else STRUCTURE_NAMES
 
 
-def composite_overlapping(
-    scenes: Sequence[Scene], period: parsing.Period | None, cloud_buffer_m: float
-) -> list[Imagery]:
-    """Scenes that overlap each other are composited, as `map` would."""
+def open_pairs(
+    options: PairOptions, splits: Sequence[str], target: SomeTargets | None = None
+) -> tuple[list[Pair], list[str]]:
+    """Open and pair the imagery and labels that the options name, and return the pairs with notes on the rest.
+
+    `splits` are those to take from Open-Canopy. A `target` is a variable that takes the place of heights.
+    """
+    overrides = Overrides.parse(options.bands, options.wavelengths, options.scale, options.offset, options.date)
+    if options.open_canopy:
+        from landgauge.height.open_canopy import open_tiles
+
+        tiles, notes = open_tiles(parsing.path(options.open_canopy), splits, overrides)
+        return [Pair(tile.scene, tile.heights, tile) for tile in tiles], notes
+
+    if not options.max_years >= 0:
+        raise LandgaugeError(f"--max-years is {options.max_years}. Give a number of years, from 0 up.")
+    period = parsing.period(options.dates)
+    height_date = None if options.height_date is None else parsing.date(options.height_date, "--height-date")
+    points = find_points(options.height or ())
+    rasters = [] if points else _open_rasters(options, target, height_date)
+    scenes = select_scenes(open_scenes(options.image or (), overrides), period)
     require_one_unit(scenes)
-    return [combine_scenes(group, period, cloud_buffer_m) for group in _overlapping_groups(scenes)]
+    images = [combine_scenes(group, period, options.cloud_buffer) for group in _overlapping_groups(scenes)]
+
+    if points:
+        reading = height_points.HeightOptions(
+            options.height_unit, height_date, options.height_field, options.radius, options.crs
+        )
+        pairs, notes = pair_with_points(images, points, reading, options.max_years)
+    else:
+        pairs = pair_with_rasters(images, rasters, options.max_years)
+        paired = {id(pair.heights) for pair in pairs}
+        notes = notes_of_tiles(raster for raster in rasters if id(raster) in paired)
+    for imagery in _distinct_imagery(pairs):
+        imagery.require(BANDS, "a height model")
+        for scene in scenes_of(imagery):
+            require_stated_scaling(scene, BANDS, overrides)
+            notes += scene.notes
+
+    undated = [scene for scene in scenes if not scene.date]
+    if height_date and undated:
+        notes.append(f"{undated[0]} has no date to check --height-date against. Pass --date.")
+    notes += _notes_on_unpaired(pairs, scenes, rasters)
+    return pairs, list(dict.fromkeys(notes))
+
+
+def require_pairs_fit(pairs: Sequence[Pair], description: HeightModelSpec, model: object) -> None:
+    """Raise unless the model can be given the imagery of every pair."""
+    for imagery in _distinct_imagery(pairs):
+        require_compatible(imagery, description, model)
+
+
+def files_of(pairs: Sequence[Pair]) -> Iterator[Path]:
+    """Yield the files that the pairs read. They are listed only on demand, since a mosaic has thousands."""
+    sources = {id(source): source for pair in pairs for source in (pair.imagery, pair.heights)}
+    for source in sources.values():
+        yield from source.paths
 
 
 def pair_with_points(
-    stacks: Sequence[Imagery], sources: Sequence[str], options: height_points.HeightOptions, max_years: float
+    images: Sequence[Imagery], sources: Sequence[str], options: height_points.HeightOptions, max_years: float
 ) -> tuple[list[Pair], list[str]]:
-    """The pairs, and notes on the points."""
+    """Pair each image with the scattered heights that lie on it, and return the pairs with notes on the points."""
     boxes = defaultdict(list)
-    for stack in stacks:
-        boxes[stack.grid.crs].append(shapely.box(*stack.grid.bounds))
+    for image in images:
+        boxes[image.grid.crs].append(shapely.box(*image.grid.bounds))
     extent = Extent({crs: tuple(shapely.total_bounds(each)) for crs, each in boxes.items()}, "points", "the imagery")
-    sets = height_points.read_height_points(sources, extent, options)
-    found, notes = point_labels_on(stacks, sets, options.date, max_years)
-    return [Pair(stacks[position], found[position]) for position in sorted(found)], notes
+    point_sets = height_points.read_height_points(sources, extent, options)
+    labels, notes = point_labels_on(images, point_sets, options.date, max_years)
+    return [Pair(images[position], labels[position]) for position in sorted(labels)], notes
 
 
 def pair_with_rasters(
-    stacks: Sequence[Imagery], heights: Sequence[HeightRaster | TargetRaster], max_years: float
+    images: Sequence[Imagery], rasters: Sequence[HeightRaster | TargetRaster], max_years: float
 ) -> list[Pair]:
-    pairs = [
-        Pair(stacks[first], heights[second])
-        for first, second in _candidates([stack.grid for stack in stacks], [raster.grid for raster in heights])
-        if stacks[first].grid.overlap(heights[second].grid)
-    ]
+    """Pair each image with every raster of labels that it overlaps."""
+    pairs = []
+    for first, second in _candidates([image.grid for image in images], [raster.grid for raster in rasters]):
+        image = images[first]
+        raster = rasters[second]
+        if image.grid.overlap(raster.grid):
+            for scene in scenes_of(image):
+                _require_close_dates(scene, raster, max_years)
+            pairs.append(Pair(image, raster))
     if not pairs:
         raise LandgaugeError(
-            f"No image overlaps any heights: {stacks[0]} covers {stacks[0].grid.describe()}, and {heights[0]} covers "
-            f"{heights[0].grid.describe()}. Give rasters of the same ground, and check the CRS of each."
+            f"No image overlaps any heights: {images[0]} covers {images[0].grid.describe()}, and {rasters[0]} covers "
+            f"{rasters[0].grid.describe()}. Give rasters of the same ground, and check the CRS of each."
         )
-    for pair in pairs:
-        assert not isinstance(pair.heights, PointLabels)
-        for scene in scenes_of(pair.imagery):
-            _require_close_dates(scene, pair.heights, max_years)
     return pairs
+
+
+def _open_rasters(
+    options: PairOptions, target: SomeTargets | None, height_date: dt.date | None
+) -> Sequence[HeightRaster | TargetRaster]:
+    for parameter in parameters(PointOptions):
+        if getattr(options, parameter.name) is not None:
+            raise LandgaugeError(
+                f"{flag(parameter.name)} is for points, and has no meaning with rasters. Leave it out."
+            )
+    if target:
+        name, paths = parse_target(target)
+        return [TargetRaster(path, name) for path in find_rasters(paths)]
+    return [HeightRaster(path, options.height_unit, height_date) for path in find_rasters(options.height or ())]
+
+
+def _distinct_imagery(pairs: Sequence[Pair]) -> list[Imagery]:
+    return list({id(pair.imagery): pair.imagery for pair in pairs}.values())
+
+
+def _notes_on_unpaired(
+    pairs: Sequence[Pair], scenes: Sequence[Scene], rasters: Sequence[HeightRaster | TargetRaster]
+) -> Iterator[str]:
+    used = {id(scene) for pair in pairs for scene in scenes_of(pair.imagery)}
+    used |= {id(pair.heights) for pair in pairs}
+    for kind, other, offered in (("images", "heights", scenes), ("height rasters", "image", rasters)):
+        unused = [item for item in offered if id(item) not in used]
+        if unused:
+            yield f"{len(unused)} of {len(offered)} {kind} overlap no {other} and were not used, such as {unused[0]}."
 
 
 def _require_close_dates(scene: Scene, heights: HeightRaster | TargetRaster, max_years: float) -> None:
@@ -109,36 +197,38 @@ def _require_close_dates(scene: Scene, heights: HeightRaster | TargetRaster, max
 
 
 def _overlapping_groups(scenes: Sequence[Scene]) -> list[list[Scene]]:
+    """Group the scenes that overlap, by union-find, so that they are composited as `map` would composite them."""
     grids = [scene.grid for scene in scenes]
-    leaders = list(range(len(scenes)))
+    parents = list(range(len(scenes)))
 
-    def leader(position: int) -> int:
-        while leaders[position] != position:
-            leaders[position] = leaders[leaders[position]]
-            position = leaders[position]
+    def root(position: int) -> int:
+        while parents[position] != position:
+            parents[position] = parents[parents[position]]
+            position = parents[position]
         return position
 
     for first, second in _candidates(grids, grids):
-        if leader(first) != leader(second):
-            shared = grids[first].overlap(grids[second])
-            if shared and min(shared.shape) > _MIN_SHARED:
-                leaders[leader(second)] = leader(first)
+        if root(first) != root(second):
+            overlap = grids[first].overlap(grids[second])
+            if overlap and min(overlap.shape) > _MIN_OVERLAP_PIXELS:
+                parents[root(second)] = root(first)
     groups = defaultdict(list)
     for position, scene in enumerate(scenes):
-        groups[leader(position)].append(scene)
+        groups[root(position)].append(scene)
     return list(groups.values())
 
 
 def _candidates(first: Sequence[Grid], second: Sequence[Grid]) -> Iterator[tuple[int, int]]:
-    """Positions of grids that may overlap, found without comparing every one with every other."""
+    """Yield the positions of grids that may overlap, without comparing every one with every other."""
     found = shapely.STRtree([lonlat_box(grid) for grid in second]).query([lonlat_box(grid) for grid in first])
     yield from sorted(zip(*found.tolist(), strict=True))
 
 
 def lonlat_box(grid: Grid) -> shapely.Polygon:
-    """A box that holds the grid. One across the antimeridian circles the globe, which is merely slower."""
+    """Return a box in degrees that holds the grid. Across the antimeridian it circles the globe, which is slower."""
     lons, lats = transform_points(grid.crs, LONLAT, *grid.outline())
     if not np.isfinite(np.stack([lons, lats])).all():
         return shapely.box(-180, -90, 180, 90)
-    wraps = np.ptp(lons) > 180 or lons.max() > 180
-    return shapely.box(-180 if wraps else lons.min(), lats.min(), 180 if wraps else lons.max(), lats.max())
+    if np.ptp(lons) > 180 or lons.max() > 180:
+        return shapely.box(-180, lats.min(), 180, lats.max())
+    return shapely.box(lons.min(), lats.min(), lons.max(), lats.max())
