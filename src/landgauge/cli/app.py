@@ -111,7 +111,7 @@ def _click_parameter(parameter: Parameter) -> click.Parameter:
     option = parameter.option
     if option.argument and option.many:  # the function says what it does with none
         return click.Argument([parameter.name], nargs=-1, metavar=option.metavar)
-    settings: dict[str, Any] = {"metavar": option.metavar, "required": parameter.required}
+    settings: dict[str, Any] = {"metavar": option.metavar, "required": parameter.required or option.required_in_shell}
     if option.argument:
         return click.Argument([parameter.name], **settings)
     name = flag(parameter.name)

@@ -1,5 +1,6 @@
 """The groups of options that several commands share, so that each means the same in all of them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -8,11 +9,13 @@ from landgauge.errors import LandgaugeError
 from landgauge.options.declaration import Option, Options, Topic, names_in
 from landgauge.parsing import SomeDate, SomeNumbers, SomePath, SomePaths, SomeWords
 
+MAX_STEPS = 10**9
+
 ForestType = Literal["general", "conifer", "broadleaf", "mixed"]
 LengthUnit = Literal["m", "dm", "cm", "mm", "ft", "us-ft"]
 Precision = Literal["float32", "bfloat16", "float16"]
 PresetName = Literal["default", "paper"]
-SomePeriod = str | tuple[SomeDate, SomeDate]
+SomePeriod = str | int | tuple[SomeDate, SomeDate]
 SomeTargets = str | Sequence[str] | Mapping[str, SomePaths]
 
 OutputFileOption = Annotated[SomePath, Option(Topic.OUTPUT, "FILE", "The file to write.")]
@@ -66,7 +69,9 @@ class CompositeOptions(SceneOptions):
     """How several scenes are read as one."""
 
     dates: DatesOption = None
-    cloud_buffer: Annotated[float, Option(Topic.SCENES, "METRES", "Distance kept from clouds in a composite.")] = 60.0
+    cloud_buffer: Annotated[
+        float, Option(Topic.SCENES, "METRES", "Distance kept from clouds in a composite.", minimum=0)
+    ] = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +103,10 @@ class PairOptions(PointOptions, CompositeOptions):
     ] = None
     height_unit: HeightUnitOption = None
     height_date: Annotated[SomeDate | None, Option(Topic.HEIGHTS, "YYYY-MM-DD", "When heights were measured.")] = None
-    max_years: Annotated[float, Option(Topic.HEIGHTS, "YEARS", "Longest gap allowed between image and heights.")] = 2.0
+    max_years: Annotated[
+        float,
+        Option(Topic.HEIGHTS, "YEARS", "Longest gap allowed between image and heights.", minimum=0, maximum=math.inf),
+    ] = 2.0
 
     def require_pairs(self, other_labels: SomeTargets | None = None, task_options: Sequence[str] = ()) -> None:
         """Require Open-Canopy, or images with heights or `other_labels`, and no option that belongs to another."""
@@ -127,7 +135,8 @@ class BiomassOptions(Options):
     ] = None
     agb_b: Annotated[float | None, Option(Topic.BIOMASS, "NUMBER", "Your own b in that formula.")] = None
     carbon_fraction: Annotated[
-        float | None, Option(Topic.BIOMASS, "NUMBER", "The fraction of biomass that is carbon (default 0.47).")
+        float | None,
+        Option(Topic.BIOMASS, "NUMBER", "The fraction of biomass that is carbon (default 0.47).", above=0, maximum=1),
     ] = None
 
 
@@ -136,8 +145,8 @@ class DistributedOptions(Options):
     """The devices and machines that a network runs on."""
 
     device: DeviceOption = None
-    devices: Annotated[int, Option(Topic.HARDWARE, "N", "Processes on each machine, one for each GPU.")] = 1
-    nodes: Annotated[int, Option(Topic.HARDWARE, "N", "Machines that run this same command.")] = 1
+    devices: Annotated[int, Option(Topic.HARDWARE, "N", "Processes on each machine, one for each GPU.", minimum=1)] = 1
+    nodes: Annotated[int, Option(Topic.HARDWARE, "N", "Machines that run this same command.", minimum=1)] = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,11 +173,20 @@ class RunOptions(DistributedOptions):
     preset: Annotated[PresetName, Option(Topic.TRAINING, "NAME", "paper gives the method as published.")] = "default"
     minutes: Annotated[
         float | None,
-        Option(Topic.TRAINING, "N", "Wall-clock budget (default 10 for height, 3 for a task, 5 to pretrain)."),
+        Option(Topic.TRAINING, "N", "Wall-clock budget (default 10 for height, 3 for a task, 5 to pretrain).", above=0),
     ] = None
-    steps: Annotated[int | None, Option(Topic.TRAINING, "N", "Train this many steps; repeatable under --seed.")] = None
-    epochs: Annotated[int | None, Option(Topic.TRAINING, "N", "Train for this many passes over the data.")] = None
-    seed: Annotated[int, Option(Topic.TRAINING, "N", "Seed of the weights and the batches.")] = 0
-    learning_rate: Annotated[float | None, Option(Topic.TRAINING, "NUMBER", "Peak learning rate.")] = None
-    batch_size: Annotated[int | None, Option(Topic.TRAINING, "N", "Samples in each step, over all devices.")] = None
+    steps: Annotated[
+        int | None,
+        Option(Topic.TRAINING, "N", "Train this many steps; repeatable under --seed.", above=0, maximum=MAX_STEPS),
+    ] = None
+    epochs: Annotated[
+        int | None, Option(Topic.TRAINING, "N", "Train for this many passes over the data.", above=0, maximum=MAX_STEPS)
+    ] = None
+    seed: Annotated[
+        int, Option(Topic.TRAINING, "N", "Seed of the weights and the batches.", minimum=0, maximum=2**32 - 1)
+    ] = 0
+    learning_rate: Annotated[float | None, Option(Topic.TRAINING, "NUMBER", "Peak learning rate.", above=0)] = None
+    batch_size: Annotated[
+        int | None, Option(Topic.TRAINING, "N", "Samples in each step, over all devices.", above=0)
+    ] = None
     overwrite: OverwriteOption = False

@@ -26,6 +26,8 @@ from landgauge.options.groups import (
 )
 from landgauge.parsing import SomeDate, SomePath, SomePaths, SomeWords
 
+MAX_TASK_FRAMES = 64
+
 Decoder = Literal["mlp", "unet", "resnet", "transformer"]
 Horizon = Literal["static", "short", "long", "change"]
 Match = Literal["date", "year", "any"]
@@ -51,7 +53,7 @@ class DemoOptions(Options):
         Option(Topic.INPUT, "[chronoearth]", "Run the temporal demo, and not the one of carbon.", argument=True),
     ] = None
     steps: Annotated[
-        int | None, Option(Topic.TRAINING, "N", "Steps of each training (default 600; chronoearth 300).")
+        int | None, Option(Topic.TRAINING, "N", "Steps of each training (default 600; chronoearth 300).", above=0)
     ] = None
     overwrite: OverwriteOption = False
 
@@ -136,7 +138,9 @@ class TrainOptions(RunOptions, BiomassOptions, SupervisedOptions):
     decoder: Annotated[Decoder | None, Option(Topic.NETWORK, "NAME", "mlp (default), unet, resnet or transformer.")] = (
         None
     )
-    decoder_depth: Annotated[int | None, Option(Topic.NETWORK, "N", "Layers of the MLP, 1 to 10 (default 4).")] = None
+    decoder_depth: Annotated[
+        int | None, Option(Topic.NETWORK, "N", "Layers of the MLP, 1 to 10 (default 4).", minimum=1, maximum=10)
+    ] = None
     variables: Annotated[
         SomeWords | None, Option(Topic.NETWORK, "NAMES", "Learn these of ndvi,gndvi,savi,evi,ndwi,height,agb,carbon.")
     ] = None
@@ -220,7 +224,10 @@ class ReportOptions(Options):
         Option(Topic.FILTERS, "PATH", "Count only ground in these polygons, or where this raster is not 0."),
     ] = None
     classes: ClassesOption = None
-    output: Annotated[SomePath, Option(Topic.OUTPUT, "FILE", "The page to write. A .csv and a .gpkg go beside it.")]
+    output: Annotated[
+        SomePath | None,
+        Option(Topic.OUTPUT, "FILE", "The page to write. A .csv and a .gpkg go beside it.", required_in_shell=True),
+    ] = None
     overwrite: OverwriteOption = False
 
 
@@ -234,7 +241,7 @@ class ExportOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportPairsOptions(BiomassOptions, PairOptions):
-    size: Annotated[int, Option(Topic.CONTENT, "PIXELS", "The side of each sample.")] = 224
+    size: Annotated[int, Option(Topic.CONTENT, "PIXELS", "The side of each sample.", minimum=8, maximum=4096)] = 224
     output: OutputFolderOption
     overwrite: OverwriteOption = False
 
@@ -264,8 +271,10 @@ class DownloadOptions(Options):
     region: Annotated[
         SomeWords | None, Option(Topic.FILTERS, "CODES", "Any of AF,NA,SWA,LA,EA,OC,EU,AC,SEA, or all.")
     ] = None
-    max_cloud: Annotated[float, Option(Topic.FILTERS, "PERCENT", "Take scenes with less cloud; 100 takes all.")] = 10
-    limit: Annotated[int | None, Option(Topic.FILTERS, "N", "Take at most this many scenes.")] = None
+    max_cloud: Annotated[
+        float, Option(Topic.FILTERS, "PERCENT", "Take scenes with less cloud; 100 takes all.", above=0, maximum=100)
+    ] = 10
+    limit: Annotated[int | None, Option(Topic.FILTERS, "N", "Take at most this many scenes.", minimum=1)] = None
     dry_run: Annotated[bool, Option(Topic.OUTPUT, None, "Count the scenes and bytes, and write nothing.")] = False
 
 
@@ -275,10 +284,13 @@ class IngestOptions(SceneOptions):
     output: Annotated[SomePath, Option(Topic.OUTPUT, "ARCHIVE", "The archive to make, or to add to.")]
     _: KW_ONLY
     remove: Annotated[bool, Option(Topic.INPUT, None, "Take these scenes out. Their files need not exist.")] = False
-    size: Annotated[int | None, Option(Topic.CONTENT, "N", "Pixels along a cell's side (default 128).")] = None
-    resolution: Annotated[float | None, Option(Topic.CONTENT, "METRES", "A pixel's side (default 30).")] = None
+    size: Annotated[
+        int | None, Option(Topic.CONTENT, "N", "Pixels along a cell's side (default 128).", minimum=8, maximum=1024)
+    ] = None
+    resolution: Annotated[float | None, Option(Topic.CONTENT, "METRES", "A pixel's side (default 30).", above=0)] = None
     max_nodata: Annotated[
-        float | None, Option(Topic.CONTENT, "FRACTION", "How much of a patch may be missing (default 0.1).")
+        float | None,
+        Option(Topic.CONTENT, "FRACTION", "How much of a patch may be missing (default 0.1).", minimum=0, maximum=1),
     ] = None
     dates: DatesOption = None
     scheduler: SchedulerOption = None
@@ -297,7 +309,10 @@ class TaskOptions(Options):
         Option(Topic.INPUT, "NAME", "The labels' product: cdl, clcd, nlcd, isdasoil, corine or gfc."),
     ] = None
     horizon: Annotated[Horizon | None, Option(Topic.CONTENT, "NAME", "static (default), short, long or change.")] = None
-    frames: Annotated[int | None, Option(Topic.CONTENT, "T", "Frames in a short or long sample (default 4).")] = None
+    frames: Annotated[
+        int | None,
+        Option(Topic.CONTENT, "T", "Frames in a short or long sample (default 4).", minimum=1, maximum=MAX_TASK_FRAMES),
+    ] = None
     kind: Annotated[
         TaskKind | None,
         Option(Topic.CONTENT, "NAME", "segmentation, multilabel or regression (default: told from the labels)."),
@@ -307,30 +322,39 @@ class TaskOptions(Options):
     ] = None
     field: Annotated[str | None, Option(Topic.LABELS, "NAME", "The polygons' field that holds the labels.")] = None
     unit: Annotated[str | None, Option(Topic.LABELS, "TEXT", "The unit of a regression's labels.")] = None
-    year: Annotated[int | None, Option(Topic.LABELS, "YYYY", "The labels' year, whatever their names say.")] = None
+    year: Annotated[
+        int | None,
+        Option(Topic.LABELS, "YYYY", "The labels' year, whatever their names say.", minimum=1900, maximum=2200),
+    ] = None
     match: Annotated[
         Match | None, Option(Topic.LABELS, "HOW", "Pair labels with images of their date, their year, or any.")
     ] = None
     dates: DatesOption = None
     min_class_share: Annotated[
-        float | None, Option(Topic.FILTERS, "FRACTION", "Rarer classes are ignored (default 0.01).")
+        float | None,
+        Option(Topic.FILTERS, "FRACTION", "Rarer classes are ignored (default 0.01).", minimum=0, maximum=1),
     ] = None
     max_background: Annotated[
-        float | None, Option(Topic.FILTERS, "FRACTION", "Drop cells with more unlabelled ground.")
+        float | None, Option(Topic.FILTERS, "FRACTION", "Drop cells with more unlabelled ground.", minimum=0, maximum=1)
     ] = None
     min_entropy: Annotated[
-        float | None, Option(Topic.FILTERS, "NUMBER", "Drop cells that are less mixed (products: 0.1).")
+        float | None,
+        Option(Topic.FILTERS, "NUMBER", "Drop cells that are less mixed (products: 0.1).", minimum=0, maximum=1),
     ] = None
     min_change: Annotated[
-        float | None, Option(Topic.FILTERS, "FRACTION", "Drop pairs with less change (default for gfc: 0.1).")
+        float | None,
+        Option(Topic.FILTERS, "FRACTION", "Drop pairs with less change (default for gfc: 0.1).", minimum=0, maximum=1),
     ] = None
     test_area: Annotated[
         SomeArea | None, Option(Topic.SPLIT, "AREA", "The test ground: polygons, or west,south,east,north.")
     ] = None
     buffer: Annotated[
-        float | None, Option(Topic.SPLIT, "METRES", "Least distance between splits (default: one cell).")
+        float | None,
+        Option(
+            Topic.SPLIT, "METRES", "Least distance between splits (default: one cell).", minimum=0, maximum=1_000_000
+        ),
     ] = None
-    seed: Annotated[int, Option(Topic.SPLIT, "N", "Seed of the split.")] = 0
+    seed: Annotated[int, Option(Topic.SPLIT, "N", "Seed of the split.", minimum=0)] = 0
     overwrite: OverwriteOption = False
 
 
