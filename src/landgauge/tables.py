@@ -13,8 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from landgauge.errors import LandgaugeError
-from landgauge.inputs import WORKBOOK_SUFFIXES
-from landgauge.vector.layers import File, decode, located, size_of
+from landgauge.inputs import WORKBOOK_SUFFIXES, File, decode, located, size_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".psv", "")
 MAX_ROWS, MAX_MEGABYTES, MAX_TITLE_ROWS = 200_000, 100, 100

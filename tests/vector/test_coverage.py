@@ -62,7 +62,7 @@ def test_a_small_block_of_dense_outlines_is_that_part_of_the_whole(drawn):
         window.view(found[position], block)[:] = fractions
     expected = shapely.area(shapely.intersection(shapes[:, None, None], pixels))
     np.testing.assert_allclose(found, expected, atol=1e-6)
-    touched = rings.touches(block)
+    touched = rings.rasterise(block, all_touched=True)
     assert touched[expected.max(axis=0) > 0.02].all()
     assert shapely.dwithin(shapes[:, None], pixels[touched], 0.02).any(axis=0).all()
 
@@ -74,6 +74,6 @@ def test_a_block_gets_few_of_a_long_outlines_vertices_and_holes(monkeypatch):
     monkeypatch.setattr(
         coverage, "geometry_mask", lambda shapes, *_, **__: given_points.extend(shapes[0]["coordinates"])
     )
-    Rings(np.array([shape])).touches(Window(0, -5, 10, 10))
+    Rings(np.array([shape])).rasterise(Window(0, -5, 10, 10), all_touched=True)
     assert len(given_points) == 2
     assert sum(map(len, given_points)) < 100

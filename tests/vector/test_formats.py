@@ -22,13 +22,13 @@ from rasterio.crs import CRS
 
 import landgauge
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import decode
 from landgauge.measurements.coordinates import Extent, with_decimal_degrees
 from landgauge.measurements.field_plots import read_plots
 from landgauge.measurements.height_points import HeightOptions, read_height_points
 from landgauge.raster.grid import LONLAT
 from landgauge.tables import Row, Table, as_csv
 from landgauge.vector.features import read_polygons
-from landgauge.vector.layers import decode
 from tests.rasters import UTM, square, write, write_shapes
 
 WORLD = {"map_crs": LONLAT, "bounds": (-180, -90, 180, 90)}

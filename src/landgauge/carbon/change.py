@@ -12,7 +12,7 @@ from landgauge.height.novelty import SAME_SEASON
 from landgauge.physics.uncertainty import ErrorModel, ErrorPatch, fit_errors
 from landgauge.raster.grid import Window
 from landgauge.raster.parallel import run_blocks
-from landgauge.vector.mask import Mask
+from landgauge.vector.mask import MaskOnGrid
 
 PIXEL_SIGMAS = 2.5
 FALSE_DISCOVERY_RATE = 0.05
@@ -77,7 +77,7 @@ class Comparison:
             nominal = (now["carbon"] + then["carbon"]) / 2 + 1
         return ErrorPatch(then["carbon"], now["carbon"], nominal)
 
-    def measure_error(self, stable: Mask | None) -> ErrorModel | None:
+    def measure_error(self, stable: MaskOnGrid | None) -> ErrorModel | None:
         """From patches spread over the ground valid in both maps. None if too little of it is stable.
 
         An offset of the whole stable ground counts as error: without `stable`, even growth cannot be told from it.
@@ -89,7 +89,7 @@ class Comparison:
         order = np.random.default_rng(0).permutation(len(windows))[:_MAX_TRIES]
 
         def sample(window: Window) -> ErrorPatch | None:
-            kept = stable.kept(window) > 0.99 if stable else np.ones(window.shape, bool)
+            kept = stable.fractions(window) > 0.99 if stable else np.ones(window.shape, bool)
             if not kept.any():
                 return None
             then, now, nominal = self.read(window)

@@ -10,7 +10,6 @@ import datetime as dt
 import io
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -29,7 +28,6 @@ from landgauge.carbon.fitted_allometry import FittedAllometry
 from landgauge.carbon.map_file import MapFile
 from landgauge.carbon.totals import ReportLayers, basis_of
 from landgauge.carbon.zonal_sums import Zones
-from landgauge.errors import LandgaugeError
 from landgauge.models.spec import Uncertainty
 from landgauge.physics.allometry import Roots
 from landgauge.physics.uncertainty import TRANSFER_BIAS
@@ -38,7 +36,7 @@ from landgauge.raster.grid import Grid, Window, crs_name
 from landgauge.raster.preview import draw_layer, read_overview
 from landgauge.raster.resample import resample
 from landgauge.tables import TableRecord
-from landgauge.vector.mask import Masking
+from landgauge.vector.mask import Mask
 
 _MAPPED = ("carbon", "height", "ndvi")
 _CHANGE = Variable("change", "Change in carbon", "t C/ha", colours="BrBG")
@@ -68,18 +66,15 @@ _COLUMNS = {
 }
 
 
-def map_pictures(
-    source: MapFile, zones: Zones, earlier: MapFile | None, masking: Masking | None
-) -> list[tuple[str, str]]:
+def map_pictures(source: MapFile, zones: Zones, earlier: MapFile | None, mask: Mask | None) -> list[tuple[str, str]]:
     """A title and a picture for each main variable, framed on the zones."""
     left, top, right, bottom = zones.outlines[-1].bounds
     framed = Window(int(top), int(left), int(bottom - top) + 1, int(right - left) + 1)
     window = framed.padded(max(framed.shape) // 25 + 2).intersection(source.grid.window) or source.grid.window
     names = [name for name in _MAPPED if name in source.bands] or list(source.bands)[:1]
     layers, grid = read_overview(source.file, [source.bands[name].index for name in names], window)
-    if masking:
-        with suppress(LandgaugeError):  # the mask may miss the zones' frame, and the table then says so
-            layers[:, ~(masking.on(grid, source).kept(grid.window) >= 0.5)] = np.nan
+    if mask:
+        layers[:, ~(mask.on(grid).fractions(grid.window) >= 0.5)] = np.nan
     shown = [(VARIABLES.get(name) or Variable(name, name), layer) for name, layer in zip(names, layers, strict=True)]
     if (
         earlier
@@ -199,7 +194,7 @@ def render_page(
     zones: Zones,
     layers: ReportLayers,
     roots: Roots | None,
-    masking: Masking | None,
+    mask: Mask | None,
     notes: Sequence[str],
 ) -> bytes:
     source, earlier = layers.source, layers.comparison.earlier if layers.comparison else None
@@ -221,11 +216,11 @@ def render_page(
         layers=layers,
         crs=crs_name(source.grid.crs),
         zones_name=Path(zones.source).name,
-        mask_name=masking and str(masking),
+        mask_name=mask and str(mask),
         roots=roots,
         notes=notes,
         transfer_bias=TRANSFER_BIAS,
-        maps=map_pictures(source, zones, earlier, masking),
+        maps=map_pictures(source, zones, earlier, mask),
         height_scatter=source.uncertainty and height_scatter(source.uncertainty),
         plot_scatter=source.fitted and plot_scatter(source.fitted),
         versions=versions | {name: metadata.version(name) for name in ("numpy", "shapely")},

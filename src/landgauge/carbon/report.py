@@ -30,7 +30,7 @@ from landgauge.outputs import check_output, guarded, write_together
 from landgauge.physics.allometry import Roots
 from landgauge.raster.file import reading
 from landgauge.tables import TableRecord, as_csv
-from landgauge.vector.mask import Masking, parse_classes
+from landgauge.vector.mask import open_mask
 
 _NOTABLE_NOVELTY = 0.3
 _NOTABLE_EXTRAPOLATION = 0.1
@@ -160,15 +160,13 @@ def write_report(options: ReportOptions) -> dict[str, Any]:
     page = parsing.path(options.output)
     if page.suffix.lower() not in (".html", ".htm"):
         raise LandgaugeError(f"{page} would be a web page. End its name in .html; a .csv and a .gpkg go beside it.")
-    codes = parse_classes(options.classes, has_mask=bool(options.mask))
     if options.stable and not options.since:
         raise LandgaugeError("--stable is the unchanged ground between two maps. Pass the earlier one as --since.")
     files = {"output": page, "csv": page.with_suffix(".csv"), "geopackage": page.with_suffix(".gpkg")}
-    inputs = [
-        split_layer(str(parsing.path(path)))[0]
-        for path in (options.map, options.zones, options.mask, options.since, options.stable)
-        if path
-    ]
+    masking = open_mask(options.mask, options.classes)
+    stable = open_mask(options.stable, option="--stable")
+    inputs = [split_layer(str(parsing.path(path)))[0] for path in (options.map, options.zones, options.since) if path]
+    inputs += [path for each in (masking, stable) if each for path in each.paths]
     for path in files.values():
         check_output(path, overwrite=True, inputs=inputs)
     _spare_other_files(files)
@@ -182,9 +180,10 @@ def write_report(options: ReportOptions) -> dict[str, Any]:
     with reading(sum(each.file.row_bytes(BLOCK[0]) for each in maps if each.file.is_striped)):
         notes = comparison.check() if comparison else []
         parcels = read_zones(str(options.zones), options.id_field, source.grid, source)
-        masking = Masking(str(options.mask), codes) if options.mask else None
-        kept = masking.on(source.grid, source) if masking else None
-        unchanged = Masking(str(options.stable)).on(source.grid, source) if options.stable else None
+        kept = masking.on(source.grid) if masking else None
+        unchanged = stable.on(source.grid) if stable else None
+        for each in filter(None, (kept, unchanged)):
+            each.require_overlap(source)
         layers = ReportLayers(source, kept, comparison, comparison.measure_error(unchanged) if comparison else None)
         found = zonal_sums(parcels.outlines, source.grid, layers.read, layers.correlations)
         table = {"zone": [*parcels.names, "all zones"], **columns(found, layers, parcels.off_map_ha, root_ratios)}
@@ -194,7 +193,7 @@ def write_report(options: ReportOptions) -> dict[str, Any]:
                 f"The mask {options.mask} keeps no ground in any zone. Check it, and the codes in --classes."
             )
         notes = report_notes(rows, total, layers, found) + parcels.notes + notes
-        notes += [note for ground in (kept, unchanged) if ground for note in ground.notes]
+        notes += [note for ground in (masking, stable) if ground for note in ground.notes]
         contents = {
             "csv": as_csv(rows),
             "geopackage": as_geopackage(table, parcels),

@@ -21,7 +21,7 @@ from landgauge.measurements.height_values import TALLEST_M
 from landgauge.physics.allometry import CO2_PER_CARBON, Roots
 from landgauge.physics.uncertainty import TRANSFER_BIAS, TREE_M, Z90, Correlation, ErrorModel, novelty
 from landgauge.raster.grid import Window
-from landgauge.vector.mask import Mask
+from landgauge.vector.mask import MaskOnGrid
 
 MIN_EXTRAPOLATION_ERROR = 0.3
 """Assumed, in the logarithm, for biomass in trees taller than any in the plots."""
@@ -34,7 +34,7 @@ _NEGLIGIBLE = 1e-6  # of a total: float32 rounding is no change
 @dataclass(frozen=True)
 class ReportLayers:
     source: MapFile
-    mask: Mask | None = None
+    mask: MaskOnGrid | None = None
     comparison: Comparison | None = None
     between_dates: ErrorModel | None = None
 
@@ -89,7 +89,7 @@ class ReportLayers:
         errors: dict[str, np.ndarray] = {}
         mapped = (~missing).astype(np.float32)
         if self.mask:
-            kept = self.mask.kept(window)
+            kept = self.mask.fractions(window)
             summed["excluded"] = np.nan_to_num(1 - kept)
             mapped *= np.nan_to_num(kept)
         if self.comparison:

@@ -20,13 +20,13 @@ from rasterio.crs import CRS
 
 from landgauge import tables
 from landgauge.errors import LandgaugeError
-from landgauge.inputs import WORKBOOK_SUFFIXES, split_layer
+from landgauge.inputs import WORKBOOK_SUFFIXES, located, split_layer
 from landgauge.measurements import columns as headings
 from landgauge.measurements.columns import summary_rows
 from landgauge.raster.grid import LONLAT
 from landgauge.tables import Cell, Row, Table, is_missing, readings
 from landgauge.vector.features import move_points, read_features, repaired
-from landgauge.vector.layers import PARQUET_SUFFIXES, located, read_parquet
+from landgauge.vector.layers import PARQUET_SUFFIXES, read_parquet
 
 _NUMBER = r"\d{1,3}(?:[.,]\d+)?"
 _HEMISPHERE = r"north|south|east|west|[nsew]"

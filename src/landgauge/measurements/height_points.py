@@ -18,6 +18,7 @@ from landgauge.inputs import split_layer
 from landgauge.measurements import columns, gedi
 from landgauge.measurements.coordinates import Extent, ignored, numbers, placing, read_located_rows
 from landgauge.measurements.height_values import metres_in, require_canopy, require_length, same_length, screen_heights
+from landgauge.options.groups import PairOptions
 from landgauge.raster.grid import LONLAT
 
 _MAX_SLIPS = 0.05  # with more impossible heights than this, the unit is the likelier fault
@@ -26,13 +27,16 @@ _RELATIVE_HEIGHT = re.compile(r"rh[ _]?(\d{1,3})(?!\d)", re.I)
 
 @dataclass(frozen=True)
 class HeightOptions:
-    """What the user stated about `--height`; None where they stated nothing."""
+    """TRANSITIONAL: use `PairOptions`."""
 
     unit: str | None = None
     date: dt.date | None = None
     field: str | None = None
     radius_m: float | None = None
     crs: str | None = None
+    height_unit = property(lambda self: self.unit)
+    height_field = property(lambda self: self.field)
+    radius = property(lambda self: self.radius_m)
 
 
 @dataclass(frozen=True)
@@ -52,27 +56,27 @@ class HeightPoints:
     notes: list[str]
 
 
-def read_height_points(sources: Sequence[str], extent: Extent, options: HeightOptions) -> list[HeightPoints]:
+def read_height_points(sources: Sequence[str], extent: Extent, options: PairOptions) -> list[HeightPoints]:
     """The usable ones in the extent, of which there is at least one. All GEDI granules make one set."""
-    require_length(options.unit)
+    require_length(options.height_unit)
     found, granules = [], []
     for source in sources:
-        with placing(source, extent, options.radius_m) as path:
+        with placing(source, extent, options.radius) as path:
             granules += (own := gedi.find_granules(path, gedi.L2A))
             if not own:
                 found.append(_from_rows(source, extent, options))
     if granules:
-        with placing(str(granules[0].path), extent, options.radius_m):
+        with placing(str(granules[0].path), extent, options.radius):
             found.append(_from_gedi(granules, extent, options))
     if not any(len(points.shapes) for points in found):
         raise LandgaugeError(f"{found[0].notes[0]} Give heights that lie on {extent.name}.")
     return found
 
 
-def _from_gedi(granules: list[gedi.Granule], extent: Extent, options: HeightOptions) -> HeightPoints:
-    named = _RELATIVE_HEIGHT.fullmatch(options.field or f"rh{gedi.L2A.percentile}")
+def _from_gedi(granules: list[gedi.Granule], extent: Extent, options: PairOptions) -> HeightPoints:
+    named = _RELATIVE_HEIGHT.fullmatch(options.height_field or f"rh{gedi.L2A.percentile}")
     if not named or int(named[1]) > 100:
-        raise LandgaugeError(f"--height-field is {options.field!r}. For GEDI, give rh0 to rh100.")
+        raise LandgaugeError(f"--height-field is {options.height_field!r}. For GEDI, give rh0 to rh100.")
     source = str(granules[0].path) + (f" (with {len(granules) - 1} more)" if granules[1:] else "")
     shots = gedi.read_shots(source, granules, gedi.L2A._replace(percentile=int(named[1])), extent)
     heights = screen_heights(shots["value"])[0]
@@ -83,21 +87,21 @@ def _from_gedi(granules: list[gedi.Granule], extent: Extent, options: HeightOpti
         [granule.path for granule in granules],
         shapely.points(kept["lon"], kept["lat"]),
         LONLAT,
-        np.full(len(kept), options.radius_m or gedi.RADIUS_M),
+        np.full(len(kept), options.radius or gedi.RADIUS_M),
         kept["value"],
         kept["day"],
         "GEDI L2A",
         f"rh{int(named[1])}",
-        [_tally(source, faults), *ignored({"--crs": options.crs, "--height-unit": options.unit})],
+        [_tally(source, faults), *ignored({"--crs": options.crs, "--height-unit": options.height_unit})],
     )
 
 
-def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoints:
+def _from_rows(source: str, extent: Extent, options: PairOptions) -> HeightPoints:
     placed = read_located_rows(
-        source, extent, options.crs, lambda table: columns.height_column(table, options.field)[0]
+        source, extent, options.crs, lambda table: columns.height_column(table, options.height_field)[0]
     )
-    column, own_unit = columns.height_column(placed.table, options.field)
-    heading, unit = placed.table.headings[column], own_unit or options.unit or "m"
+    column, own_unit = columns.height_column(placed.table, options.height_field)
+    heading, unit = placed.table.headings[column], own_unit or options.height_unit or "m"
     flags = gedi.table_faults(placed.table, gedi.L2A, column) or {}
     is_flagged = np.any(list(flags.values()), axis=0)
     stated = np.where(is_flagged, np.nan, numbers(placed.table, column)) * (metres_in(unit) or 1)
@@ -106,15 +110,15 @@ def _from_rows(source: str, extent: Extent, options: HeightOptions) -> HeightPoi
         row = placed.table.rows[(np.isnan(heights) & ~np.isnan(stated)).argmax()]
         raise placed.table.error(row, column, f"which is no canopy's height in {unit}. Correct it, or leave it empty")
     remedy = "correct its heading" if own_unit else "pass --height-unit"
-    unit_is_stated = options.unit is not None and same_length(unit, options.unit)
+    unit_is_stated = options.height_unit is not None and same_length(unit, options.height_unit)
     require_canopy(counts, f"{heading} in {source}", unit, remedy, unit_is_stated=unit_is_stated)
-    if own_unit and options.unit and metres_in(own_unit) != metres_in(options.unit):
-        placed.notes.extend(ignored({"--height-unit": options.unit}))
-    elif not (own_unit or options.unit):
+    if own_unit and options.height_unit and metres_in(own_unit) != metres_in(options.height_unit):
+        placed.notes.extend(ignored({"--height-unit": options.height_unit}))
+    elif not (own_unit or options.height_unit):
         placed.notes.append(f"{source} states no unit, so metres were assumed. If it is in feet, pass --height-unit.")
 
     relative, is_point = _RELATIVE_HEIGHT.match(heading), shapely.get_dimensions(placed.shapes) == 0
-    radii = options.radius_m or (placed.stated_radii() if is_point.any() else 0.0)
+    radii = options.radius or (placed.stated_radii() if is_point.any() else 0.0)
     if radii is None:
         radii = gedi.RADIUS_M if relative else 0.0
         footprint = f"a radius of {radii} m" if relative else "the pixel that holds it"

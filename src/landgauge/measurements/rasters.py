@@ -7,12 +7,12 @@ The rasters of `--target NAME=RASTER`: measurements of a variable that landgauge
 
 import datetime as dt
 import re
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from landgauge.carbon.biomass import Biomass
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import is_points
 from landgauge.measurements.height_values import (
@@ -27,13 +27,20 @@ from landgauge.measurements.height_values import (
 )
 from landgauge.physics.variables import CLEAR_COUNT, VARIABLES
 from landgauge.raster.grid import Grid, Window
-from landgauge.raster.resample import resample
+from landgauge.raster.resample import Reader, resample
 from landgauge.raster.single_band import MeasurementRaster, outlying_codes
 from landgauge.sensors.dates import find_date
 
 _MIN_PIXELS_TO_JUDGE = 1 << 20
 _RANGE_COUNTS = 3  # those of `screened`, which come before those of the codes
 SomeTargets = str | list[str] | dict[str, str | Path]
+
+
+class BiomassFormula(Protocol):
+    """What turns heights into biomass and carbon while they are resampled."""
+
+    def from_heights(self, read_heights: Reader, source: Grid, target: Grid) -> dict[str, np.ndarray]:
+        """Return `height`, `agb` and `carbon` on `target`, from heights that are read on `source`."""
 
 
 class HeightFile(MeasurementRaster):
@@ -96,14 +103,9 @@ class HeightRaster:
             )
         return notes
 
-    def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
-        """Return `height`, `agb` and `carbon`. Biomass is convex in height, so it is worked out before resampling.
-
-        A fitted allometry is the exception: it was fitted to a map's resampled heights, and holds for those.
-        """
-        layers = resample(partial(self._read, biomass), 1 + len(biomass.allometries), self.file.grid, grid)
-        agb = biomass.choose(biomass.candidates(layers[0]) if biomass.fitted else list(layers[1:]), grid)
-        return {"height": layers[0], "agb": agb, "carbon": agb * biomass.carbon_fraction}
+    def read_onto(self, grid: Grid, biomass: BiomassFormula) -> dict[str, np.ndarray]:
+        """Return `height`, `agb` and `carbon` on any grid."""
+        return biomass.from_heights(self._read, self.file.grid, grid)
 
     def new_counts(self) -> np.ndarray:
         """Return the counts since the last call. Those of every process that read the file add up."""
@@ -145,7 +147,7 @@ class HeightRaster:
             codes += BYTE_CODES
         return codes, count(codes)
 
-    def _read(self, biomass: Biomass, window: Window) -> np.ndarray:
+    def _read(self, window: Window) -> np.ndarray:
         heights = self.file.in_metres(self.file.read_band(window))
         code_counts, coded = CodeCounts.of(heights, self._codes)
         if coded is not None:
@@ -155,7 +157,7 @@ class HeightRaster:
         total, impossible = self._counts[:2]
         if total > _MIN_PIXELS_TO_JUDGE and impossible > total / 4:
             self.verify()
-        return np.stack([heights, *biomass.candidates(heights)])
+        return heights[None]
 
 
 def parse_target(target: SomeTargets) -> tuple[str, list[str]]:
@@ -195,7 +197,7 @@ class TargetRaster:
     def notes(self) -> list[str]:
         return self.file.notes
 
-    def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
+    def read_onto(self, grid: Grid, biomass: BiomassFormula) -> dict[str, np.ndarray]:
         return {self.name: resample(self.file.read_scaled, 1, self.grid, grid)[0]}
 
     def verify(self) -> None:

@@ -58,4 +58,4 @@ class Outline:
 
     def touches(self, window: Window) -> np.ndarray:
         """Pixels that lie at least partly inside, so that a parcel's total can use its edge pixels."""
-        return self.rings.touches(window)
+        return self.rings.rasterise(window, all_touched=True)

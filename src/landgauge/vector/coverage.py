@@ -68,8 +68,8 @@ class Rings:
             ):
                 yield position, Window(row, col, *part.shape), part
 
-    def touches(self, block: Window) -> np.ndarray:
-        """Return a mask of the block's pixels that lie at least partly inside any shape."""
+    def rasterise(self, block: Window, *, all_touched: bool) -> np.ndarray:
+        """Return which pixels lie in any shape: at least partly if `all_touched`, or else by their centre."""
         points, ring_of_point = self._vertices(self._rings_near(block), block)
         rings, firsts, lengths = np.unique(ring_of_point, return_index=True, return_counts=True)
         polygons: dict[int, list[list[list[float]]]] = {}
@@ -80,7 +80,7 @@ class Rings:
             return np.zeros(block.shape, bool)
         geometries = [{"type": "Polygon", "coordinates": each} for each in polygons.values()]
         placed = Affine.translation(block.col, block.row)
-        return geometry_mask(geometries, block.shape, placed, all_touched=True, invert=True)
+        return geometry_mask(geometries, block.shape, placed, all_touched=all_touched, invert=True)
 
     def _rings_near(self, block: Window) -> np.ndarray:
         left, top, right, bottom = block.bounds

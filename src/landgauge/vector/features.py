@@ -11,8 +11,9 @@ from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import located
 from landgauge.raster.grid import Grid
-from landgauge.vector.layers import located, read_layers
+from landgauge.vector.layers import read_layers
 
 MAX_CLOSING_GAP = 0.01
 """A line is closed if its ends lie no further apart than this fraction of its length, as a drawn or walked one's do."""
