@@ -8,7 +8,6 @@ Whether a file's last band is transparency. GDAL flags the last of four 8-bit ba
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +15,9 @@ from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
+from landgauge.sensors.composite import Imagery, scenes_of
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for, common_name, spread
-
-if TYPE_CHECKING:
-    from landgauge.sensors.overrides import Overrides
 
 ENOUGH_SPOTS = 4
 MAX_REFLECTANCE = 2.0
@@ -98,17 +95,21 @@ def judged_bands(scene: Scene) -> dict[str, Band]:
     return broad or {band.name: band for band in spread(scene.bands, len(BROAD_BANDS_NM))}
 
 
-def require_stated_scaling(
-    scene: Scene, names: Sequence[str], overrides: Overrides, *, ratios_only: bool = False
-) -> None:
+def require_stated_scaling(scene: Scene, names: Sequence[str], overrides: object, *, ratios_only: bool = False) -> None:
+    require_valid_scaling(scene, names, ratios_only=ratios_only)
+
+
+def require_valid_scaling(imagery: Imagery, names: Sequence[str], *, ratios_only: bool = False) -> None:
     """Refuse a scale or an offset that cannot give reflectance. A vendor's own constants need no check.
 
     `names` are the bands whose values will be used. With `ratios_only`, a scale that cancels out may be anything.
     """
-    if any(overrides.offset) and not scene.unit.is_reflectance:
-        raise LandgaugeError(f"--offset is added after scaling, and {scene} has no scale. Pass --scale too.")
-    if not names:
-        return
+    if names:
+        for scene in scenes_of(imagery):
+            _require_valid_scaling(scene, ratios_only)
+
+
+def _require_valid_scaling(scene: Scene, ratios_only: bool) -> None:
     if scene.scaling_question:
         raise LandgaugeError(scene.scaling_question)
     judged = judged_bands(scene)

@@ -19,13 +19,13 @@ from landgauge.inputs import HDF5_SUFFIXES, NETCDF_SUFFIXES, RASTER_SUFFIXES, TA
 from landgauge.sensors import cubes
 from landgauge.sensors.band_files import BandFiles, group_band_files, without_pictures
 from landgauge.sensors.filesystem import File, Folder, file_name, is_archive, open_archive
-from landgauge.sensors.plain import PLAIN, open_plain
+from landgauge.sensors.plain import open_plain
 from landgauge.sensors.product import NoImageError, VendorProduct
-from landgauge.sensors.scene import Scene
-from landgauge.sensors.vendors import READERS, envi, open_item, planetscope
+from landgauge.sensors.scene import PLAIN, Scene
+from landgauge.sensors.vendors import READERS, envi, planetscope
 
 if TYPE_CHECKING:
-    from landgauge.sensors.vendors.stac_item import StacItem
+    from landgauge.sensors.stac_item import StacItem
 
 USES_OF_VECTORS = "areas go to `map --aoi` or `report --zones`, and points to `train --height` or `calibrate --plots`"
 _USES_OF_TABLES = (
@@ -105,7 +105,8 @@ class SceneSearch:
         self._products: dict[Folder, dict[File, VendorProduct]] = {}
         self._items: dict[Folder, FolderContents] = {}
         self._listers: dict[File, StacItem] = {}
-        self._open_product, self._open_item = cache(VendorProduct.open), cache(open_item)
+        self._open_product = cache(VendorProduct.open)
+        self._open_item = cache(_open_item)
         self.left_out: dict[str, NoImageError] = {}
         """Products with no image that were passed over, by their messages."""
 
@@ -173,7 +174,7 @@ class SceneSearch:
                 )
             item.require_local()
             product = self._product_listed_by(item)
-            return product.open() if product else open_item(item)
+            return product.open() if product else _open_item(item)
         if item := self._item_of(file):
             return self._open_item(item)
         if error := explain_wrong_input(file):
@@ -189,7 +190,7 @@ class SceneSearch:
         left_out_before = len(self.left_out)
         self._collect(folder, 0, finds)
         listed = _files_listed(finds.items)
-        scenes = [*self._of_products(finds.products), *self._opened(open_item, finds.items)]
+        scenes = [*self._of_products(finds.products), *self._opened(_open_item, finds.items)]
         for _, files in sorted(finds.rasters.items()):
             unlisted = [file for file in files if not listed or file.path.resolve() not in listed]
             groups = group_band_files(unlisted)
@@ -311,9 +312,15 @@ def is_metadata(path: Path) -> bool:
 
 
 def _read_item(file: File) -> StacItem | None:
-    from landgauge.sensors.vendors.stac_item import read_item  # pydantic takes a tenth of a second to import
+    from landgauge.sensors.stac_item import read_item  # pydantic takes a tenth of a second to import
 
     return read_item(file)
+
+
+def _open_item(item: StacItem) -> Scene:
+    from landgauge.sensors.stac_item import open_item
+
+    return open_item(item)
 
 
 def _files_listed(items: list[StacItem]) -> dict[Path, StacItem]:

@@ -15,8 +15,9 @@ from typing import Any
 
 from landgauge import inputs, parsing
 from landgauge.errors import LandgaugeError
+from landgauge.options.groups import SceneOptions
 from landgauge.sensors import discovery
-from landgauge.sensors.checks import require_stated_scaling
+from landgauge.sensors.checks import require_valid_scaling
 from landgauge.sensors.discovery import FolderContents, SceneSearch, is_metadata, without_twins
 from landgauge.sensors.filesystem import File, Folder, file_name, is_archive
 from landgauge.sensors.overrides import Overrides
@@ -37,14 +38,16 @@ def open_scene(
     The options are for a raster that does not describe itself: the names of its bands in file order, a file of
     their wavelengths, the `scale` and `offset` that turn stored numbers into reflectance, and the day it was taken.
     """
-    overrides = Overrides.parse(bands, wavelengths, scale, offset, date)
+    overrides = Overrides.parse(
+        SceneOptions(bands=bands, wavelengths=wavelengths, scale=scale, offset=offset, date=date)
+    )
     scenes = open_scenes(path, overrides)
     if len(scenes) > 1:
         first, second = (file_name(scene.bands[0].file) for scene in scenes[:2])
         raise LandgaugeError(
             f"{path} holds {len(scenes)} scenes, such as those of {first} and {second}. Name one of them."
         )
-    require_stated_scaling(scenes[0], [band.name for band in scenes[0].bands], overrides)
+    require_valid_scaling(scenes[0], [band.name for band in scenes[0].bands])
     return scenes[0]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.options.groups import SceneOptions
 from landgauge.physics.variables import Unit
 from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, interpret
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
@@ -26,14 +27,17 @@ class Overrides:
     date: dt.date | None = None
 
     @classmethod
-    def parse(
-        cls,
-        bands: parsing.SomeWords | None = None,
-        wavelengths: parsing.SomePath | None = None,
-        scale: parsing.SomeNumbers | None = None,
-        offset: parsing.SomeNumbers | None = None,
-        date: parsing.SomeDate | None = None,
-    ) -> Overrides:
+    def parse(cls, options: SceneOptions, *old: object) -> Overrides:
+        """Check the options, and turn their loose values into exact ones."""
+        if old:
+            options = SceneOptions(**dict(zip(("bands", "wavelengths", "scale", "offset", "date"), (options, *old))))  # noqa: B905
+        bands, wavelengths, scale, offset, date = (
+            options.bands,
+            options.wavelengths,
+            options.scale,
+            options.offset,
+            options.date,
+        )
         names = tuple(common_name(label) for label in parsing.words(bands or ()))
         if repeated := [name for name, uses in Counter(names).items() if uses > 1 and name not in _SKIP]:
             raise LandgaugeError(
@@ -106,7 +110,10 @@ class Overrides:
             notes.append(f"The options replace the scene's own calibration: x {first.scale:g} + {first.offset:g}.")
         if scene.scaling_question and not self.offset:
             notes.append("The numbers are high enough to include an offset. If they do, pass --offset too.")
-        return replace(scene, notes=tuple(notes), vendor_calibrated=False, scaling_question="")
+        question = ""
+        if any(self.offset) and not scene.unit.is_reflectance:
+            question = f"--offset is added after scaling, and {scene} has no scale. Pass --scale too."
+        return replace(scene, notes=tuple(notes), vendor_calibrated=False, scaling_question=question)
 
 
 def _require_no_reordering(scene: Scene, names: tuple[str, ...]) -> None:

@@ -16,10 +16,7 @@ from landgauge.sensors.checks import alpha_mask, judged_bands, sample_values
 from landgauge.sensors.conventions import GUESSED_BANDS, interpret
 from landgauge.sensors.dates import find_date
 from landgauge.sensors.filesystem import file_name
-from landgauge.sensors.scene import Band, Scene, common_name
-
-PLAIN = "raster"
-"""The `sensor` of such a scene."""
+from landgauge.sensors.scene import PLAIN, Band, Scene, common_name
 
 _MAX_NAMED_BANDS = 40
 _MAX_NAME_LENGTH = 32

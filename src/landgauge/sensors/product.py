@@ -20,15 +20,16 @@ from xml.etree.ElementTree import Element, ParseError, SubElement
 
 import defusedxml.ElementTree
 import numpy as np
+from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import Grid, Window, transform_points
 from landgauge.raster.header import Header
 from landgauge.sensors.dates import utc
 from landgauge.sensors.filesystem import File, Folder
-from landgauge.sensors.quality import QualityLayer
+from landgauge.sensors.quality import PolygonQuality, QualityLayer
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for
 
 MAX_BYTES = 32 << 20
@@ -177,7 +178,7 @@ class TiledFile(RasterFile):
 
 
 @dataclass(frozen=True)
-class Reader:
+class ProductReader:
     pattern: str
     """Matches the whole name, in any case, of each file of a product. Its group `id` tells products apart."""
     open: Callable[[VendorProduct], Scene]
@@ -194,7 +195,7 @@ class NoImageError(LandgaugeError):
 class VendorProduct:
     """The files in one folder that a reader's pattern gives the same id."""
 
-    reader: Reader
+    reader: ProductReader
     folder: Folder
     id: str
     files: list[File] = field(default_factory=list)
@@ -311,3 +312,32 @@ def reflectance_per_radiance(irradiance: float, sun_height: float, day: dt.date)
     """pi d^2 / (E sin e), with the band's solar irradiance E at 1 AU and the Earth-Sun distance d on that day."""
     distance_au = 1 - 0.01672 * math.cos(0.017202 * (day.timetuple().tm_yday - 4))
     return math.pi * distance_au**2 / (irradiance * sun_height)
+
+
+def read_outlines(file: File, grid: Grid, *, inside: int, outside: int) -> list[PolygonQuality]:
+    """The mask's layer, in the CRS of `grid`; none if the mask is empty."""
+    mask = read_metadata(file, "a GML mask", "Mask")
+    if not (polygons := mask.all("Polygon")):
+        return []
+    system = next((name for element in mask.element.iter() if (name := element.get("srsName"))), "")
+    # The EPSG code ends a URN, but SPOT writes it first: "32749 WGS84/UTM 49S (S. hemisphere - 108E to 114E)".
+    if not (code := re.match(r"\s*(\d{4,5})(?!\S)", system) or re.search(r"[:#/](\d{4,5})$", system)):
+        raise mask.invalid(f"its coordinates are in {system or 'no stated system'}, not on a map")
+    with claiming(file, mask.kind):
+        crs = CRS.from_epsg(int(code[1]))
+        shapes = tuple(tuple(_ring(ring, crs, grid) for ring in polygon.all("posList")) for polygon in polygons)
+        bounds = np.array([[*rings[0].min(axis=0), *rings[0].max(axis=0)] for rings in shapes])
+    return [PolygonQuality(shapes, bounds, inside, outside)]
+
+
+def _ring(positions: Metadata, crs: CRS, grid: Grid) -> np.ndarray:
+    numbers = np.array((positions.element.text or "").split(), float)
+    xs, ys = numbers.reshape(-1, int(positions.element.get("srsDimension", 2))).T[:2]
+    if len(xs) < 4:
+        raise ValueError("a ring has fewer than four points")
+    if crs.is_geographic:
+        # GML writers disagree on which comes first, so take the order that lies nearer to the scene.
+        (lon,), (lat,) = grid.lonlat([grid.width / 2], [grid.height / 2])
+        if np.hypot(ys[0] - lon, xs[0] - lat) < np.hypot(xs[0] - lon, ys[0] - lat):
+            xs, ys = ys, xs
+    return np.column_stack(transform_points(crs, grid.crs, xs, ys))

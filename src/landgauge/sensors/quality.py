@@ -77,6 +77,31 @@ class QualityBand:
         return (missing * np.uint8(MISSING) + (self.cloud(numbers) & ~missing) * np.uint8(CLOUD)).astype(np.float32)
 
 
+@dataclass(frozen=True, eq=False)
+class PolygonQuality:
+    """One state inside the polygons and another outside them."""
+
+    polygons: tuple[tuple[np.ndarray, ...], ...]
+    """Each polygon is its rings of (point, x and y), the outer one first."""
+    bounds: np.ndarray
+    inside: int
+    outside: int
+    files: Sequence[RasterFile] = ()
+
+    def states(self, grid: Grid) -> np.ndarray:
+        from rasterio.features import rasterize
+
+        west, south, east, north = grid.bounds
+        near = (self.bounds[:, :2] <= (east, north)).all(axis=1) & (self.bounds[:, 2:] >= (west, south)).all(axis=1)
+        states = np.full(grid.shape, self.outside, np.uint8)
+        if shapes := [
+            ({"type": "Polygon", "coordinates": [ring.tolist() for ring in self.polygons[index]]}, self.inside)
+            for index in np.flatnonzero(near)
+        ]:
+            rasterize(shapes, out=states, transform=grid.transform)
+        return states
+
+
 def dilate(mask: np.ndarray, radius: int) -> np.ndarray:
     """Widen a mask by `radius` pixels on each side. The result loses that many pixels at each edge."""
     for _ in range(2):

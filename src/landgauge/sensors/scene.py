@@ -23,6 +23,9 @@ from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import read_padded, resample
 from landgauge.sensors.quality import CLEAR, CLOUD, Flagged, QualityBand, QualityLayer, dilate
 
+PLAIN = "raster"
+ENVI = "ENVI"
+"""The `sensor` of a scene that is known only by its file format."""
 BROAD_BANDS_NM = {"blue": (458, 523), "green": (543, 578), "red": (650, 680), "nir": (785, 900)}
 """The ranges of Sentinel-2's B02, B03, B04 and B08."""
 _SYNONYMS = {
@@ -129,6 +132,11 @@ class Scene:
         files = {band.file for band in self.bands} | {file for layer in self.quality for file in layer.files}
         sources = [path for file in files if file.uri.lower().endswith(".vrt") for path in file.paths]
         return [self.path, *(Path(file.uri) for file in files), *sources]
+
+    @property
+    def is_product(self) -> bool:
+        """Whether the scene is a vendor's or a catalogue's product, whose names are unique, and not a plain raster."""
+        return self.sensor not in (PLAIN, ENVI)
 
     @property
     def masks_clouds(self) -> bool:

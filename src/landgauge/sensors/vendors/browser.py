@@ -6,7 +6,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import date_in_text
 from landgauge.sensors.filesystem import File
-from landgauge.sensors.product import Channel, NoImageError, Reader, VendorProduct, assemble, require_band_count
+from landgauge.sensors.product import Channel, NoImageError, ProductReader, VendorProduct, assemble, require_band_count
 from landgauge.sensors.quality import MASK_BANDS, QualityBand, QualityLayer
 from landgauge.sensors.scene import Band, Scene
 from landgauge.sensors.vendors import landsat, sentinel2
@@ -84,7 +84,7 @@ def _clouds(layers: dict[str, File]) -> list[QualityLayer]:
     return sentinel2.scene_classes(floats.get("SCL")) or []
 
 
-READER = Reader(
+READER = ProductReader(
     r"(?P<id>(.*[_-])?(Sentinel-2_L(1C|2A)|Landsat_(8|8-9|7_ETM.?|4-5_TM)_L[12]))_.+\.tiff?",
     _open,
     claims=_has_raw_bands,

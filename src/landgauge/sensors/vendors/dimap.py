@@ -6,37 +6,29 @@ SPOT 6 and 7, Pleiades 1A and 1B, and Pleiades Neo, in DIMAP version 2.
 """
 
 import datetime as dt
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
-from rasterio.crs import CRS
+from dataclasses import replace
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
-from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, transform_points
+from landgauge.raster.grid import Grid
 from landgauge.sensors.filesystem import File
 from landgauge.sensors.product import (
     Channel,
     Metadata,
-    Reader,
+    ProductReader,
     TiledFile,
     VendorProduct,
     assemble,
-    claiming,
     lacking,
     read_metadata,
+    read_outlines,
     reflectance_per_radiance,
     require_band_count,
     sun_height,
 )
-from landgauge.sensors.quality import CLEAR, CLOUD, MISSING
+from landgauge.sensors.quality import CLEAR, CLOUD, MISSING, PolygonQuality
 from landgauge.sensors.scene import Band, Scene
 
-_Polygon = tuple[np.ndarray, ...]
-"""Rings of (point, x and y), the outer one first."""
 _CHANNELS = {
     "SPOT 6/7": {
         "B0": Channel("blue", 485, 70),
@@ -65,59 +57,6 @@ _CHANNELS = {
 }
 _SENSORS = {"SPO": "SPOT 6/7", "PHR": "Pleiades", "PNE": "Pleiades Neo"}
 _RADIANCES = ("BASIC", "RADIANCE", "LINEAR_STRETCH")
-
-
-@dataclass(frozen=True, eq=False)
-class PolygonQuality:
-    """One state inside the polygons and another outside them."""
-
-    polygons: tuple[_Polygon, ...]
-    bounds: np.ndarray
-    inside: int
-    outside: int
-    files: Sequence[RasterFile] = ()
-
-    def states(self, grid: Grid) -> np.ndarray:
-        from rasterio.features import rasterize
-
-        west, south, east, north = grid.bounds
-        near = (self.bounds[:, :2] <= (east, north)).all(axis=1) & (self.bounds[:, 2:] >= (west, south)).all(axis=1)
-        states = np.full(grid.shape, self.outside, np.uint8)
-        if shapes := [
-            ({"type": "Polygon", "coordinates": [ring.tolist() for ring in self.polygons[index]]}, self.inside)
-            for index in np.flatnonzero(near)
-        ]:
-            rasterize(shapes, out=states, transform=grid.transform)
-        return states
-
-
-def read_outlines(file: File, grid: Grid, *, inside: int, outside: int) -> list[PolygonQuality]:
-    """The mask's layer, in the CRS of `grid`; none if the mask is empty."""
-    mask = read_metadata(file, "a GML mask", "Mask")
-    if not (polygons := mask.all("Polygon")):
-        return []
-    system = next((name for element in mask.element.iter() if (name := element.get("srsName"))), "")
-    # The EPSG code ends a URN, but SPOT writes it first: "32749 WGS84/UTM 49S (S. hemisphere - 108E to 114E)".
-    if not (code := re.match(r"\s*(\d{4,5})(?!\S)", system) or re.search(r"[:#/](\d{4,5})$", system)):
-        raise mask.invalid(f"its coordinates are in {system or 'no stated system'}, not on a map")
-    with claiming(file, mask.kind):
-        crs = CRS.from_epsg(int(code[1]))
-        shapes = tuple(tuple(_ring(ring, crs, grid) for ring in polygon.all("posList")) for polygon in polygons)
-        bounds = np.array([[*rings[0].min(axis=0), *rings[0].max(axis=0)] for rings in shapes])
-    return [PolygonQuality(shapes, bounds, inside, outside)]
-
-
-def _ring(positions: Metadata, crs: CRS, grid: Grid) -> np.ndarray:
-    numbers = np.array((positions.element.text or "").split(), float)
-    xs, ys = numbers.reshape(-1, int(positions.element.get("srsDimension", 2))).T[:2]
-    if len(xs) < 4:
-        raise ValueError("a ring has fewer than four points")
-    if crs.is_geographic:
-        # GML writers disagree on which comes first, so take the order that lies nearer to the scene.
-        (lon,), (lat,) = grid.lonlat([grid.width / 2], [grid.height / 2])
-        if np.hypot(ys[0] - lon, xs[0] - lat) < np.hypot(xs[0] - lon, ys[0] - lat):
-            xs, ys = ys, xs
-    return np.column_stack(transform_points(crs, grid.crs, xs, ys))
 
 
 def _open(product: VendorProduct) -> Scene:
@@ -215,7 +154,7 @@ def _outlines(file: File | None, grid: Grid, inside: int = CLOUD, outside: int =
     return read_outlines(file, grid, inside=inside, outside=outside) if file else []
 
 
-READER = Reader(
+READER = ProductReader(
     r"(DIM|IMG)_(?P<id>(PHR1[AB]|SPOT[67]|PNEO\d)_.+?)((_RGBN?|_NED|_NRG|_P)?_R\d+C\d+\.(jp2|tif)|(?<!\.aux)\.xml)",
     _open,
 )

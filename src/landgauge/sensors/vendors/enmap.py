@@ -5,7 +5,7 @@ import re
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import time_as
-from landgauge.sensors.product import Channel, Reader, VendorProduct, assemble, read_metadata, require_band_count
+from landgauge.sensors.product import Channel, ProductReader, VendorProduct, assemble, read_metadata, require_band_count
 from landgauge.sensors.quality import Flagged, QualityBand
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import envi
@@ -49,4 +49,6 @@ def _open(product: VendorProduct) -> Scene:
     )
 
 
-READER = Reader(r"(?P<id>ENMAP01-_*L(1B|1C|2A)-DT\d+_\d{8}T\d{6}Z_\w+)-(METADATA|SPECTRAL_IMAGE\w*|QL_\w+)\.\w+", _open)
+READER = ProductReader(
+    r"(?P<id>ENMAP01-_*L(1B|1C|2A)-DT\d+_\d{8}T\d{6}Z_\w+)-(METADATA|SPECTRAL_IMAGE\w*|QL_\w+)\.\w+", _open
+)

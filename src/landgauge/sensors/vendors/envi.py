@@ -15,10 +15,7 @@ from landgauge.sensors.dates import date_in_text, find_date
 from landgauge.sensors.filesystem import File
 from landgauge.sensors.plain import band_names, nanometres, open_layers, open_plain
 from landgauge.sensors.product import claiming, lacking, not_what_it_claims, read_bounded
-from landgauge.sensors.scene import Scene
-
-ENVI = "ENVI"
-"""The `sensor` of such a scene."""
+from landgauge.sensors.scene import ENVI, Scene
 
 _KIND = "an ENVI header"
 _DATA_SUFFIXES = ("", ".img", ".dat", ".bsq", ".bil", ".bip", ".raw", ".bin", ".envi", ".tif", ".tiff")

@@ -4,7 +4,7 @@ import re
 
 from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import time_as
-from landgauge.sensors.product import Reader, VendorProduct, assemble
+from landgauge.sensors.product import ProductReader, VendorProduct, assemble
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import landsat, sentinel2
@@ -39,7 +39,7 @@ def _open(product: VendorProduct) -> Scene:
     )
 
 
-READER = Reader(
+READER = ProductReader(
     r"(?P<id>HLS\.[LS]30\.T\w{5}\.\d{7}T\d{6}\.v2\.\d)(\.(B\d\d|B8A|Fmask|[SV][AZ]A)\.tif|\.cmr\.xml|_stac\.json)",
     _open,
 )

@@ -11,7 +11,7 @@ from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import time_as
 from landgauge.sensors.product import (
     Channel,
-    Reader,
+    ProductReader,
     VendorProduct,
     assemble,
     read_metadata,
@@ -80,4 +80,4 @@ def _open(product: VendorProduct) -> Scene:
     return replace(scene, detectors=kept, named_day=scene.date)
 
 
-READER = Reader(r"(?P<id>EO1H\d{16}[A-Z0-9]{2})(_\w{3}_\d\d)?_(B\d{3}(_L1\w+)?\.tiff?|MTL(_L1\w+)?\.txt)", _open)
+READER = ProductReader(r"(?P<id>EO1H\d{16}[A-Z0-9]{2})(_\w{3}_\d\d)?_(B\d{3}(_L1\w+)?\.tiff?|MTL(_L1\w+)?\.txt)", _open)

@@ -6,7 +6,7 @@ from landgauge.sensors.dates import date_in_text
 from landgauge.sensors.product import (
     Channel,
     Metadata,
-    Reader,
+    ProductReader,
     VendorProduct,
     assemble,
     lacking,
@@ -86,7 +86,7 @@ def _calibration(metadata: Metadata, level: int, number: int) -> tuple[float, fl
     return scale / sun, group.number(f"REFLECTANCE_ADD_BAND_{number}") / sun
 
 
-READER = Reader(
+READER = ProductReader(
     r"(?P<id>L[COTEM]0\d_L[12][A-Z]{2}_\d{6}_\d{8}_\d{8}_\d\d_(T1|T2|RT))"
     r"(_(MTL|ANG)\.(txt|xml|json)|(_S[RT])?_stac\.json"
     r"|(_B\d+(_VCID_\d)?|_(SR|ST|QA|GM)_\w+|_[SV][AZ]A|_B?QA|_QB|_TIR|_REFL)\.tiff?)",

@@ -3,7 +3,7 @@
 from landgauge.physics.variables import Unit
 from landgauge.sensors.checks import alpha_mask
 from landgauge.sensors.dates import date_in_text
-from landgauge.sensors.product import Channel, Reader, VendorProduct, assemble, require_band_count
+from landgauge.sensors.product import Channel, ProductReader, VendorProduct, assemble, require_band_count
 from landgauge.sensors.scene import Scene
 
 # Nominal: the camera differs between states and years.
@@ -19,6 +19,6 @@ def _open(product: VendorProduct) -> Scene:
     return assemble(image, "NAIP", Unit.UNCALIBRATED, bands, day, quality=[alpha] if alpha else [])
 
 
-READER = Reader(
+READER = ProductReader(
     r"([a-z]{2}_)?(?P<id>[mn]_\d{7}_[ns][ew]_\d\d?_(\d{1,3}|h|\.6)_\d{8})(_\d{8})?\.(tiff?|jp2|xml|txt)", _open
 )

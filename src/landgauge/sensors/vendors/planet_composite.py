@@ -9,7 +9,7 @@ import numpy as np
 from landgauge.physics.variables import Unit
 from landgauge.sensors.dates import date_in_text, utc
 from landgauge.sensors.filesystem import File
-from landgauge.sensors.product import Reader, VendorProduct, assemble, claiming, read_bounded
+from landgauge.sensors.product import ProductReader, VendorProduct, assemble, claiming, read_bounded
 from landgauge.sensors.scene import Scene
 from landgauge.sensors.vendors import planetscope
 
@@ -136,7 +136,7 @@ def _scaled(counts: Scene, scales: list[float], unit: Unit, level: str, *notes: 
     return replace(counts, sensor=f"{counts.sensor} {level}", bands=bands, unit=unit, notes=(*counts.notes, *notes))
 
 
-READER = Reader(
+READER = ProductReader(
     rf"(?P<id>(.+_)?composite)((_udm2?)?{planetscope.OPTIONS}\.tif|_metadata\.json)",
     _open,
     claims=_is_planets,

@@ -9,7 +9,7 @@ from landgauge.sensors.product import (
     Channel,
     Metadata,
     NoImageError,
-    Reader,
+    ProductReader,
     VendorProduct,
     assemble,
     lacking,
@@ -114,7 +114,7 @@ def quality(product: VendorProduct) -> list[QualityBand]:
     return []
 
 
-READER = Reader(
+READER = ProductReader(
     r"(?P<id>\d{8}_\d{6}(_\d\d?)?_[0-9a-f]{4})"
     rf"(_3B_(AnalyticMS(_SR|_DN_udm|(_8b)?_metadata)?|udm2|Visual){OPTIONS}\.(tif|xml)|_metadata\.json)",
     _open,
