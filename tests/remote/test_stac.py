@@ -8,9 +8,7 @@ from shapely.geometry import mapping
 
 import landgauge
 from landgauge.errors import LandgaugeError
-from landgauge.remote import http, stac
-from landgauge.remote import stac as items
-from landgauge.remote import stac as signing
+from landgauge.remote import http, stac, stac_search
 from tests.remote.servers import SIGNATURE, Host, Reply, square
 from tests.sensors import products
 
@@ -62,6 +60,13 @@ def test_pages_are_followed_and_filtered_again(catalogue, download, paging):
     assert download(max_cloud=100, dry_run=True)["count"] == 8
 
 
+def test_an_empty_page_does_not_end_the_search(catalogue, download):
+    catalogue.add("later", BANDS)
+    following = {"rel": "next", "href": SEARCH, "method": "POST", "merge": True, "body": {"page": 2}}
+    catalogue.faults[SEARCH].append(Reply({"features": [], "links": [following]}))
+    assert download(dry_run=True)["scenes"] == ["later"]
+
+
 def test_a_limit_ends_the_search(catalogue, download):
     for n in range(9):
         catalogue.add(f"s{n}", BANDS)
@@ -90,7 +95,7 @@ def test_a_dry_run_asks_for_unlisted_sizes(catalogue, download, out, monkeypatch
         catalogue.add(f"unlisted{n}", {"red": bytes(100 * (n + 1))}, sized=False)
     assert (download(dry_run=True)["bytes"], out.exists()) == (1600, False)
     assert {request.headers["Range"] for request in catalogue.host.requests} == {"bytes=0-0"}
-    monkeypatch.setattr(items, "_MAX_SIZES_ASKED", 2)
+    monkeypatch.setattr(stac, "_MAX_SIZES_ASKED", 2)
     result = download(dry_run=True)
     assert (result["bytes"], "estimate" in result["notes"][0]) == (1450, True)
 
@@ -186,7 +191,7 @@ def test_links_that_are_not_http_are_not_followed(catalogue, download, out, tmp_
 
 
 def test_planetary_computer_tokens_are_shared_and_renewed(catalogue, download, monkeypatch):
-    monkeypatch.setattr(signing, "_AZURE_STORAGE", ".0.0.1")  # so the storage account is "127"
+    monkeypatch.setattr(stac, "_AZURE_STORAGE", ".0.0.1")  # so the storage account is "127"
     for asset in catalogue.add("scene", BANDS)["assets"].values():
         asset["href"] = asset["href"].partition("?")[0]
     catalogue.faults["/api/sas/v1/token/127/0"].append(Reply({"token": "sig=expired"}))
@@ -196,7 +201,7 @@ def test_planetary_computer_tokens_are_shared_and_renewed(catalogue, download, m
 
 def test_the_earthdata_token_goes_to_the_gateway_alone(catalogue, download, monkeypatch):
     with closing(Host()) as gateway:
-        monkeypatch.setattr(signing, "_EARTHDATA_GATEWAY", f"{gateway.url}/")
+        monkeypatch.setattr(stac, "_EARTHDATA_GATEWAY", f"{gateway.url}/")
         asset = catalogue.add("scene", {"B04": b"red"}, sized=False)["assets"]["B04"]
         gateway.faults["/B04.tif"] += [Reply(status=401), Reply(status=303, headers={"Location": asset["href"]})]
         asset["href"] = f"{gateway.url}/B04.tif"
@@ -213,8 +218,8 @@ def test_the_earthdata_token_goes_to_the_gateway_alone(catalogue, download, monk
 @pytest.mark.parametrize(
     ("module", "limit", "value", "message"),
     [
-        (stac, "MAX_PAGES", 2, "over 2 pages"),
-        (items, "MAX_ITEMS", 8, "Over 8 scenes"),
+        (stac_search, "MAX_PAGES", 2, "over 2 pages"),
+        (stac, "MAX_ITEMS", 8, "Over 8 scenes"),
         (http, "MAX_REPLY_BYTES", 1000, "a reply of over"),
     ],
 )
@@ -249,7 +254,10 @@ def test_a_password_in_the_url_is_refused_and_not_repeated(catalogue, download):
 
 
 def test_short_names_of_collections():
-    assert stac.locate(["HLS", "landsat"], None) == (stac.PLANETARY_COMPUTER, ["hls2-l30", "hls2-s30", "landsat-c2-l2"])
-    assert stac.locate(["sentinel-2-l2a"], None) == (stac.EARTH_SEARCH, ["sentinel-2-l2a"])
+    assert stac_search.locate(["HLS", "landsat"], None) == (
+        stac_search.PLANETARY_COMPUTER,
+        ["hls2-l30", "hls2-s30", "landsat-c2-l2"],
+    )
+    assert stac_search.locate(["sentinel-2-l2a"], None) == (stac_search.EARTH_SEARCH, ["sentinel-2-l2a"])
     with pytest.raises(LandgaugeError, match="two catalogues"):
-        stac.locate(["sentinel-2", "hls"], None)
+        stac_search.locate(["sentinel-2", "hls"], None)

@@ -1,8 +1,7 @@
-"""MERGED: rewrite this docstring.
+"""What every service's download shares: the query, the plan, and fetching its scenes a few at a time.
 
-Which scenes are wanted. Catalogues are asked by box, and may ignore a filter, so each answer is tested here.
-
-Scenes into a folder, a few at a time. Each is put together under a hidden name, where no search sees it.
+Catalogues are asked by box and may ignore a filter, so the query tests each answer again. Each scene is put together
+under a hidden name, where no search for scenes sees it.
 """
 
 import datetime as dt
@@ -24,6 +23,7 @@ from shapely.geometry import shape
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.options.per_command import DownloadOptions
 from landgauge.outputs import explained
 from landgauge.progress import progress_bar
 from landgauge.raster.grid import LONLAT
@@ -43,41 +43,42 @@ _MAX_UNREACHABLE_IN_A_ROW = 20
 
 @dataclass
 class Query:
+    """Which scenes are wanted."""
+
     period: parsing.Period | None
     area: shapely.Geometry | None
     """In degrees, cut at the antimeridian."""
-    cloud_under: float | None
+    max_cloud: float | None
     limit: int | None
     unknown_cloud: set[str] = field(default_factory=set)
     """The scenes that were left out for stating no cloud cover."""
 
     @classmethod
-    def parse(
-        cls,
-        dates: str | tuple[parsing.SomeDate, parsing.SomeDate] | None,
-        aoi: parsing.SomePath | Sequence[float] | None,
-        region: parsing.SomeWords | None,
-        max_cloud: float,
-        limit: int | None,
-    ) -> Query:
-        if all(option is None for option in (dates, aoi, region, limit)):
+    def from_options(cls, options: DownloadOptions) -> Query:
+        """Check the options that narrow a search, and return their query."""
+        if all(option is None for option in (options.dates, options.aoi, options.region, options.limit)):
             raise LandgaugeError("Nothing narrows the search. Pass --aoi, --region, --dates or --limit.")
-        if not 0 < max_cloud <= 100:
-            raise LandgaugeError(f"--max-cloud is {max_cloud:g}. Give a percentage above 0; 100 takes every scene.")
-        if limit is not None and limit < 1:
-            raise LandgaugeError(f"--limit is {limit}. Give 1 or more.")
-        areas = [] if aoi is None else [_in_degrees(AreaOfInterest.parse(aoi))]
-        if region is not None:
-            areas.append(shapely.union_all([outlines()[code] for code in parse_regions(region)]))
+        if not 0 < options.max_cloud <= 100:
+            raise LandgaugeError(
+                f"--max-cloud is {options.max_cloud:g}. Give a percentage above 0; 100 takes every scene."
+            )
+        if options.limit is not None and options.limit < 1:
+            raise LandgaugeError(f"--limit is {options.limit}. Give 1 or more.")
+        areas = []
+        if options.aoi is not None:
+            areas.append(_in_degrees(AreaOfInterest.parse(options.aoi)))
+        if options.region is not None:
+            areas.append(shapely.union_all([outlines()[code] for code in parse_regions(options.region)]))
         area = shapely.intersection_all(areas) if areas else None
         if area is not None and not area.area:
             raise LandgaugeError("--aoi lies outside --region. Pass one of them.")
         shapely.prepare(area)
-        return cls(parsing.period(dates), area, max_cloud if max_cloud < 100 else None, limit)
+        max_cloud = options.max_cloud if options.max_cloud < 100 else None
+        return cls(parsing.period(options.dates), area, max_cloud, options.limit)
 
     @property
     def boxes(self) -> Sequence[Box | None]:
-        """West, south, east, north. None crosses the antimeridian, which servers get wrong."""
+        """The boxes to ask for, as west, south, east, north. None crosses the antimeridian, which servers get wrong."""
         if self.area is None:
             return [None]
         parts = shapely.get_parts(shapely.union_all(shapely.envelope(shapely.get_parts(self.area))))
@@ -86,20 +87,21 @@ class Query:
         return [part.bounds for part in parts if part.area]
 
     def keeps(self, scene: str, day: dt.date | None, cloud: Any, footprint: Any) -> bool:
-        """Where the day or the GeoJSON footprint is unknown, the catalogue's word is taken."""
+        """Say whether a scene matches. Where its day or its GeoJSON footprint is unknown, the catalogue is trusted."""
         if (self.period and day and not self.period[0] <= day <= self.period[1]) or not self._touches(footprint):
             return False
-        if self.cloud_under is None:
+        if self.max_cloud is None:
             return True
         with suppress(TypeError, ValueError):
             if float(cloud) >= 0:
-                return float(cloud) < self.cloud_under
+                return float(cloud) < self.max_cloud
         self.unknown_cloud.add(scene)
         return False
 
     def _touches(self, footprint: Any) -> bool:
         with suppress(ShapelyError, LookupError, TypeError, ValueError, AttributeError):
-            if self.area is not None and len(parts := shapely.get_parts(shape(footprint))):
+            parts = shapely.get_parts(shape(footprint))
+            if self.area is not None and len(parts):
                 # Corners can be listed in an order that crosses itself.
                 return any(self.area.intersects(_wrapped(_unwrapped(part).convex_hull)) for part in parts)
         return True
@@ -115,7 +117,7 @@ def _in_degrees(area: AreaOfInterest) -> shapely.Geometry:
 
 
 def _unwrapped(part: shapely.Geometry) -> shapely.Geometry:
-    """A small shape that jumps from 180 to -180, continued past 180 instead."""
+    """Continue a small shape past 180 degrees, where it jumped from 180 to -180."""
     west, _, east, _ = part.bounds
     if not east - west > 180:
         return part
@@ -124,12 +126,15 @@ def _unwrapped(part: shapely.Geometry) -> shapely.Geometry:
 
 
 def _wrapped(area: shapely.Geometry) -> shapely.Geometry:
+    """Cut an area at the antimeridian, and move its parts into -180 to 180 degrees."""
     if _WORLD.covers(area):
         return area
     return shapely.union_all([translate(area, shift) & _WORLD for shift in (-360, 0, 360)])
 
 
 class DownloadJob(NamedTuple):
+    """The download of one scene."""
+
     scene: str
     work: Callable[[Path], int] | RemoteError
     """Puts the scene in place by way of a folder of its own, and gives its bytes; or why it cannot be had."""
@@ -150,13 +155,17 @@ class DownloadPlan:
 
 @dataclass
 class Delivery:
+    """What a download fetched, and why each failed scene did."""
+
     done: int = 0
     bytes: int = 0
     failed: dict[str, str] = field(default_factory=dict)
 
 
-def deliver(web: HttpClient, plan: DownloadPlan, folder: Path) -> Delivery:
-    def carry_out(job: DownloadJob) -> tuple[str, int | RemoteError]:
+def deliver(client: HttpClient, plan: DownloadPlan, folder: Path) -> Delivery:
+    """Run a plan's jobs. A failed scene does not stop the others, unless the service seems to be down."""
+
+    def run_job(job: DownloadJob) -> tuple[str, int | RemoteError]:
         if isinstance(job.work, RemoteError):
             return job.scene, job.work
         staging = folder / _STAGING / job.scene
@@ -169,16 +178,20 @@ def deliver(web: HttpClient, plan: DownloadPlan, folder: Path) -> Delivery:
         shutil.rmtree(staging, ignore_errors=True)
         return job.scene, size
 
-    delivery, in_a_row = Delivery(), 0
-    with _alone_in(folder), progress_bar("Downloading") as report:
+    delivery = Delivery()
+    in_a_row = 0
+    with _lock_folder(folder), progress_bar("Downloading") as report:
         for batch in plan.jobs:
-            with in_parallel(web, carry_out, batch) as outcomes:
+            with in_parallel(client, run_job, batch) as outcomes:
                 for scene, outcome in outcomes:
                     if isinstance(outcome, int):
-                        delivery.done, delivery.bytes, in_a_row = delivery.done + 1, delivery.bytes + outcome, 0
+                        delivery.done += 1
+                        delivery.bytes += outcome
+                        in_a_row = 0
                     else:
                         delivery.failed[scene] = str(outcome)
-                        in_a_row += isinstance(outcome, UnreachableError)
+                        if isinstance(outcome, UnreachableError):
+                            in_a_row += 1
                     report((delivery.done + len(delivery.failed)) / len(plan.missing))
                     if in_a_row == _MAX_UNREACHABLE_IN_A_ROW:
                         raise LandgaugeError(f"Stopped after {in_a_row} scenes in a row failed. The last: {outcome}")
@@ -186,26 +199,27 @@ def deliver(web: HttpClient, plan: DownloadPlan, folder: Path) -> Delivery:
 
 
 @contextmanager
-def in_parallel[Task, Result](
-    web: HttpClient, work: Callable[[Task], Result], tasks: Sequence[Task]
+def in_parallel[Item, Result](
+    client: HttpClient, work: Callable[[Item], Result], items: Sequence[Item]
 ) -> Iterator[Iterator[Result]]:
-    """Unlike the loop over blocks, this breaks off running work when interrupted: a transfer can take an hour."""
+    """Yield the results of `work`, run on threads. An interruption breaks off running work, which can take an hour."""
     pool = ThreadPoolExecutor(_TRANSFERS)
     try:
-        yield pool.map(work, tasks)
+        yield pool.map(work, items)
     except BaseException:
-        web.stop()
+        client.stop()
         raise
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / _STAGING / ".lock", timeout=0)
     with explained(folder):
         (folder / _STAGING).mkdir(parents=True, exist_ok=True)
-        (probe := folder / f".{os.urandom(4).hex()}").touch()  # an earlier run may have made the hidden folder
+        probe = folder / f".{os.urandom(4).hex()}"  # the hidden folder proves nothing: an earlier run may have made it
+        probe.touch()
         probe.unlink()
         try:
             lock.acquire()

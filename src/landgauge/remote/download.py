@@ -1,4 +1,4 @@
-"""`landgauge download`."""
+"""The `download` command."""
 
 import os
 from contextlib import ExitStack
@@ -7,8 +7,7 @@ from typing import Any
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.options.per_command import DownloadOptions
-from landgauge.remote import stac, usgs
-from landgauge.remote import stac as items
+from landgauge.remote import usgs
 from landgauge.remote.delivery import Delivery, Query, deliver
 from landgauge.remote.http import connect, service_url
 
@@ -18,28 +17,25 @@ def download(options: DownloadOptions) -> dict[str, Any]:
 
     A scene that fails does not raise: it is listed under `failed`, and the others go on.
     """
-    url = options.url
-    if options.service not in ("hyperion", "stac"):
-        raise LandgaugeError(
-            f"The service is {options.service!r}. Choose hyperion, or stac for Sentinel-2, Landsat and HLS."
-        )
     if options.service == "hyperion" and (options.collection or options.assets):
         raise LandgaugeError("--collection and --assets are for `download stac`. Hyperion comes as whole L1T zips.")
     folder = parsing.path(options.output)
     if os.path.lexists(folder) and not folder.is_dir():
         raise LandgaugeError(f"{folder} is not a folder. Give -o a folder's name.")
-    query = Query.parse(options.dates, options.aoi, options.region, options.max_cloud, options.limit)
-    url = None if url is None else service_url(url)
+    query = Query.from_options(options)
+    url = None if options.url is None else service_url(options.url)
 
-    with connect() as web, ExitStack() as stack:
+    with connect() as client, ExitStack() as stack:
         if options.service == "hyperion":
-            plan = stack.enter_context(usgs.plan_hyperion(web, url or usgs.M2M_URL, query, folder))
+            plan = stack.enter_context(usgs.plan_hyperion(client, url or usgs.M2M_URL, query, folder))
         else:
-            url, collections = stac.locate(
-                parsing.words("sentinel-2" if options.collection is None else options.collection), url
-            )
-            plan = items.plan_items(web, url, collections, parsing.words(options.assets or ()), query, folder)
-        delivery = deliver(web, plan, folder) if plan.missing and not options.dry_run else Delivery()
+            from landgauge.remote.stac import plan_items
+            from landgauge.remote.stac_search import locate
+
+            names = parsing.words("sentinel-2" if options.collection is None else options.collection)
+            url, collections = locate(names, url)
+            plan = plan_items(client, url, collections, parsing.words(options.assets or ()), query, folder)
+        delivery = deliver(client, plan, folder) if plan.missing and not options.dry_run else Delivery()
         size = plan.measure() if options.dry_run else delivery.bytes
 
     notes = [] if plan.scenes else ["No scene matches. Widen --dates, the area or --max-cloud."]

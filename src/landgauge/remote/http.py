@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""HTTP with retries, bounded replies and downloads that resume.
 
-HTTP with retries and bounded replies. A message names a host, never a URL, since URLs may be signed.
-
-One file, fetched so that it can be resumed, and named only once it is whole.
+A message names a host and never a URL, since URLs may be signed.
 """
 
 import datetime as dt
@@ -29,14 +27,14 @@ from landgauge.errors import LandgaugeError
 MAX_REPLY_BYTES = 64 << 20
 MAX_PAGES = 1000
 _ATTEMPTS = 7
-_LONGEST_WAIT_S = 900
+_MAX_WAIT_S = 900
 _MAX_REDIRECTS = 10
-_SILENCE_S = 60
+_TIMEOUT_S = 60
 _BACK_OFF = tenacity.wait_exponential(2, max=60) + tenacity.wait_random(0, 1)
 _LOGGERS_OF_URLS = ("httpx", "httpcore.http11")
 MAX_FILE_BYTES = 16 << 30
-_LONGEST_NAME = 120
-_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)
+_MAX_NAME_LENGTH = 120
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)
 
 
 class RemoteError(LandgaugeError):
@@ -68,6 +66,7 @@ class HttpClient:
         self._replies: set[httpx.Response] = set()
 
     def pause(self, seconds: float) -> None:
+        """Wait, unless the download is stopped."""
         self._stopping.wait(seconds)
 
     def stop(self) -> None:
@@ -78,10 +77,12 @@ class HttpClient:
                 reply.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)
 
     def require_running(self) -> None:
+        """Raise if the download has been stopped."""
         if self._stopping.is_set():
             raise RemoteError("The download was stopped. Run the command again to go on.")
 
     def retried[Result](self, attempt: Callable[[], Result]) -> Result:
+        """Call `attempt` until it raises no `TransientError`, waiting longer each time."""
         retrying = tenacity.Retrying(
             sleep=self.pause,
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
@@ -96,7 +97,7 @@ class HttpClient:
 
     @contextmanager
     def open(self, method: str, url: str, *, follow: bool = True, **options: Any) -> Iterator[httpx.Response]:
-        """A reply of any status, still unread. A request that carries a credential must not `follow` redirects."""
+        """Yield an unread reply of any status. A request that carries a credential must not `follow` redirects."""
         host = host_of(url)
         try:
             request = self._client.build_request(method, url, **options)
@@ -121,15 +122,19 @@ class HttpClient:
         raise RemoteError(f"{host} redirects without end. Try later.")
 
     def json(self, method: str, url: str, **options: Any) -> dict[str, Any]:
+        """Send a request, with retries, and return its reply as a JSON object."""
+
         def attempt() -> dict[str, Any]:
             with self.open(method, url, **options) as reply:
-                return accepted(reply, read_object(reply))
+                return require_json(reply, read_object(reply))
 
         return self.retried(attempt)
 
 
 @contextmanager
 def connect() -> Iterator[HttpClient]:
+    """Yield a client, and keep httpx from logging its URLs meanwhile."""
+
     def never(record: logging.LogRecord) -> bool:
         return False
 
@@ -137,12 +142,12 @@ def connect() -> Iterator[HttpClient]:
         for logger in map(logging.getLogger, _LOGGERS_OF_URLS):
             logger.addFilter(never)
             stack.callback(logger.removeFilter, never)
-        client = httpx.Client(timeout=_SILENCE_S, headers={"User-Agent": f"landgauge/{__version__}"})
+        client = httpx.Client(timeout=_TIMEOUT_S, headers={"User-Agent": f"landgauge/{__version__}"})
         yield HttpClient(stack.enter_context(client))
 
 
 def read_object(reply: httpx.Response) -> dict[str, Any] | None:
-    """None if the reply is not one JSON object."""
+    """Read a reply, and return it if it is one JSON object, or else None."""
     body = bytearray()
     for chunk in reply.iter_bytes():
         body += chunk
@@ -154,7 +159,8 @@ def read_object(reply: httpx.Response) -> dict[str, Any] | None:
     return None
 
 
-def accepted(reply: httpx.Response, content: dict[str, Any] | None) -> dict[str, Any]:
+def require_json(reply: httpx.Response, content: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the content of a successful JSON reply, and raise for any other."""
     require_success(reply, "Check --url and the other options.")
     if content is None:
         raise TransientError(f"{reply.url.host} did not answer in JSON (it may be under maintenance, or --url wrong)")
@@ -162,6 +168,7 @@ def accepted(reply: httpx.Response, content: dict[str, Any] | None) -> dict[str,
 
 
 def require_success(reply: httpx.Response, remedy: str) -> None:
+    """Raise for a failed reply: a `TransientError` if another attempt may succeed, or else a `RemoteError`."""
     status = reply.status_code
     cause = f"{reply.url.host} answered {status} {httpx.codes.get_reason_phrase(status)}".rstrip()
     if status in (408, 429) or status >= 500:
@@ -171,12 +178,12 @@ def require_success(reply: httpx.Response, remedy: str) -> None:
 
 
 def retry_after_s(reply: httpx.Response) -> float:
-    """The header holds seconds or a date."""
-    stated = reply.headers.get("Retry-After", "")
+    """Return the seconds that a reply asks us to wait. Its header holds seconds or a date."""
+    header = reply.headers.get("Retry-After", "")
     with suppress(ValueError, TypeError, OverflowError):
-        if stated.isdigit():
-            return min(int(stated), _LONGEST_WAIT_S)
-        return min((parsedate_to_datetime(stated) - dt.datetime.now(dt.UTC)).total_seconds(), _LONGEST_WAIT_S)
+        if header.isdigit():
+            return min(int(header), _MAX_WAIT_S)
+        return min((parsedate_to_datetime(header) - dt.datetime.now(dt.UTC)).total_seconds(), _MAX_WAIT_S)
     return 0
 
 
@@ -195,12 +202,19 @@ def expecting(kind: str, url: str) -> Iterator[None]:
 
 
 def host_of(url: str) -> str:
+    """Return the host of a URL, which is all of it that a message may show."""
     with suppress(httpx.InvalidURL, UnicodeError):
         return httpx.URL(url).host or "an unnamed host"
     return "an unnamed host"
 
 
+def is_web(href: str) -> bool:
+    """Say whether a link can be fetched over HTTP."""
+    return href.startswith(("https://", "http://"))
+
+
 def service_url(url: str) -> str:
+    """Check that a user's URL is the root of an API, and return it with no trailing slash."""
     with suppress(httpx.InvalidURL, UnicodeError):
         parsed = httpx.URL(url)
         if parsed.scheme in ("http", "https") and parsed.host and not (parsed.userinfo or parsed.query):
@@ -209,6 +223,7 @@ def service_url(url: str) -> str:
 
 
 def credential(variable: str, remedy: str) -> str:
+    """Return the secret in an environment variable."""
     value = os.environ.get(variable, "").strip()
     if not (value and value.isascii() and value.isprintable()):
         fault = "holds characters that cannot be sent" if value else "is not set"
@@ -218,6 +233,8 @@ def credential(variable: str, remedy: str) -> str:
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file to download."""
+
     name: str
     address: Callable[[bool], str]
     """Gives the URL, which may be signed. Its argument says that the last one was refused."""
@@ -225,33 +242,34 @@ class RemoteFile:
 
 
 def safe_name(name: str) -> str:
-    """A server's name as one visible file name on any system. Names that differ stay different."""
-    plain = re.sub(r"[^\w.+-]|^\.|\.$", "_", name, flags=re.ASCII)[-_LONGEST_NAME:]
-    if plain and plain == name and not _DEVICE.match(name):
+    """Turn a server's name into one visible file name on any system. Names that differ stay different."""
+    plain = re.sub(r"[^\w.+-]|^\.|\.$", "_", name, flags=re.ASCII)[-_MAX_NAME_LENGTH:]
+    if plain and plain == name and not _WINDOWS_DEVICE.match(name):
         return name
     return f"{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}_{plain}"
 
 
-def size_of(web: HttpClient, file: RemoteFile) -> int | None:
-    """By asking for one byte, since a URL that is signed for GET refuses HEAD."""
+def size_of(client: HttpClient, file: RemoteFile) -> int | None:
+    """Return a remote file's size. It asks for one byte, since a URL that is signed for GET refuses HEAD."""
 
     def attempt() -> int | None:
-        with _opened(web, file, "0-0") as reply:
+        with _open_range(client, file, "0-0") as reply:
             require_success(reply, "Try later.")
-            return _span(reply)[1]
+            return _content_range(reply)[1]
 
-    return web.retried(attempt)
+    return client.retried(attempt)
 
 
-def fetch(web: HttpClient, file: RemoteFile, folder: Path) -> Path:
-    """Go on from what an earlier attempt or run left in `folder`."""
-    part, version = folder / f".{file.name}.part", folder / f".{file.name}.version"
+def fetch(client: HttpClient, file: RemoteFile, folder: Path) -> Path:
+    """Download a file into `folder`, going on from what an earlier attempt left there. It is named only once whole."""
+    part = folder / f".{file.name}.part"
+    version = folder / f".{file.name}.version"
     furthest = _length(part)
 
     def attempt() -> bool:
         nonlocal furthest
         try:
-            _continue(web, file, part, version)
+            _resume(client, file, part, version)
         except TransientError:
             if _length(part) <= furthest:
                 raise
@@ -259,19 +277,19 @@ def fetch(web: HttpClient, file: RemoteFile, folder: Path) -> Path:
             return False
         return True
 
-    while not web.retried(attempt):
+    while not client.retried(attempt):
         pass
     version.unlink()
     return part.replace(folder / file.name)
 
 
-def _continue(web: HttpClient, file: RemoteFile, part: Path, version: Path) -> None:
-    held = _length(part) if version.exists() else 0
-    with _opened(web, file, f"{held}-" if held else None) as reply:
+def _resume(client: HttpClient, file: RemoteFile, part: Path, version: Path) -> None:
+    resume_at = _length(part) if version.exists() else 0
+    with _open_range(client, file, f"{resume_at}-" if resume_at else None) as reply:
         host = reply.url.host
-        start, total = _span(reply)
+        start, total = _content_range(reply)
         served = ascii((total, reply.headers.get("ETag") or reply.headers.get("Last-Modified")))
-        if reply.status_code == 416 or (start and (start != held or served != version.read_text("ascii"))):
+        if reply.status_code == 416 or (start and (start != resume_at or served != version.read_text("ascii"))):
             part.unlink(missing_ok=True)
             raise TransientError(f"{host} would not resume {file.name}")
         require_success(reply, f"Try later, or check that {file.name} is still offered.")
@@ -282,19 +300,19 @@ def _continue(web: HttpClient, file: RemoteFile, part: Path, version: Path) -> N
         if total is not None and file.size not in (None, total):
             raise RemoteError(f"{host} has {total:,} bytes of {file.name}, not the listed {file.size:,}. Try later.")
         expected = file.size if total is None else total
-        most = min(expected or MAX_FILE_BYTES, MAX_FILE_BYTES)
-        too_large = RemoteError(f"{host} sends more than {most:,} bytes for {file.name}. Use another catalogue.")
-        if (expected or 0) > most:
+        max_bytes = min(expected or MAX_FILE_BYTES, MAX_FILE_BYTES)
+        too_large = RemoteError(f"{host} sends more than {max_bytes:,} bytes for {file.name}. Use another catalogue.")
+        if (expected or 0) > max_bytes:
             raise too_large
         with part.open("ab" if start else "wb") as target:
             version.write_text(served, "ascii")
             for chunk in reply.iter_bytes():
-                web.require_running()
-                if target.tell() + len(chunk) > most:
+                client.require_running()
+                if target.tell() + len(chunk) > max_bytes:
                     target.truncate(0)
                     raise too_large
                 target.write(chunk)
-            web.require_running()  # a reply of unstated length that was broken off looks complete
+            client.require_running()  # a reply of unstated length that was broken off looks complete
             if target.tell() < (expected or 1):
                 raise TransientError(f"{host} stopped after {target.tell():,} bytes of {file.name}")
             target.flush()
@@ -302,21 +320,22 @@ def _continue(web: HttpClient, file: RemoteFile, part: Path, version: Path) -> N
 
 
 @contextmanager
-def _opened(web: HttpClient, file: RemoteFile, span: str | None) -> Iterator[httpx.Response]:
+def _open_range(client: HttpClient, file: RemoteFile, span: str | None) -> Iterator[httpx.Response]:
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
     with ExitStack() as stack:
-        reply = stack.enter_context(web.open("GET", file.address(False), headers=headers))
+        reply = stack.enter_context(client.open("GET", file.address(False), headers=headers))
         if reply.status_code in (401, 403):  # signatures expire
-            reply = stack.enter_context(web.open("GET", file.address(True), headers=headers))
+            reply = stack.enter_context(client.open("GET", file.address(True), headers=headers))
         yield reply
 
 
-def _span(reply: httpx.Response) -> tuple[int, int | None]:
-    """Where the reply starts in the file, and the whole file's length."""
+def _content_range(reply: httpx.Response) -> tuple[int, int | None]:
+    """Return where the reply starts in the file, and the whole file's length."""
     if reply.status_code == 206:
-        if not (stated := re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18})", reply.headers.get("Content-Range", ""))):
+        header = re.fullmatch(r"bytes (\d{1,18})-\d+/(\d{1,18})", reply.headers.get("Content-Range", ""))
+        if not header:
             raise TransientError(f"{reply.url.host} sent part of a file without saying which")
-        return int(stated[1]), int(stated[2])
+        return int(header[1]), int(header[2])
     length = reply.headers.get("Content-Length", "")
     return 0, int(length) if length.isdigit() and reply.headers.get("Content-Encoding") in (None, "identity") else None
 

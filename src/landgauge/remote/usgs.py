@@ -1,16 +1,13 @@
-"""MERGED: rewrite this docstring.
+"""Downloading EO-1 Hyperion L1T scenes through the USGS Machine-to-Machine (M2M) API.
 
-The USGS Machine-to-Machine API. It takes one request at a time from an account, so one thread makes them all.
-
-From M2M products to their URLs, some of which USGS must first prepare.
-
-EO-1 Hyperion L1T scenes from USGS, selected as for the ChronoEarth archive.
+Scenes are selected as for the ChronoEarth archive, and some must be ordered before USGS gives their URL. The API takes
+one request at a time from an account, so one thread makes them all.
 """
 
 import datetime as dt
+import logging
 import math
 import re
-import sys
 import zipfile
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -31,23 +28,26 @@ from landgauge.remote.http import (
     RemoteError,
     RemoteFile,
     TransientError,
-    accepted,
     credential,
     expecting,
     fetch,
     host_of,
     read_object,
+    require_json,
     retry_after_s,
     safe_name,
 )
 
+_logger = logging.getLogger(__name__)
+
 M2M_URL = "https://m2m.cr.usgs.gov/api/api/json/stable"
 SEARCH_CAP = 50_000
-_PAGE = 1000
-_SILENCE = httpx.Timeout(300, connect=30)  # a large search takes minutes
-_QUOTA_WAIT_S, _QUOTA_WAITS = 905, 4
+_PAGE_SIZE = 1000
+_TIMEOUT = httpx.Timeout(300, connect=30)  # a large search takes minutes
+_QUOTA_WAIT_S = 905
+_QUOTA_WAITS = 4
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_PASSING = ("RATE_LIMIT", "SERVER_ERROR", "UNKNOWN")
+_TRANSIENT_ERRORS = ("RATE_LIMIT", "SERVER_ERROR", "UNKNOWN")
 _EXPIRED = ("AUTH_KEY_INVALID", "AUTH_KEY_EXPIRED")
 _LOGIN = "Set USGS_USERNAME to your EarthExplorer user name, and USGS_TOKEN to an application token from its profile."
 _ACCESS = "Ask for M2M access at https://ers.cr.usgs.gov/profile/access."
@@ -59,9 +59,11 @@ _REMEDIES = {
 """For the errors that would meet every other scene too."""
 _LABEL = "landgauge"  # the same in every run, because a product asked for twice keeps its first label
 _OPEN_ORDERS = 40
-_POLL_S, _MAX_POLLS = 30, 120
+_POLL_S = 30
+_MAX_POLLS = 120
 _DATASET = "eo1_hyp_pub"
-_FIRST_DAY, _LAST_DAY = dt.date(2001, 5, 1), dt.date(2017, 3, 13)
+_FIRST_DAY = dt.date(2001, 5, 1)
+_LAST_DAY = dt.date(2017, 3, 13)
 _L1T = re.compile(r"\bL1T\b", re.I)
 _SCENE_ID = re.compile(r"EO1H\d{16}[A-Za-z0-9]{2}")
 _CLOUD_CLASS = re.compile(r"\d+%? to (\d+)% Cloud Cover", re.I)
@@ -69,25 +71,60 @@ _OPTIONS_AT_ONCE = 1000
 _KIND = "the USGS M2M API"
 
 
+@contextmanager
+def plan_hyperion(client: HttpClient, url: str, query: Query, folder: Path) -> Iterator[DownloadPlan]:
+    """Log in, search, and yield the plan of what `folder` lacks. The plan holds while the login does."""
+    start, end = query.period or (_FIRST_DAY, _LAST_DAY)
+    if start > _LAST_DAY or end < _FIRST_DAY:
+        raise LandgaugeError(f"--dates misses Hyperion's archive. Choose days from {_FIRST_DAY} to {_LAST_DAY}.")
+    period = max(start, _FIRST_DAY), min(end, _LAST_DAY)
+    session = M2MSession(client, url)
+    try:
+        with expecting(_KIND, url):
+            session.log_in()
+            scenes = {
+                str(found["entityId"]): _scene_id(str(found["entityId"]))
+                for box in query.boxes
+                for found in session.search(_DATASET, period, box, query.max_cloud)
+                if query.keeps(found["entityId"], None, _cloud_cover(found), found.get("spatialCoverage"))
+            }
+            products, without_l1t = _l1t_products(session, scenes, query.limit)
+        missing = [product for product in products if not _is_whole(folder / _file_name(product), product)]
+        yield DownloadPlan(
+            [product.scene for product in products],
+            [product.scene for product in missing],
+            lambda: sum(product.size for product in missing),
+            _jobs(session, missing, folder),
+            [f"Scenes left out for having no L1T product to download: {without_l1t:,}."] if without_l1t else [],
+        )
+    finally:
+        session.log_out()
+
+
 class M2MSession:
-    def __init__(self, web: HttpClient, url: str) -> None:
+    """A login to the M2M API, renewed when it expires."""
+
+    def __init__(self, client: HttpClient, url: str) -> None:
         if httpx.URL(url).scheme != "https" and host_of(url) not in _LOOPBACK:
             raise LandgaugeError(f"--url would send your USGS token to {host_of(url)} unencrypted. Use https.")
-        self.web, self.url = web, url
+        self.client = client
+        self.url = url
         self._login = {"username": credential("USGS_USERNAME", _LOGIN), "token": credential("USGS_TOKEN", _LOGIN)}
         self._key = ""
 
     def log_in(self) -> None:
+        """Trade the user's token for a key."""
         self._key = ""
         self._key = str(self._data(self._post("login-token", self._login)))
 
     def log_out(self) -> None:
-        """Tried once, since a key expires by itself."""
+        """Give the key back. It is tried once, since a key expires by itself."""
         with suppress(RemoteError, TransientError):
             if self._key:
                 self._attempt("logout", {})
 
     def call(self, endpoint: str, **request: Any) -> Any:
+        """Call an endpoint and return its data, waiting if the download quota is used up."""
         reply = self._post(endpoint, request)
         for waits in range(_QUOTA_WAITS + 1):
             if reply.get("errorCode") in _EXPIRED:  # a key lasts two hours
@@ -95,24 +132,26 @@ class M2MSession:
                 reply = self._post(endpoint, request)
             if reply.get("errorCode") != "RATE_LIMIT_USER_DL" or waits == _QUOTA_WAITS:
                 break
-            print("Waiting 15 minutes for the USGS download quota.", file=sys.stderr)
-            self.web.pause(_QUOTA_WAIT_S)
+            _logger.warning("Waiting 15 minutes for the USGS download quota.")
+            self.client.pause(_QUOTA_WAIT_S)
             reply = self._post(endpoint, request)
         return self._data(reply)
 
     def search(
-        self, dataset: str, period: parsing.Period, box: Box | None, cloud_under: float | None
+        self, dataset: str, period: parsing.Period, box: Box | None, max_cloud: float | None
     ) -> Iterator[dict[str, Any]]:
-        """Every scene, some perhaps twice. A period that holds more than one search returns is halved."""
-        wanted = {"datasetName": dataset, "metadataType": "full", "sceneFilter": _filter(period, box, cloud_under)}
+        """Yield every scene, some perhaps twice. A period that holds more than one search returns is halved."""
+        wanted = {"datasetName": dataset, "metadataType": "full", "sceneFilter": _filter(period, box, max_cloud)}
         start = 1
         for _ in range(MAX_PAGES):
-            page = self.call("scene-search", **wanted, maxResults=_PAGE, startingNumber=start)
-            results, hits, following = page["results"] or [], int(page["totalHits"]), int(page.get("nextRecord") or 0)
+            page = self.call("scene-search", **wanted, maxResults=_PAGE_SIZE, startingNumber=start)
+            results = page["results"] or []
+            hits = int(page["totalHits"])
+            following = int(page.get("nextRecord") or 0)
             last = start + len(results) - 1
             if max(hits, last) >= SEARCH_CAP:
                 for half in _halves(period):
-                    yield from self.search(dataset, half, box, cloud_under)
+                    yield from self.search(dataset, half, box, max_cloud)
                 return
             yield from results
             if not results or following <= start or (last >= hits and page.get("totalHitsAccuracy") != "approximate"):
@@ -121,18 +160,18 @@ class M2MSession:
         raise LandgaugeError(f"{host_of(self.url)} gives over {MAX_PAGES:,} pages. Narrow --dates or the area.")
 
     def _post(self, endpoint: str, request: dict[str, Any]) -> dict[str, Any]:
-        return self.web.retried(lambda: self._attempt(endpoint, request))
+        return self.client.retried(lambda: self._attempt(endpoint, request))
 
     def _attempt(self, endpoint: str, request: dict[str, Any]) -> dict[str, Any]:
         headers = {"X-Auth-Token": self._key} if self._key else {}
         url = f"{self.url}/{endpoint}"
-        with self.web.open("POST", url, follow=False, json=request, headers=headers, timeout=_SILENCE) as reply:
+        with self.client.open("POST", url, follow=False, json=request, headers=headers, timeout=_TIMEOUT) as reply:
             content = read_object(reply)
         if content and content.get("errorCode"):  # it comes with any HTTP status
-            if content["errorCode"] in _PASSING:
+            if content["errorCode"] in _TRANSIENT_ERRORS:
                 raise TransientError(self._refusal(content), retry_after_s(reply))
             return content
-        return accepted(reply, content)
+        return require_json(reply, content)
 
     def _data(self, reply: dict[str, Any]) -> Any:
         if not (code := reply.get("errorCode")):
@@ -149,10 +188,10 @@ class M2MSession:
         return f"USGS answered {' '.join(words)[:200].rstrip('.')}"
 
 
-def _filter(period: parsing.Period, box: Box | None, cloud_under: float | None) -> dict[str, Any]:
+def _filter(period: parsing.Period, box: Box | None, max_cloud: float | None) -> dict[str, Any]:
     filters: dict[str, Any] = {"acquisitionFilter": {"start": str(period[0]), "end": str(period[1])}}
-    if cloud_under is not None:
-        filters["cloudCoverFilter"] = {"min": 0, "max": math.ceil(cloud_under), "includeUnknown": False}
+    if max_cloud is not None:
+        filters["cloudCoverFilter"] = {"min": 0, "max": math.ceil(max_cloud), "includeUnknown": False}
     if box:
         low, high = ({"longitude": x, "latitude": y} for x, y in (box[:2], box[2:]))
         filters["spatialFilter"] = {"filterType": "mbr", "lowerLeft": low, "upperRight": high}
@@ -168,6 +207,8 @@ def _halves(period: parsing.Period) -> list[parsing.Period]:
 
 
 class M2MProduct(NamedTuple):
+    """One scene's L1T zip, as USGS lists it."""
+
     scene: str
     entity_id: str
     product_id: str
@@ -183,25 +224,27 @@ class _Order:
     polls: int = 0
 
 
-def order(session: M2MSession, products: Iterable[M2MProduct]) -> Iterator[list[tuple[M2MProduct, str | RemoteError]]]:
-    """Batches of products, each with its URL or why it has none. Those in preparation do not hold up the rest."""
+def order_products(
+    session: M2MSession, products: Iterable[M2MProduct]
+) -> Iterator[list[tuple[M2MProduct, str | RemoteError]]]:
+    """Yield batches of products, each with its URL or why it has none. Those in preparation do not hold up the rest."""
     waiting = deque(products)
     orders: list[_Order] = []
     while waiting or orders:
         while waiting and len(orders) < _OPEN_ORDERS:
-            orders.append(_place(session, waiting.popleft()))
+            orders.append(_place_order(session, waiting.popleft()))
         _poll(session, [each for each in orders if not each.outcome])
         if settled := [(each.product, each.outcome) for each in orders if each.outcome]:
             orders = [each for each in orders if not each.outcome]
             yield settled
             continue
-        session.web.pause(_POLL_S)
+        session.client.pause(_POLL_S)
         for each in orders:
             each.polls += 1
 
 
-def _place(session: M2MSession, product: M2MProduct) -> _Order:
-    """One product to a request, because the reply need not say which scene a download belongs to."""
+def _place_order(session: M2MSession, product: M2MProduct) -> _Order:
+    """Order one product, alone, because the reply need not say which scene a download belongs to."""
     wanted = {"entityId": product.entity_id, "productId": product.product_id}
     try:
         reply = session.call("download-request", downloads=[wanted], label=_LABEL)
@@ -217,7 +260,7 @@ def _place(session: M2MSession, product: M2MProduct) -> _Order:
 
 
 def _labels(records: Any) -> dict[str, str]:
-    """An object of labels by download id, or a list of ids."""
+    """Return the label of each download id. USGS gives an object of them, or a list of ids."""
     if isinstance(records, dict):
         return {download: label if isinstance(label, str) else _LABEL for download, label in records.items()}
     return dict.fromkeys(map(str, records or ()), _LABEL)
@@ -235,49 +278,20 @@ def _poll(session: M2MSession, orders: list[_Order]) -> None:
             each.outcome = RemoteError("USGS is still preparing it after an hour. Run the command again later.")
 
 
-@contextmanager
-def plan_hyperion(web: HttpClient, url: str, query: Query, folder: Path) -> Iterator[DownloadPlan]:
-    """The plan holds while the login does."""
-    start, end = query.period or (_FIRST_DAY, _LAST_DAY)
-    if start > _LAST_DAY or end < _FIRST_DAY:
-        raise LandgaugeError(f"--dates misses Hyperion's archive. Choose days from {_FIRST_DAY} to {_LAST_DAY}.")
-    period = max(start, _FIRST_DAY), min(end, _LAST_DAY)
-    session = M2MSession(web, url)
-    try:
-        with expecting(_KIND, url):
-            session.log_in()
-            scenes = {
-                str(found["entityId"]): _scene_id(str(found["entityId"]))
-                for box in query.boxes
-                for found in session.search(_DATASET, period, box, query.cloud_under)
-                if query.keeps(found["entityId"], None, _cloud_cover(found), found.get("spatialCoverage"))
-            }
-            products, without_l1t = _l1t_products(session, scenes, query.limit)
-        missing = [product for product in products if not _is_whole(folder / _file_name(product), product)]
-        yield DownloadPlan(
-            [product.scene for product in products],
-            [product.scene for product in missing],
-            lambda: sum(product.size for product in missing),
-            _jobs(session, missing, folder),
-            [f"Scenes left out for having no L1T product to download: {without_l1t:,}."] if without_l1t else [],
-        )
-    finally:
-        session.log_out()
-
-
 def _cloud_cover(found: dict[str, Any]) -> Any:
-    """Hyperion's is a class, such as "0 to 9% Cloud Cover". Its top is surer than the number that stands for it."""
+    """Return the top of a class such as "0 to 9% Cloud Cover", which is surer than the number that stands for it."""
     classes = (_CLOUD_CLASS.match(str(field.get("value"))) for field in found.get("metadata") or ())
     return next((stated[1] for stated in classes if stated), found.get("cloudCover"))
 
 
 def _scene_id(entity_id: str) -> str:
-    """Without the ground station: a scene that two stations received is listed twice."""
-    return found[0] if (found := _SCENE_ID.match(entity_id)) else safe_name(entity_id)
+    """Return an id without its ground station: a scene that two stations received is listed twice."""
+    found = _SCENE_ID.match(entity_id)
+    return found[0] if found else safe_name(entity_id)
 
 
 def _l1t_products(session: M2MSession, scenes: dict[str, str], limit: int | None) -> tuple[list[M2MProduct], int]:
-    """Oldest first, and the number of scenes that have none."""
+    """Return the products, oldest first, and the number of scenes that have none."""
     entities = sorted(scenes, key=lambda entity: (entity[10:17], entity))
     products: dict[str, M2MProduct] = {}
     asked = set()
@@ -289,7 +303,8 @@ def _l1t_products(session: M2MSession, scenes: dict[str, str], limit: int | None
             if option["available"] and _L1T.search(option["productName"]) and option.get("downloadSystem") != "folder"
         }
         for entity in batch:
-            asked.add(scene := scenes[entity])
+            scene = scenes[entity]
+            asked.add(scene)
             if option := options.get(entity):
                 products.setdefault(scene, M2MProduct(scene, entity, option["id"], int(option.get("filesize") or 0)))
             if len(products) == limit:
@@ -299,17 +314,17 @@ def _l1t_products(session: M2MSession, scenes: dict[str, str], limit: int | None
 
 def _jobs(session: M2MSession, products: list[M2MProduct], folder: Path) -> Iterator[list[DownloadJob]]:
     with expecting(_KIND, session.url):
-        for batch in order(session, products):
+        for batch in order_products(session, products):
             yield [
                 DownloadJob(
-                    product.scene, partial(_save, session.web, product, url, folder) if isinstance(url, str) else url
+                    product.scene, partial(_save, session.client, product, url, folder) if isinstance(url, str) else url
                 )
                 for product, url in batch
             ]
 
 
-def _save(web: HttpClient, product: M2MProduct, url: str, folder: Path, staging: Path) -> int:
-    file = fetch(web, RemoteFile(_file_name(product), lambda refused: url), staging)
+def _save(client: HttpClient, product: M2MProduct, url: str, folder: Path, staging: Path) -> int:
+    file = fetch(client, RemoteFile(_file_name(product), lambda refused: url), staging)
     size = file.stat().st_size
     if not _is_whole(file, product):
         file.unlink()
@@ -325,5 +340,5 @@ def _file_name(product: M2MProduct) -> str:
 
 
 def _is_whole(path: Path, product: M2MProduct) -> bool:
-    """USGS does not promise that its sizes are exact. A zip ends in its directory, so one cut short is no zip."""
+    """Say whether a zip is complete. Listed sizes may be inexact, but a zip that is cut short has no directory."""
     return path.is_file() and (path.stat().st_size == product.size > 0 or zipfile.is_zipfile(path))

@@ -1,1 +1,1 @@
-"""A simulated landscape, for the demo and the tests."""
+"""Simulated land for the demos and the tests, and the demos themselves."""

@@ -1,9 +1,4 @@
-"""MERGED: rewrite this docstring.
-
-`landgauge demo chronoearth`.
-
-`landgauge demo`.
-"""
+"""The `demo` command: each journey from start to end, on simulated data, with no download."""
 
 import datetime as dt
 from dataclasses import replace
@@ -45,18 +40,25 @@ from landgauge.tasks.build import build_task
 from landgauge.tasks.task import Task
 from landgauge.temporal.pretrain import pretrain
 
-_SWATHS, _YEARS, _DAYS = 5, (2004, 2005), (95, 135, 180, 225)
-_SHAPE, _SPACING, _CELL = (130, 140), 192, 32  # in pixels
-_WEST, _PIXEL_M = 480_000, 30
+_SWATHS = 5
+_YEARS = (2004, 2005)
+_DAYS = (95, 135, 180, 225)
+_SHAPE = (130, 140)  # of a swath, in pixels
+_SPACING = 192
+_CELL = 32
+_WEST = 480_000
+_PIXEL_M = 30
 _BACKBONE = "conv"  # the one that learns most in seconds
-_STEPS, _PRETRAINING_MINUTES, _TUNING_MINUTES = 300, 0.3, 0.18  # whichever comes first
-_FILES = {
+_TEMPORAL_STEPS = 300  # or these minutes, whichever comes first
+_PRETRAINING_MINUTES = 0.3
+_TUNING_MINUTES = 0.18
+_TEMPORAL_FILES = {
     "plan": "plan.toml",
     "encoder": "encoder.safetensors",
     "temporal_encoder": "temporal.safetensors",
     "map": "map.tif",
 }
-_FOLDERS = ("scenes", "labels", "archive", "task", "benchmark")
+_TEMPORAL_FOLDERS = ("scenes", "labels", "archive", "task", "benchmark")
 _PLAN = """\
 title = "Land cover from simulated Hyperion imagery"
 seeds = [0, 1]
@@ -84,11 +86,14 @@ temporal = "attention"
 encoder = "temporal.safetensors"
 temporal = "pretrained"
 """
-_FOLDER = "landgauge-demo"
-_SIZE, _SURVEYED_COLUMNS = 640, 416
+
+_DEFAULT_FOLDER = "landgauge-demo"
+_SIZE = 640
+_SURVEYED_COLUMNS = 416
 _PARCELS = 14
-_DEMO_STEPS, _MINUTES = 600, 1.0  # the clock ends it first only on a slow machine
-_DEMO_FILES = {
+_CARBON_STEPS = 600
+_CARBON_MINUTES = 1.0  # the clock ends it first only on a slow machine
+_CARBON_FILES = {
     "scene": "scene.tif",
     "training_heights": "heights-west.tif",
     "test_heights": "heights-east.tif",
@@ -102,23 +107,71 @@ _DEMO_FILES = {
 }
 
 
-def demo_chronoearth(folder: Path, steps: int | None, *, overwrite: bool) -> dict[str, Any]:
-    """From simulated Hyperion products to an archive, a task, both pretraining stages, a table and a class map."""
-    files = {role: folder / name for role, name in _FILES.items()}
+@guarded
+def run_demo(options: DemoOptions) -> dict[str, Any]:
+    """Run the carbon demo, or the one named chronoearth."""
+    if options.steps is not None and options.steps < 1:
+        raise LandgaugeError(f"--steps is {options.steps}. Give a number above 0.")
+    if options.name is None:
+        folder = parsing.path(options.output or _DEFAULT_FOLDER)
+        return _carbon_demo(folder, options.steps or _CARBON_STEPS, overwrite=options.overwrite)
+    folder = parsing.path(options.output or f"{_DEFAULT_FOLDER}/chronoearth")
+    return _temporal_demo(folder, options.steps or _TEMPORAL_STEPS, overwrite=options.overwrite)
+
+
+def _carbon_demo(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]:
+    """Simulate a landscape, train on its west, score on its east, then map it and report on it."""
+    files = {role: folder / name for role, name in _CARBON_FILES.items()}
     for path in files.values():
         check_output(path, overwrite=overwrite)
-    files |= {name: folder / name for name in _FOLDERS}
-    if not overwrite and (taken := [files[name] for name in _FOLDERS if files[name].exists()]):
+
+    landscape = simulate(_SIZE, seed=0)
+    save_image(landscape, files["scene"])
+    save_heights(landscape, files["training_heights"], slice(0, _SURVEYED_COLUMNS))
+    save_heights(landscape, files["test_heights"], slice(_SURVEYED_COLUMNS, _SIZE))
+    save_parcels(landscape, files["parcels"], _PARCELS)
+    train_height_model(
+        TrainOptions(
+            image=files["scene"],
+            height=files["training_heights"],
+            output=files["model"],
+            backbone="compact",  # it downloads nothing
+            steps=steps,
+            minutes=_CARBON_MINUTES,
+            overwrite=True,
+        )
+    )
+    scores = evaluate_height_model(EvaluateOptions(files["model"], image=files["scene"], height=files["test_heights"]))
+    map_scenes(MapOptions(files["scene"], files["map"], model=files["model"], overwrite=True))
+    with reading():
+        draw_map(files["map"], files["picture"], "landgauge demo: a simulated landscape")
+    write_report(ReportOptions(files["map"], zones=files["parcels"], output=files["report"], overwrite=True))
+    return {
+        "simulated": True,
+        **{role: str(path) for role, path in files.items()},
+        **{key: scores[key] for key in ("metrics", "baseline", "pixels")},
+        "notes": ["The landscape is simulated. These scores say nothing about real forests."],
+    }
+
+
+def _temporal_demo(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]:
+    """Go from simulated Hyperion products to an archive, a task, both pretraining stages, a table and a class map."""
+    files = {role: folder / name for role, name in _TEMPORAL_FILES.items()}
+    for path in files.values():
+        check_output(path, overwrite=overwrite)
+    files |= {name: folder / name for name in _TEMPORAL_FOLDERS}
+    taken = [files[name] for name in _TEMPORAL_FOLDERS if files[name].exists()]
+    if taken and not overwrite:
         raise LandgaugeError(f"{taken[0]} already exists. Pass --overwrite to replace it, or choose another folder.")
 
-    scenes = _simulate(files["scenes"], files["labels"])
+    scenes = _simulate_swaths(files["scenes"], files["labels"])
     ingest(IngestOptions([path for swath in scenes for path in swath], files["archive"], size=_CELL))
     labels = sorted(files["labels"].glob("cover_*.tif"))
     classes = files["labels"] / "classes.csv"
     build_task(TaskOptions(files["archive"], labels, files["task"], horizon="short", classes=classes, overwrite=True))
     passed = audit_task(AuditOptions(files["task"]))["passed"]
 
-    budget: dict[str, Any] = {"steps": steps or _STEPS, "minutes": _PRETRAINING_MINUTES}
+    budget: dict[str, Any] = {"steps": steps, "minutes": _PRETRAINING_MINUTES}
     budget |= {"exclude": files["task"], "overwrite": True}
     first = pretrain(PretrainOptions(files["archive"], files["encoder"], backbone=_BACKBONE, **budget))
     second = pretrain(
@@ -126,16 +179,16 @@ def demo_chronoearth(folder: Path, steps: int | None, *, overwrite: bool) -> dic
             files["archive"], files["temporal_encoder"], stage="temporal", encoder=files["encoder"], **budget
         )
     )
-    write_whole(
-        files["plan"], _PLAN.format(steps=budget["steps"], minutes=_TUNING_MINUTES, backbone=_BACKBONE).encode()
-    )
+    plan = _PLAN.format(steps=steps, minutes=_TUNING_MINUTES, backbone=_BACKBONE)
+    write_whole(files["plan"], plan.encode())
     compared = run_benchmark(BenchmarkOptions(files["plan"], files["benchmark"]))
     if compared["failed"]:
         raise LandgaugeError(f"{files['plan']}, {compared['failed'][0]}")
 
     model = files["benchmark"] / max(compared["runs"], key=lambda run: run["validation"])["file"]
     tested = Cell.parse(Task(files["task"]).samples("test")[0].uid)
-    swath = scenes[((2 * tested.col + 1) * _CELL // 2 - _WEST // _PIXEL_M) // _SPACING]
+    centre_column = tested.col * _CELL + _CELL // 2 - _WEST // _PIXEL_M
+    swath = scenes[centre_column // _SPACING]
     map_scenes(MapOptions(swath[-len(_DAYS) :], files["map"], model=model, overwrite=True))
     return {
         "simulated": True,
@@ -153,8 +206,8 @@ def demo_chronoearth(folder: Path, steps: int | None, *, overwrite: bool) -> dic
     }
 
 
-def _simulate(scenes: Path, labels: Path) -> list[list[Path]]:
-    """Each swath's products, in date order. The swaths lie side by side, with a gap."""
+def _simulate_swaths(scenes: Path, labels: Path) -> list[list[Path]]:
+    """Write products and labels, and return each swath's products by date. The swaths lie side by side, with a gap."""
     whole = product_grid((_SHAPE[0], _SWATHS * _SPACING), _WEST)
     land = SimulatedLand.simulate(whole.shape, seed=0)
     for year in _YEARS:
@@ -173,56 +226,3 @@ def _simulate(scenes: Path, labels: Path) -> list[list[Path]]:
 
 def _save_cover(codes: np.ndarray, grid: Grid, path: Path) -> None:
     write_whole(path, geotiff_bytes(codes[None], grid, {"nodata": 0, "compress": "deflate"}, SIMULATED))
-
-
-@guarded
-def run_demo(options: DemoOptions) -> dict[str, Any]:
-    """Run the canopy height demo, or the one named chronoearth, on simulated data. Downloads nothing."""
-    if options.steps is not None and options.steps < 1:
-        raise LandgaugeError(f"--steps is {options.steps}. Give a number above 0.")
-    if options.name is None:
-        return _demo_heights(
-            parsing.path(options.output or _FOLDER), options.steps or _DEMO_STEPS, overwrite=options.overwrite
-        )
-    if options.name.lower() != "chronoearth":
-        raise LandgaugeError(
-            f"There is no demo called {options.name!r}. Name chronoearth or none; a folder goes after -o."
-        )
-    return demo_chronoearth(
-        parsing.path(options.output or f"{_FOLDER}/chronoearth"), options.steps, overwrite=options.overwrite
-    )
-
-
-def _demo_heights(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]:
-    """Simulate a landscape, train on its west, score on its east, then map it and report on it."""
-    files = {role: folder / name for role, name in _DEMO_FILES.items()}
-    for path in files.values():
-        check_output(path, overwrite=overwrite)
-
-    landscape = simulate(_SIZE, seed=0)
-    save_image(landscape, files["scene"])
-    save_heights(landscape, files["training_heights"], slice(0, _SURVEYED_COLUMNS))
-    save_heights(landscape, files["test_heights"], slice(_SURVEYED_COLUMNS, _SIZE))
-    save_parcels(landscape, files["parcels"], _PARCELS)
-    train_height_model(
-        TrainOptions(
-            image=files["scene"],
-            height=files["training_heights"],
-            output=files["model"],
-            backbone="compact",  # it downloads nothing
-            steps=steps,
-            minutes=_MINUTES,
-            overwrite=True,
-        )
-    )
-    scores = evaluate_height_model(EvaluateOptions(files["model"], image=files["scene"], height=files["test_heights"]))
-    map_scenes(MapOptions(files["scene"], files["map"], model=files["model"], overwrite=True))
-    with reading():
-        draw_map(files["map"], files["picture"], "landgauge demo: a simulated landscape")
-    write_report(ReportOptions(files["map"], zones=files["parcels"], output=files["report"], overwrite=True))
-    return {
-        "simulated": True,
-        **{role: str(path) for role, path in files.items()},
-        **{key: scores[key] for key in ("metrics", "baseline", "pixels")},
-        "notes": ["The landscape is simulated. These scores say nothing about real forests."],
-    }

@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""A simulated forest landscape at 1 m, and its imagery, heights and parcels saved as a user's files would be.
 
-Stands of crowns, their shadows, fields, a lake and a cloud, as reflectance and heights at 1 m.
-
-A simulated landscape saved as a user's files would be.
+It has stands of crowns with their shadows, fields, a lake and a cloud.
 """
 
 import json
@@ -25,7 +23,7 @@ _CROWNS = np.array([[0.022, 0.045, 0.025, 0.24], [0.028, 0.070, 0.034, 0.42]])  
 _FIELDS = np.array([[0.04, 0.09, 0.05, 0.45], [0.10, 0.14, 0.18, 0.27], [0.06, 0.11, 0.10, 0.33]])
 _FOREST_FLOOR = np.array([0.04, 0.06, 0.06, 0.20])
 _WATER = np.array([0.045, 0.055, 0.030, 0.015])
-_SKYLIGHT = np.array([0.55, 0.45, 0.38, 0.35])  # the share of light left in a shadow
+_SKYLIGHT = np.array([0.55, 0.45, 0.38, 0.35])  # the fraction of light left in a shadow
 _SUN_SLOPE = 1.9  # metres that a ray from the south-east climbs for each diagonal pixel
 _PARCEL_M = 85
 _TALLEST_STAND_M = 30
@@ -37,6 +35,8 @@ _CORNER = (500_000, 5_200_000)
 
 @dataclass(frozen=True)
 class Landscape:
+    """A square of simulated land."""
+
     reflectance: np.ndarray
     """(band, row, column): blue, green, red, near-infrared."""
     height_m: np.ndarray
@@ -46,6 +46,7 @@ class Landscape:
 
 
 def simulate(size: int, seed: int, *, cloudy: bool = True) -> Landscape:
+    """Simulate a square landscape, `size` pixels across."""
     random = np.random.default_rng(seed)
     rows, cols = np.indices((size, size), dtype=np.float32)
     count = max(round((size / _PARCEL_M) ** 2), 6)
@@ -57,15 +58,15 @@ def simulate(size: int, seed: int, *, cloudy: bool = True) -> Landscape:
     colours = np.where(wooded[:, None], _FOREST_FLOOR, _FIELDS[random.integers(len(_FIELDS), size=count)])
     surface = colours[parcels]
     bearing = random.uniform(0, math.pi, count)[parcels]
-    surface *= (
-        1 + 0.06 * (np.sin(1.3 * (rows * np.cos(bearing) + cols * np.sin(bearing))) * ~wooded[parcels])[..., None]
-    )
+    across_furrows = rows * np.cos(bearing) + cols * np.sin(bearing)
+    furrows = np.sin(1.3 * across_furrows) * ~wooded[parcels]
+    surface *= 1 + 0.06 * furrows[..., None]
     surface[lake] = _WATER
 
     height = np.zeros((size, size), np.float32)
     for parcel in np.flatnonzero(wooded):
-        ground = np.argwhere((parcels == parcel) & ~lake)
-        _plant(height, surface, ground, stand_heights[parcel], int(random.integers(2)), random)
+        pixels = np.argwhere((parcels == parcel) & ~lake)
+        _plant(height, surface, pixels, stand_heights[parcel], int(random.integers(2)), random)
 
     reflectance = surface * _light(height) * random.normal(1, 0.02, surface.shape)
     cloud = np.zeros((size, size), bool)
@@ -79,7 +80,8 @@ def simulate(size: int, seed: int, *, cloudy: bool = True) -> Landscape:
 
 
 def _nearest_site(rows: np.ndarray, cols: np.ndarray, sites: np.ndarray) -> np.ndarray:
-    nearest, least = np.zeros(rows.shape, int), np.full(rows.shape, np.inf)
+    nearest = np.zeros(rows.shape, int)
+    least = np.full(rows.shape, np.inf)
     for position, (row, col) in enumerate(sites):
         distance = np.abs(rows - row) + np.abs(cols - col)
         nearest[distance < least] = position
@@ -98,15 +100,15 @@ def _blob(
 def _plant(
     height: np.ndarray,
     surface: np.ndarray,
-    ground: np.ndarray,
+    pixels: np.ndarray,
     stand_m: float,
     broadleaf: int,
     random: np.random.Generator,
 ) -> None:
-    """Taller trees have wider crowns. Conifers are cones and broadleaves are domes."""
+    """Plant a stand on these pixels. Taller trees have wider crowns; conifers are cones and broadleaves domes."""
     spread = 0.17 if broadleaf else 0.13
-    trees = round(1.7 * len(ground) / (math.pi * (1 + spread * stand_m) ** 2))
-    for row, col in random.permutation(ground)[:trees]:
+    trees = round(1.7 * len(pixels) / (math.pi * (1 + spread * stand_m) ** 2))
+    for row, col in random.permutation(pixels)[:trees]:
         top = stand_m * random.uniform(0.8, 1.15)
         radius = 1 + spread * top
         reach = math.ceil(radius)
@@ -119,6 +121,7 @@ def _plant(
 
 
 def _light(height: np.ndarray) -> np.ndarray:
+    """Return the light that falls on each pixel, in each band."""
     horizon = np.zeros_like(height)
     for step in range(1, min(math.ceil(height.max() / _SUN_SLOPE), len(height))):
         np.maximum(horizon[:-step, :-step], height[step:, step:] - step * _SUN_SLOPE, out=horizon[:-step, :-step])
@@ -127,17 +130,18 @@ def _light(height: np.ndarray) -> np.ndarray:
 
 
 def save_image(landscape: Landscape, path: Path) -> None:
+    """Write the reflectance as 16-bit counts, with the cloud as nodata."""
     numbers = np.where(landscape.cloud, 0, np.maximum(np.round(landscape.reflectance / _SCALE), 1)).astype(np.uint16)
     _save(path, numbers, nodata=0, descriptions=("blue", "green", "red", "nir"), scales=(_SCALE,) * 4)
 
 
 def save_heights(landscape: Landscape, path: Path, columns: slice = slice(None)) -> None:
-    """Only `columns` get heights, as when LiDAR covers part of a scene."""
+    """Write the heights of `columns` only, as when LiDAR covers part of a scene."""
     _save(path, landscape.height_m[None, :, columns], columns.start or 0, descriptions=("height",), units=("m",))
 
 
 def save_parcels(landscape: Landscape, path: Path, count: int) -> None:
-    """The largest wooded parcels, as GeoJSON."""
+    """Write the `count` most wooded parcels as GeoJSON."""
     wooded = np.bincount(landscape.parcels.ravel(), landscape.height_m.ravel() > 0)
     shapes = []
     for number, parcel in enumerate(np.argsort(-wooded)[:count], 1):

@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Years of simulated land cover at 30 m, and that land saved as EO-1 Hyperion L1T products.
 
-Years of simulated land cover at 30 m, with a spectrum for each class on each day.
-
-Simulated land as EO-1 Hyperion L1T products: a zip of 242 bands and their metadata, with a slanted swath.
+Each class has a spectrum for each day. A product is a zip of 242 bands and their metadata, with a slanted swath.
 """
 
 import datetime as dt
@@ -34,8 +32,10 @@ _CORNERS = {"UL": (0, 0), "UR": (1, 0), "LL": (0, 1), "LR": (1, 1)}
 
 
 class Cover(NamedTuple):
+    """A class of land cover, with the fraction of fields that it takes and its greenness through the year."""
+
     name: str
-    share: float
+    fraction: float
     winter_green: float
     summer_green: float
     greenest_day: int
@@ -69,6 +69,8 @@ _BARE = {
 
 @dataclass(frozen=True)
 class SimulatedLand:
+    """Fields whose cover changes with the seasons and the years."""
+
     fields: np.ndarray
     """The field of each pixel."""
     covers: np.ndarray
@@ -78,24 +80,25 @@ class SimulatedLand:
 
     @classmethod
     def simulate(cls, shape: tuple[int, int], seed: int) -> SimulatedLand:
+        """Simulate fields on a grid of this shape."""
         random = np.random.default_rng(seed)
         count = max(shape[0] * shape[1] // _FIELD_PIXELS**2, len(COVERS))
         sites = KDTree(random.uniform(0, shape, (count, 2)))
         fields = sites.query(np.indices(shape).reshape(2, -1).T, p=1)[1].reshape(shape)
-        covers = 1 + random.choice(len(COVERS), count, p=[cover.share for cover in COVERS])
+        covers = 1 + random.choice(len(COVERS), count, p=[cover.fraction for cover in COVERS])
         felled = np.where(covers == FOREST, FIRST_YEAR + random.geometric(_FELLED_EACH_YEAR, count), 0)
         texture = ndimage.gaussian_filter(random.normal(0, 0.15, shape), 1.2)
         return cls(fields, covers, felled, (random.normal(1, 0.06, count)[fields] + texture).astype(np.float32))
 
     def cover(self, year: int) -> np.ndarray:
-        """Class codes. Wheat and maize take turns."""
+        """Return each pixel's class code in a year. Wheat and maize take turns."""
         covers = np.where((self.felled > 0) & (self.felled <= year), GRASS, self.covers)
         if year % 2:
             covers = np.where(np.isin(covers, (WHEAT, MAIZE)), WHEAT + MAIZE - covers, covers)
         return covers[self.fields].astype(np.uint8)
 
     def reflectance(self, day: dt.date, wavelengths_nm: np.ndarray) -> np.ndarray:
-        """(band, row, column)"""
+        """Return the reflectance on a day, as (band, row, column)."""
         spectra = np.zeros((len(wavelengths_nm), len(COVERS) + 1), np.float32)
         for code, cover in enumerate(COVERS, 1):
             season = np.exp(-(((day.timetuple().tm_yday - cover.greenest_day) / _SEASON_DAYS) ** 2) / 2)
@@ -106,12 +109,12 @@ class SimulatedLand:
 
 
 def product_grid(shape: tuple[int, int], west: float = 480_000, north: float = 5_400_000, epsg: int = 32632) -> Grid:
-    """As in real products, it is the centres of pixels that lie on multiples of 30 m."""
+    """Return a product's grid. As in real ones, it is the centres of pixels that lie on multiples of 30 m."""
     return Grid(CRS.from_epsg(epsg), Affine(30, 0, west - 15, 0, -30, north + 15), *shape)
 
 
 def save_product(land: SimulatedLand, grid: Grid, day: dt.date, folder: Path, *, row: int = 26) -> Path:
-    """The swath runs from the top right to the bottom left, and is as wide as the grid then allows."""
+    """Write the land on a day as a product, whose swath runs from the top right to the bottom left."""
     name = f"EO1H194{row:03}{day:%Y%j}110KZ"
     rows, cols = np.indices(grid.shape)
     west_edge = (grid.height - 1 - rows) * _SLANT
@@ -136,11 +139,12 @@ def save_product(land: SimulatedLand, grid: Grid, day: dt.date, folder: Path, *,
 
 
 def pack(path: Path, name: str, grid: Grid, layers: Iterable[np.ndarray], metadata: str, level: int = 1) -> None:
-    """Like real ones, the bands declare no nodata."""
+    """Write bands and metadata as a product's zip. Like real ones, the bands declare no nodata."""
     tags = [tag for code, tag in geo_tags(grid, [MapBand("")], {}, "int16", 0).items() if code < 42112]
     with atomic(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=level) as archive:
         for number, layer in enumerate(layers, 1):
-            tifffile.imwrite(content := io.BytesIO(), layer, rowsperstrip=3, extratags=tags, metadata=None)
+            content = io.BytesIO()
+            tifffile.imwrite(content, layer, rowsperstrip=3, extratags=tags, metadata=None)
             archive.writestr(f"{name}_B{number:03}_L1T.TIF", content.getvalue())
         archive.writestr(f"{name}_MTL_L1T.TXT", metadata)
         archive.writestr("README.txt", "Simulated by landgauge.\n")
