@@ -1,7 +1,6 @@
 import csv
 import datetime as dt
 import errno
-import functools
 import shutil
 import statistics
 import sys
@@ -16,9 +15,9 @@ from filelock import FileLock
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.cli.app import app
-from landgauge.experiments import benchmark as api
-from landgauge.experiments import cache_keys, runner
-from landgauge.experiments.plan import PAPER_RATES, read_plan
+from landgauge.experiments import runner
+from landgauge.experiments.plan import read_plan
+from landgauge.experiments.trials import TASK_RATES
 from landgauge.models.encoders.registry import encoder_names
 from landgauge.outputs import explained
 from landgauge.simulation.time_series import SimulatedLand
@@ -77,25 +76,23 @@ def calls(monkeypatch):
     """Stands in for training. A rate of 0.002 validates best and tests worst, and one of 9 diverges."""
     made, network = {"train": [], "evaluate": []}, type("Network", (), {"parameters": list})()
 
-    @functools.wraps(landgauge.train)
-    def train(*, output, learning_rate, seed, **options):
-        made["train"].append((learning_rate, seed, options["frames"]))
-        if learning_rate == 9:
+    def train(options):
+        made["train"].append((options.learning_rate, options.seed, options.frames))
+        if options.learning_rate == 9:
             raise LandgaugeError("Training diverged.")
-        output.write_text(f"{learning_rate or 0} {seed}")
-        scores = {"task": {"miou": 0.9 if learning_rate == 0.002 else 0.5}}
+        options.output.write_text(f"{options.learning_rate or 0} {options.seed}")
+        scores = {"task": {"miou": 0.9 if options.learning_rate == 0.002 else 0.5}}
         return {"validation": scores, "backbone": "conv", "start": "scratch", "notes": []}
 
-    @functools.wraps(landgauge.evaluate)
-    def evaluate(model, frames, **_):
-        rate, seed = map(float, model.read_text().split())
+    def evaluate(options):
+        rate, seed = map(float, options.model.read_text().split())
         made["evaluate"].append((rate, seed))
-        miou = (0.3 if rate == 0.002 else 0.8) + seed / 10 - frames / 100
+        miou = (0.3 if rate == 0.002 else 0.8) + seed / 10 - options.frames / 100
         return {"metrics": {"task": {"miou": miou}}, "splits": ["test"], "overlap": {}, "notes": []}
 
-    monkeypatch.setattr(api, "_train", train)
-    monkeypatch.setattr(api, "_evaluate", evaluate)
-    monkeypatch.setattr(runner, "load_series_model", lambda _: (network, None))
+    monkeypatch.setattr(runner, "train_on_task", train)
+    monkeypatch.setattr(runner, "evaluate_task_model", evaluate)
+    monkeypatch.setattr(runner, "load_network", lambda _: (network, None))
     return made
 
 
@@ -109,7 +106,7 @@ def test_the_rate_is_chosen_on_validation_and_only_it_is_tested(folder, calls):
 
 def test_the_paper_preset_sweeps_its_rates_and_departures_are_listed(folder, calls):
     run(folder, 'preset = "paper"\nepochs = 3\n' + ONE)
-    assert [call[0] for call in calls["train"]] == PAPER_RATES
+    assert [call[0] for call in calls["train"]] == TASK_RATES["paper"]
     page = (folder / "out" / "results.md").read_text("utf-8")
     assert ["epochs to 3" in page, "backbone conv is not" in page, "appendix G" in page] == [True, True, False]
 
@@ -129,8 +126,18 @@ def test_a_result_is_reused_until_what_it_depends_on_changes(folder, calls, monk
     for changed in (task.folder / sample.label_path, task.archive.root / sample.paths[0]):
         repaint(changed)
         assert run(folder, ONE)["trained"] == 1
-    monkeypatch.setattr(cache_keys, "code_key", lambda: "edited")
-    assert run(folder, ONE)["trained"] == 1
+
+
+def test_a_result_survives_a_change_of_comment_but_not_of_code(folder, calls, monkeypatch, tmp_path_factory):
+    module = tmp_path_factory.mktemp("package") / "module.py"
+    monkeypatch.setattr(landgauge, "__file__", str(module))
+    for source, trained in [
+        ("def rate():\n    return 1\n", 1),
+        ('"""A module."""\n\n\ndef rate():\n    """Say it."""\n    return (1)  # why\n', 0),
+        ("def rate():\n    return 2\n", 1),
+    ]:
+        module.write_text(source)
+        assert run(folder, ONE)["trained"] == trained
 
 
 def test_shards_divide_the_work_and_the_last_writes_it_all(folder, calls):
@@ -195,13 +202,12 @@ def test_a_full_disk_stops_the_plan_at_once(folder, calls, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    @functools.wraps(landgauge.train)
-    def train(*, output, **_):
-        calls["train"].append(output)
-        with explained(output):
+    def train(options):
+        calls["train"].append(options.output)
+        with explained(options.output):
             full()
 
-    monkeypatch.setattr(api, "_train", train)
+    monkeypatch.setattr(runner, "train_on_task", train)
     with pytest.raises(LandgaugeError, match=r"Cannot write .*safetensors: No space left on device\. Free"):
         run(folder, "seeds = [0, 1]\n" + ONE)
     assert len(calls["train"]) == 1
@@ -266,6 +272,6 @@ def test_heights_are_compared_too(site, tmp_path):
 
 @pytest.mark.parametrize(("table", "tasks", "models"), [(3, 6, 8), (4, 5, 1), (5, 4, 7), (6, 3, 6)])
 def test_the_shipped_plans_parse(table, tasks, models):
-    plan = read_plan(Path(__file__).parents[2] / "plans" / f"table{table}.toml", (landgauge.train, landgauge.evaluate))
+    plan = read_plan(Path(__file__).parents[2] / "plans" / f"table{table}.toml")
     assert (len(plan.tasks), len(plan.models), plan.shared["preset"]) == (tasks, models, "paper")
     assert {each["backbone"] for each in plan.models.values() if "backbone" in each} <= set(encoder_names())

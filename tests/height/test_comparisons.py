@@ -180,6 +180,6 @@ def test_a_plan_gives_a_table_for_each_variable_with_costs(plot, tmp_path):
 @pytest.mark.parametrize(("table", "models"), [(1, 13), (3, 9), (4, 4), (5, 4), ("A5", 10)])
 def test_the_shipped_plans_name_distinct_models(table, models):
     path = Path(__file__).parents[2] / "plans" / f"calculator-table{table}.toml"
-    plan = read_plan(path, (landgauge.train, landgauge.evaluate))
+    plan = read_plan(path)
     chosen = [TrainingSettings.parse(plan.shared | each | {"output": path}) for each in plan.models.values()]
     assert len({str(chosen_recipe(PAPER, options)) for options in chosen}) == models

@@ -1,13 +1,9 @@
-"""MERGED: rewrite this docstring.
+"""The key under which a run is filed: a hash of the code, the settings and the contents of the data."""
 
-Shards that share a folder take turns at each file.
-
-What a result depends on, as hashes: the code, the settings and the contents of the data.
-"""
-
+import ast
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import entry_points, version
@@ -18,10 +14,11 @@ from filelock import FileLock
 
 import landgauge
 from landgauge.errors import LandgaugeError
-from landgauge.experiments.plan import HEIGHT_DATA, Trial
+from landgauge.experiments.plan import HEIGHT_DATA
+from landgauge.experiments.trials import Trial
 from landgauge.models.encoders.registry import ENTRY_POINT_GROUP
 from landgauge.models.fusion import ENTRY_POINTS
-from landgauge.models.spec import checksum, read_temporal_spec
+from landgauge.models.spec import checksum, read_spec
 from landgauge.outputs import explained, write_whole
 from landgauge.raster.file import reading
 from landgauge.sensors.opening import open_scenes
@@ -31,55 +28,79 @@ from landgauge.tasks.task import Task
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    with ExitStack() as held:
+    """Hold a file's lock, so that shards which share a folder take turns at it."""
+    with ExitStack() as stack:
         with explained(path):
-            held.enter_context(FileLock(path.with_suffix(".lock")))
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
         yield
 
 
 def digest(*values: object) -> str:
+    """Return a hash of values that can be written as JSON."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def trial_keys(trials: Iterable[Trial], ledger: Path) -> dict[Trial, str]:
-    """No name or place counts, so data can be moved and a plan reworded. Shards take turns, and share one reading."""
+    """Return each trial's key. No name or place counts, so data can be moved and a plan reworded.
+
+    `ledger` keeps the hashes of files, so that shards and later runs need not read them again.
+    """
     with locked(ledger), reading():
-        contents = _Contents(ledger)
-        keys = {trial: digest(code_key(), _plug_ins(trial), contents.of_settings(trial)) for trial in trials}
-        write_whole(ledger, json.dumps(contents.known).encode())
+        hashes = _FileHashes(ledger)
+        code = code_key(hashes)
+        keys = {trial: digest(code, _plug_ins(trial, hashes), hashes.of_settings(trial)) for trial in trials}
+        write_whole(ledger, json.dumps(hashes.known).encode())
     return keys
 
 
-@cache
-def code_key() -> str:
-    return digest(_source(Path(landgauge.__file__).parent), version("torch"), version("timm"))
+def code_key(hashes: _FileHashes) -> str:
+    """Return a hash of landgauge's code and of the versions of torch and timm."""
+    return digest(hashes.of_code(Path(landgauge.__file__).parent), version("torch"), version("timm"))
 
 
-def _source(path: Path) -> list[str]:
-    return [checksum(file) for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
+def _code_hash(path: Path) -> str:
+    """Hash a module's syntax tree, so that comments, docstrings and layout do not count."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except SyntaxError, ValueError:  # a compiled module, or a file that is never imported
+        return checksum(path)
+    return digest(ast.dump(_WithoutDocstrings().visit(tree)))
 
 
-def _plug_ins(trial: Trial) -> list[object]:
-    """Their source as well as their version, which nobody raises while they experiment."""
-    settings, found = trial.settings, list[object]()
-    backbone = read_temporal_spec(settings["encoder"]).encoder.name if "encoder" in settings else None
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
+def _plug_ins(trial: Trial, hashes: _FileHashes) -> list[object]:
+    """Return the code of a trial's plug-ins as well as their version, which nobody raises while they experiment."""
+    settings = trial.settings
+    found: list[object] = []
+    backbone = read_spec(settings["encoder"], "temporal").encoder.name if "encoder" in settings else None
     backbone = backbone or settings.get("backbone", "").partition(":")[0].strip()
     for group, name in ((ENTRY_POINT_GROUP, backbone), (ENTRY_POINTS, settings.get("temporal", ""))):
         for entry in entry_points(group=group, name=name):
             spec = find_spec(entry.module.partition(".")[0])
             places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
-            found.append([entry.value, entry.dist and entry.dist.version, [_source(Path(each)) for each in places]])
+            sources = [hashes.of_code(Path(place)) for place in places]
+            found.append([entry.value, entry.dist and entry.dist.version, sources])
     return found
 
 
-class _Contents:
-    """A file is read again only if its size or its times have changed."""
+class _FileHashes:
+    """Hashes of files. A file is read again only if its size or its times have changed."""
 
     def __init__(self, ledger: Path) -> None:
         self.known: dict[str, list[str]] = {}
         with suppress(FileNotFoundError, ValueError):
             self.known = json.loads(ledger.read_bytes())
-        self.of_task, self.of_imagery = cache(self._of_task), cache(self._of_imagery)
+        self.of_task = cache(self._of_task)
+        self.of_imagery = cache(self._of_imagery)
+
+    def of_code(self, path: Path) -> list[str]:
+        """Return a hash of each module in a package, or of one module."""
+        files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
+        return [self._of_file(file, _code_hash) for file in files]
 
     def of_settings(self, trial: Trial) -> dict[str, object]:
         settings = {key: value for key, value in trial.settings.items() if key not in ("task", "archive")}
@@ -95,7 +116,7 @@ class _Contents:
         labels = {task.folder / sample.label_path for sample in samples if sample.label_path}
         return digest(
             task.description.model_dump(exclude={"archive"}),
-            task.archive.description.model_dump(),
+            task.archive.description.model_dump(exclude={"format_version"}),
             samples,
             *([self._of_path(file) for file in sorted(each)] for each in (files, labels)),
         )
@@ -111,8 +132,11 @@ class _Contents:
         if not path.is_file():  # a folder, or the authors' template for one file a band
             inside = path.rglob("*") if path.is_dir() else path.parent.glob(path.name.replace("{BAND}", "*"))
             return digest([(file.name, self._of_path(file)) for file in sorted(inside) if file.is_file()])
+        return self._of_file(path, checksum)
+
+    def _of_file(self, path: Path, hash_of: Callable[[Path], str]) -> str:
         status = path.stat()
         stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         if self.known.get(str(path), [""])[0] != stamp:
-            self.known[str(path)] = [stamp, checksum(path)]
+            self.known[str(path)] = [stamp, hash_of(path)]
         return self.known[str(path)][1]
