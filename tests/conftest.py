@@ -13,6 +13,9 @@ from tests.rasters import placed, read_band, write, write_scene
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# Tests match messages as the source spells them. tests/api/test_messages.py checks Python's spelling.
+landgauge.LandgaugeError.shows_flags = True
+
 TINY = {"backbone": "test_resnet", "pretrained": False, "batch_size": 4}
 
 

@@ -21,6 +21,7 @@ _PROCESS_DEFAULTS = {
 def main() -> None:
     from landgauge.cli.app import app
 
+    LandgaugeError.shows_flags = True
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a class's name may not fit the terminal's encoding
     for name, value in _PROCESS_DEFAULTS.items():
