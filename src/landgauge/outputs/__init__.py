@@ -7,7 +7,7 @@ import re
 import shutil
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
@@ -15,18 +15,17 @@ from itertools import chain
 from pathlib import Path
 
 from landgauge.errors import LandgaugeError
+from landgauge.host import THREAD_NAME, is_out_of_files, name_objects, open_file_limit, out_of_files_error
 from landgauge.outputs.claims import (
     Snapshot,
     hold,
-    is_out_of_files,
-    open_file_limit,
-    out_of_files_error,
     remove_abandoned_locks,
     require_ready,
 )
 from landgauge.outputs.claims import guarded as guarded
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TEXT_SUFFIXES = (".html", ".htm", ".json", ".csv")
 _FLUSHING_THREADS = 16
 _FLUSH_INTERVAL_SECONDS = 0.1
 _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)  # what some network and FUSE file systems answer
@@ -65,6 +64,32 @@ def check_output(
     with scratch_beside(path) as probe:
         probe.touch()
         hold(path, overwrite=overwrite)
+
+
+def check_folder(
+    path: Path,
+    *,
+    overwrite: bool,
+    inputs: Iterable[Path],
+    what: str,
+    is_ours: Callable[[Path], bool],
+    strays: Callable[[Path], Iterable[str]] | None = None,
+) -> None:
+    """Refuse an output folder that must not be replaced. Only an earlier output of the same kind ever is.
+
+    `is_ours` recognises such an output, and `what` names it, as in "a task". `strays` lists the files that someone
+    has added to one.
+    """
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    if any(source.resolve().is_relative_to(path.resolve()) for source in inputs):
+        raise LandgaugeError(f"{path} holds one of the inputs. Give -o another folder.")
+    if not path.is_dir() or not is_ours(path):
+        raise LandgaugeError(f"{path} exists and is not {what}. Give -o the name of a new folder.")
+    if not overwrite:
+        raise LandgaugeError(f"{path} already exists. Pass --overwrite to replace it, or choose another name.")
+    for name in strays(path) if strays else ():
+        raise LandgaugeError(f"{path} also holds {name}, which --overwrite would delete. Move it out first.")
 
 
 def claim_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -140,7 +165,7 @@ def flush_all(paths: Iterable[Path]) -> None:
     To put many files in place, flush them all, rename them all, and then flush their folders.
     """
     threads = min(_FLUSHING_THREADS, max(open_file_limit() // 16, 1))
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, THREAD_NAME) as pool:
         list(pool.map(flush, dict.fromkeys(paths), buffersize=4 * threads))
 
 
@@ -153,7 +178,7 @@ def flushing(path: Path) -> Iterator[None]:
         while not done.wait(_FLUSH_INTERVAL_SECONDS):
             flush(path)
 
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1, THREAD_NAME) as pool:
         flushed = pool.submit(keep_flushing)
         try:
             yield
@@ -175,7 +200,7 @@ def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
 
 def write_whole(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
-        scratch.write_bytes(content)
+        scratch.write_bytes(_with_objects_named(path, content))
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:
@@ -185,7 +210,7 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
         copies = {path: scratches.enter_context(scratch_beside(path)) for path in contents}
         for path, new in written.items():
             with explained(path):
-                new.write_bytes(contents[path])
+                new.write_bytes(_with_objects_named(path, contents[path]))
                 flush(new)
                 if path.exists():
                     shutil.copy2(path, copies[path])  # not moved, so that a kill at any moment leaves it in place
@@ -197,6 +222,13 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
                 new.replace(path)
         undoing.pop_all()
         flush_all(path.parent for path in contents)
+
+
+def _with_objects_named(path: Path, content: bytes) -> bytes:
+    """Keep the temporary files that stand for objects out of a page or a record."""
+    if path.suffix.lower() not in _TEXT_SUFFIXES:
+        return content
+    return name_objects(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _put_back(old: Path, new: Path, path: Path) -> None:

@@ -11,7 +11,6 @@ Notice an input that is replaced or rewritten while a command reads it.
 What holds for the whole of a command: its outputs are its own, and its inputs stay as they were.
 """
 
-import errno
 import os
 import stat
 import sys
@@ -25,37 +24,13 @@ from functools import wraps
 from pathlib import Path
 
 from landgauge.errors import LandgaugeError
+from landgauge.host import closing_files, is_out_of_files, out_of_files_error
 
-_AMPLE = 1 << 16
 _SUFFIX = ".landgauge-lock"
 _ATTEMPTS = 5
 _RETRY_SECONDS = 0.02
 _held: set[int] = set()
 LOCAL_RANK_VARIABLE = "LANDGAUGE_LOCAL_RANK"
-
-
-def open_file_limit() -> int:
-    """Return how many files this process may have open at once."""
-    if sys.platform == "win32":
-        return _AMPLE
-    import resource
-
-    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return _AMPLE if soft == resource.RLIM_INFINITY else soft
-
-
-def is_out_of_files(error: BaseException | None) -> bool:
-    """Tell whether the limit caused an error. GDAL and Arrow say so only in their messages."""
-    if error is None:
-        return False
-    return os.strerror(errno.EMFILE) in str(error) or is_out_of_files(error.__cause__)
-
-
-def out_of_files_error() -> LandgaugeError:
-    return LandgaugeError(
-        f"Too many open files: the system allows this process {open_file_limit()}. "
-        "Raise the limit, as with `ulimit -n 1024`, and run again."
-    )
 
 
 @contextmanager
@@ -229,7 +204,7 @@ def guarded[**Options, Result](function: Callable[Options, Result]) -> Callable[
     def run(*arguments: Options.args, **options: Options.kwargs) -> Result:
         running = _Command(_running.get(), _is_first_process(getattr(arguments[0], "nodes", 1) if arguments else 1))
         try:
-            with _running.set(running), running.locks, watching_inputs():
+            with _running.set(running), running.locks, closing_files(), watching_inputs():
                 result = function(*arguments, **options)
                 if not running.may_replace:  # otherwise they were checked as each output was put in place
                     require_unchanged_inputs()

@@ -7,6 +7,7 @@ A model's heights, held within reach of those that it learned from.
 How map errors hang together in space, and how to estimate that from patches of known errors.
 """
 
+import datetime as dt
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from landgauge.physics.allometry import QUANTILES
 
 Z90 = NormalDist().inv_cdf(0.95)
 TREE_M = 2.0
+SAME_SEASON = dt.timedelta(days=45)
+"""Dates no further apart in the year than this count as one season."""
 _MIN_REACH_M = 0.1
 _MIN_PIXELS = 50
 # What a model gets wrong on ground unlike its own cannot be measured on its own ground. These two were set by

@@ -1,26 +1,26 @@
 """One raster file: its header, and stored numbers read safely from any thread."""
 
-import atexit
 import math
 import os
 import re
 import threading
-import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import rasterio
-from rasterio._err import CPLE_BaseError
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio import env
+from rasterio.errors import NotGeoreferencedWarning
 
+from landgauge import host
 from landgauge.errors import LandgaugeError
-from landgauge.outputs.claims import Snapshot, is_out_of_files, open_file_limit, out_of_files_error
+from landgauge.outputs.claims import Snapshot
 from landgauge.raster.checksums import verify_map
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import GDAL_ERRORS, Grid, Window
 from landgauge.raster.header import Header, read_header
 
 _HUGE = 1e30
@@ -34,8 +34,15 @@ _MIN_CACHE_BYTES = 16 << 20
 _MAX_CACHE_BYTES = 1 << 30
 
 type _Handle = tuple[rasterio.DatasetReader, threading.Lock]
-_handles: OrderedDict[tuple[RasterFile, int | None], _Handle] = OrderedDict()
-"""The open datasets, least recently used first. One that is dropped closes when its last reader lets go of it."""
+_handles: OrderedDict[tuple[int, int | None], _Handle] = OrderedDict()
+"""The open datasets by their file's `id` and their lane, least recently used first.
+
+One that is dropped closes when its last reader lets go of it, so no thread can close a dataset under another.
+"""
+_watched_files: weakref.WeakSet[RasterFile] = weakref.WeakSet()
+_gdal_cache = host.SharedSetting[int](
+    partial(env.get_gdal_config, "GDAL_CACHEMAX"), partial(env.set_gdal_config, "GDAL_CACHEMAX"), max
+)
 
 
 class RasterFile:
@@ -57,7 +64,7 @@ class RasterFile:
 
     @cached_property
     def header(self) -> Header:
-        with self.dataset() as source:
+        with self.dataset() as source, host.ignoring_warnings(NotGeoreferencedWarning):
             return read_header(source, self)
 
     @property
@@ -124,7 +131,7 @@ class RasterFile:
                 self._snapshot.watch()
             with lock:
                 yield source
-        except (RasterioError, CPLE_BaseError, UnicodeDecodeError) as error:
+        except (*GDAL_ERRORS, UnicodeDecodeError) as error:
             if self._snapshot:
                 self._snapshot.require_unchanged()
             if not self.uri.startswith("/vsi") and not Path(self.uri).exists():
@@ -133,9 +140,13 @@ class RasterFile:
                 raise LandgaugeError(f"{self} is a folder. Name one raster, or join them (gdalbuildvrt).") from error
             raise self.unreadable(error) from error
 
+    def close(self) -> None:
+        """Close this file's datasets. A read that is under way finishes, and a later one opens the file again."""
+        _drop_handles(id(self))
+
     def unreadable(self, error: Exception) -> LandgaugeError:
-        if is_out_of_files(error):
-            return out_of_files_error()
+        if host.is_out_of_files(error):
+            return host.out_of_files_error()
         return LandgaugeError(
             f"Cannot read {self}: it is truncated, damaged or not a raster "
             f"({str(error.__cause__ or error).rstrip('.')}). Download or export it again."
@@ -169,47 +180,61 @@ class RasterFile:
 
 @contextmanager
 def reading(cache_bytes: int = 0) -> Iterator[None]:
-    """Bound GDAL's block cache and its open VRT sources, unless the user has, and close every file afterwards."""
-    size = min(_MIN_CACHE_BYTES + cache_bytes, _MAX_CACHE_BYTES)
-    sources = min(max(open_file_limit() // 5, 2), _MAX_VRT_SOURCES)
-    settings = {"GDAL_CACHEMAX": size, "GDAL_MAX_DATASET_POOL_SIZE": sources}
-    try:
-        with rasterio.Env(**{name: value for name, value in settings.items() if name not in os.environ}):
-            yield
-    finally:
-        close_files()
+    """Bound GDAL's block cache and its open VRT sources for the block, and then close the files that it opened.
 
-
-def close_files() -> None:
-    _handles.clear()
+    A bound that the user has set is kept. So is the cache of a program with other threads, which share it.
+    """
+    set_by_user = {*os.environ, *(env.getenv() if env.hasenv() else ())}
+    max_sources = max(host.open_file_limit() // 5, 2)
+    settings = {}
+    if max_sources < _MAX_VRT_SOURCES and "GDAL_MAX_DATASET_POOL_SIZE" not in set_by_user:
+        settings["GDAL_MAX_DATASET_POOL_SIZE"] = max_sources
+    with ExitStack() as stack:
+        stack.enter_context(rasterio.Env(**settings))
+        if "GDAL_CACHEMAX" not in set_by_user and host.has_process_to_itself():
+            stack.enter_context(_gdal_cache.held(min(_MIN_CACHE_BYTES + cache_bytes, _MAX_CACHE_BYTES)))
+        stack.enter_context(host.closing_files())
+        yield
 
 
 def max_handles() -> int:
     """Return how many datasets stay open. Each may hold a mask file too, and the rest of the program needs some."""
-    return min(max(open_file_limit() // 4 - 4, 1), _MAX_HANDLES)
+    return min(max(host.open_file_limit() // 4 - 4, 1), _MAX_HANDLES)
 
 
 def _open(file: RasterFile, lane: int | None) -> _Handle:
+    """Return the file's dataset in this lane, opening it if need be."""
+    key = (id(file), lane)
     with suppress(KeyError):
-        _handles.move_to_end((file, lane))
-        return _handles[file, lane]
-    # A missing CRS is an error where it matters. `catch_warnings` is not safe in threads, and callers reset filters.
-    if not warnings.filters or warnings.filters[0][:3] != ("ignore", None, NotGeoreferencedWarning):
-        warnings.simplefilter("ignore", NotGeoreferencedWarning)
-    unplaced = lane is not None and file.header.driver == "GTiff"  # looking up its CRS is most of opening a file
-    options = {"driver": "GTiff", "GEOREF_SOURCES": "NONE"} if unplaced else {}
-    try:
-        source = file._open_dataset(options)
-    except OSError as error:
-        if not is_out_of_files(error):
-            raise
-        close_files()  # the program around us holds more files than was allowed for
-        source = file._open_dataset(options)
-    handle = _handles[file, lane] = source, threading.Lock()
-    with suppress(KeyError):  # another thread may close them all
+        _handles.move_to_end(key)
+        return _handles[key]
+    options = {}
+    if lane is not None and file.header.driver == "GTiff":
+        options = {"driver": "GTiff", "GEOREF_SOURCES": "NONE"}  # looking up its CRS is most of opening a file
+    with host.ignoring_warnings(NotGeoreferencedWarning):  # a missing CRS is an error where it matters
+        try:
+            source = file._open_dataset(options)
+        except OSError as error:
+            if not host.is_out_of_files(error):
+                raise
+            _handles.clear()  # the program around us holds more files than was allowed for
+            source = file._open_dataset(options)
+    if file not in _watched_files:
+        _watched_files.add(file)
+        weakref.finalize(file, _drop_handles, id(file))  # also at exit, while the modules that closing needs exist
+    host.close_later(file)
+    handle = (source, threading.Lock())
+    _handles[key] = handle
+    with suppress(KeyError):  # another thread may close them meanwhile
         while len(_handles) > max_handles():
             _handles.popitem(last=False)
     return handle
+
+
+def _drop_handles(file_id: int) -> None:
+    for key in list(_handles):
+        if key[0] == file_id:
+            _handles.pop(key, None)
 
 
 def _parts(source: rasterio.DatasetReader, seen: set[str]) -> Iterator[str]:
@@ -238,7 +263,6 @@ def _is_small_whole(code: float) -> bool:
     return float(code).is_integer() and abs(code) < 2**32
 
 
-atexit.register(close_files)  # closing needs modules that are gone when the cache itself is
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_OPENING.acquire, after_in_parent=_OPENING.release, after_in_child=_OPENING.release)
-    os.register_at_fork(after_in_child=close_files)  # a forked handle shares its file position with the parent
+    os.register_at_fork(after_in_child=_handles.clear)  # a forked handle shares its position with the parent

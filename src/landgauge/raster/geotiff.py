@@ -17,13 +17,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 import tifffile
 from rasterio.io import MemoryFile
 
+from landgauge.host import name_objects
 from landgauge.raster.checksums import EMPTY_SEAL
 from landgauge.raster.grid import Grid
 
@@ -278,11 +279,53 @@ def decoded_tag(text: str) -> Any:
 
 
 def _encoded_tag(value: object) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+    text = json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+    return name_objects(text)
 
 
 def _raw(value: Any) -> Any:
     return value.encode() if isinstance(value, str) else value
+
+
+def small_geotiff(
+    values: np.ndarray,
+    tags: Sequence[tuple[int, int, int, Any, bool]],
+    *,
+    description: str | None = None,
+    software: str | None = None,
+    compression: Literal["zstd", "deflate"] = "zstd",
+    predict: bool = True,
+) -> bytes:
+    """Return a GeoTIFF of one strip a band, for files so many and so small that GDAL would spend its time opening them.
+
+    `values` are (band, row, column) or (row, column), and `tags` come from `geo_tags`. With `predict`, integers are
+    stored as differences along their rows, by TIFF's own predictor.
+    """
+    import imagecodecs
+
+    layers = values.reshape(-1, *values.shape[-2:])
+    stored = np.array(layers, order="C")
+    has_predictor = predict and layers.dtype.kind != "f"
+    if has_predictor:
+        np.subtract(layers[..., 1:], layers[..., :-1], out=stored[..., 1:])
+    encode = imagecodecs.zstd_encode if compression == "zstd" else imagecodecs.zlib_encode
+    with io.BytesIO() as content:
+        tifffile.imwrite(
+            content,
+            (bytes(encode(layer, level=1)) for layer in stored),
+            shape=layers.shape if len(layers) > 1 else layers.shape[1:],
+            dtype=layers.dtype,
+            photometric="minisblack",
+            planarconfig="separate" if len(layers) > 1 else None,
+            rowsperstrip=layers.shape[1],
+            compression="zstd" if compression == "zstd" else "zlib",
+            predictor=2 if has_predictor else None,
+            description=description,
+            extratags=tags,
+            metadata=None,
+            software=software,
+        )
+        return content.getvalue()
 
 
 def geotiff_bytes(

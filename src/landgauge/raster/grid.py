@@ -9,8 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from affine import Affine
 from rasterio import warp
-from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
+from rasterio.errors import RasterioError
+
+GDAL_ERRORS: tuple[type[Exception], ...]
+"""What rasterio raises when GDAL fails."""
+try:
+    from rasterio._err import CPLE_BaseError
+
+    GDAL_ERRORS = (RasterioError, CPLE_BaseError)
+except ImportError:  # rasterio lets these errors through, but gives their class no public name
+    GDAL_ERRORS = (Exception,)
 
 LONLAT = CRS.from_epsg(4326)
 METRES_PER_DEGREE = 111_319.49  # along WGS 84's equator
@@ -92,7 +101,7 @@ def transform_points(
         return xs, ys
     try:
         new_xs, new_ys = warp.transform(source, target, xs, ys)
-    except CPLE_BaseError:
+    except GDAL_ERRORS:
         return np.full(len(xs), np.nan), np.full(len(ys), np.nan)
     return np.asarray(new_xs), np.asarray(new_ys)
 
@@ -135,7 +144,7 @@ class Grid:
 
     def coordinates(self, cols: Sequence[float] | np.ndarray, rows: Sequence[float] | np.ndarray) -> np.ndarray:
         """x and y, stacked, of positions given in pixels."""
-        return _apply(self.transform, np.asarray(cols, float), np.asarray(rows, float))
+        return apply_affine(self.transform, np.asarray(cols, float), np.asarray(rows, float))
 
     def lonlat(self, cols: Sequence[float], rows: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
         """Longitudes and latitudes of nearby positions, with no jump at the antimeridian."""
@@ -173,7 +182,7 @@ class Grid:
             if self.crs is not None and self.crs.is_geographic:
                 centre = self.coordinates([self.width / 2], [self.height / 2])[0, 0]
                 xs = xs - 360 * np.round((xs - centre) / 360)
-            return _apply(~self.transform, xs, ys)
+            return apply_affine(~self.transform, xs, ys)
 
     def window_around(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> Window | None:
         """The smallest window that holds the points; None if this CRS cannot express them."""
@@ -221,7 +230,7 @@ def crs_name(crs: CRS | None) -> str:
     return ":".join(authority) if authority else f"a custom CRS ({crs.to_dict().get('proj', 'local')})"
 
 
-def _apply(transform: Affine, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+def apply_affine(transform: Affine, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
     return np.stack(
         [transform.a * xs + transform.b * ys + transform.c, transform.d * xs + transform.e * ys + transform.f]
     )

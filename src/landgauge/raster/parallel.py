@@ -9,17 +9,18 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
+from landgauge import host
 from landgauge.errors import LandgaugeError
-from landgauge.outputs.claims import open_file_limit
 from landgauge.progress import progress_bar
 
 _REUSED_BYTES = 30 << 20
@@ -39,17 +40,16 @@ def run_blocks[Block, Result](
     Each thread reads, computes and writes its own block, so one thread's I/O overlaps another's arithmetic.
     """
     threads = threads or usable_cores() + 1  # the spare one works while another waits for a file
-    threads = min(threads, max(open_file_limit() // _FILES_PER_THREAD, 1))
+    threads = min(threads, max(host.open_file_limit() // _FILES_PER_THREAD, 1))
     np.empty(_REUSED_BYTES, np.uint8)  # once this is freed, glibc reuses smaller arrays' memory instead of remapping it
     waiting = iter(blocks)
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, host.THREAD_NAME)
 
     def start(block: Block) -> Future[Result]:
         return pool.submit(copy_context().run, work, block)  # the files that it opens are the command's inputs too
 
     try:
-        # BLAS would start threads of its own for small products, and they would spin on the blocks' cores.
-        with progress_bar(label) as report, threadpool_limits(1, "blas"):
+        with progress_bar(label) as report, _one_blas_thread():
             running = deque(map(start, islice(waiting, 3 * threads)))
             for done in range(1, len(blocks) + 1):
                 result = running.popleft().result()
@@ -58,6 +58,29 @@ def run_blocks[Block, Result](
                 yield result
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _read_blas_threads() -> list[tuple[Any, int]]:
+    libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+    return [(library, library.num_threads) for library in libraries]
+
+
+def _write_blas_threads(counts: list[tuple[Any, int]]) -> None:
+    for library, threads in counts:
+        library.set_num_threads(threads)
+
+
+_blas_threads = host.SharedSetting(_read_blas_threads, _write_blas_threads, itemgetter(0))
+
+
+def _one_blas_thread() -> AbstractContextManager[object]:
+    """Keep BLAS from starting threads for small products, since they would spin on the blocks' cores.
+
+    The limit holds for the whole process, so a program that has other threads goes without it.
+    """
+    if not host.has_process_to_itself():
+        return nullcontext()
+    return _blas_threads.held([(library, 1) for library, _ in _read_blas_threads()])
 
 
 @dataclass(frozen=True)
@@ -113,4 +136,5 @@ def _unwrapped(wrapped: _Opaque) -> Any:
 
 
 def _call[Block, Result](work: Callable[[Block], Result], block: _Opaque) -> Result:
-    return work(block.value)
+    with host.as_worker():
+        return work(block.value)
