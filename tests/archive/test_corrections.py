@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.archive import cutting
+from landgauge.archive.ledger import digest
 from landgauge.archive.patches import read_patch
 from landgauge.simulation.time_series import product_grid
 from tests.archive.scenes import contents, ingest, scene
@@ -201,7 +204,7 @@ def test_a_swath_that_has_gone_is_named_and_completes_its_cells_when_it_is_back(
     ingest(halves[0], tmp_path / "archive", **options)
     away = halves[0].rename(tmp_path / "away")
     notes = landgauge.ingest(halves[1], tmp_path / "archive", **options)["notes"]
-    assert any(halves[0].name in note and "Ingest it again" in note for note in notes)
+    assert any(halves[0].name in note and "are missing" in note and "Ingest it again" in note for note in notes)
     assert len(landgauge.Archive(tmp_path / "archive")) < len(landgauge.Archive(tmp_path / "kept"))
     halves[1].unlink()
     ingest(away.rename(halves[0]), tmp_path / "archive", **options)
@@ -307,3 +310,109 @@ def test_old_pixels_that_cannot_be_told_from_those_of_a_lost_scene_are_not_kept(
         ingest(scene(tmp_path, "a_2020-06-01", shape=(16, 8), value=2000), root)
     landgauge.ingest(halves, root, remove=True)
     assert holdings(root) == []
+
+
+def clouded(rows, value=1000):
+    values = np.full((4, 32, 32), value, "uint16")
+    values[:, rows] = 0
+    return values
+
+
+@pytest.mark.parametrize("cloud", [slice(0), slice(16), slice(32)], ids=["none", "half", "all"])
+@pytest.mark.parametrize("has_footprints", [True, False])
+def test_a_corrected_scene_in_a_moved_folder_replaces_the_first(tmp_path, cloud, has_footprints):
+    (folder := tmp_path / "in").mkdir()
+    scene(folder)
+    scene(folder, "b_2020-06-01", col=24)
+    root = ingest(folder, tmp_path / "archive").root
+    for path in [] if has_footprints else list(root.glob(".ingest/days/*/*.json")):
+        text = json.dumps(json.loads(path.read_text()) | {"footprint": None, "file_version": None})
+        path.unlink()
+        path.with_stem(digest(text)).write_text(text)
+    moved = folder.rename(tmp_path / "moved")
+    scene(moved, values=clouded(cloud, 2000))
+    assert any("replaces" in note for note in landgauge.ingest(moved, root)["notes"])
+    assert holdings(root) == holdings(ingest(moved, tmp_path / "fresh").root)
+    assert landgauge.ingest(moved, root)["skipped"] == 2
+
+
+def test_a_scene_that_is_renamed_and_later_corrected_leaves_nothing_behind(tmp_path):
+    root = ingest(source := scene(tmp_path), tmp_path / "archive").root
+    ingest(source.rename(tmp_path / "z_2020-06-01.tif"), root)
+    corrected = scene(tmp_path, "z_2020-06-01", clouded(slice(16)))
+    assert holdings(ingest(corrected, root).root) == holdings(ingest(corrected, tmp_path / "fresh").root)
+
+
+@pytest.mark.parametrize("deleted", [True, False])
+@pytest.mark.parametrize(
+    ("first", "second", "patches"),
+    [
+        ({"shape": (32, 24)}, {"shape": (32, 24), "col": 24}, 6),
+        ({}, {"col": 8, "shape": (32, 40)}, 6),
+        ({"values": clouded(slice(8))}, {"values": clouded(slice(8, 32))}, 4),
+    ],
+    ids=["side by side", "overlapping", "on one grid"],
+)
+def test_different_scenes_of_one_name_are_both_kept(tmp_path, first, second, patches, deleted):
+    for name, options in (("north", first), ("south", second)):
+        (folder := tmp_path / name).mkdir()
+        archive = ingest(scene(folder, **options), tmp_path / "archive")
+        if deleted:
+            shutil.rmtree(folder)
+    assert len(archive) == patches
+
+
+def test_a_copy_in_another_folder_is_reported(tmp_path):
+    ingest(scene(tmp_path), tmp_path / "archive")
+    (folder := tmp_path / "copy").mkdir()
+    (note,) = [note for note in landgauge.ingest(scene(folder), tmp_path / "archive")["notes"] if "--remove" in note]
+    assert "both are kept" in note
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"II")])
+def test_the_catalog_drops_a_patch_that_was_lost_with_the_ledger(tmp_path, harm):
+    root = ingest(scene(tmp_path), tmp_path / "archive").root
+    shutil.rmtree(root / ".ingest")
+    harm(next(root.glob("EU/32631_1000_10000/*.TIF")))
+    notes = " ".join(landgauge.ingest(scene(tmp_path, values=clouded(slice(16))), root)["notes"])
+    assert "1 patches are lost or damaged" in notes
+    assert ".ingest was lost" in notes
+    assert landgauge.Archive(root).statistics().pixels.tolist() == [2 * 16 * 16] * 4
+
+
+def test_the_catalog_drops_a_lost_patch_that_a_neighbour_cannot_fill(tmp_path):
+    root = ingest(source := scene(tmp_path, shape=(16, 32)), tmp_path / "archive").root
+    source.unlink()
+    next(root.glob("EU/32631_1001_10000/*.TIF")).unlink()
+    ingest(scene(tmp_path, "b_2020-06-01", shape=(16, 24), col=24), root)
+    assert [row["col"] for row, _ in holdings(root)] == [1000, 1002]
+
+
+@pytest.mark.parametrize("stored", ["format-1", "new"])
+@pytest.mark.parametrize(
+    "layout",
+    [{}, {"compress": "deflate", "tiled": True, "interleave": "pixel"}, {"compress": "zstd", "interleave": "band"}],
+)
+def test_a_patch_that_gdal_has_recompressed_is_read(tmp_path, stored, layout):
+    values = np.random.default_rng(0).integers(500, 3000, (4, 16, 16), "uint16")
+    root = FORMAT_1 / "archive" if stored == "format-1" else ingest(scene(tmp_path, values=values), tmp_path / "a").root
+    original = next(root.glob("EU/*/*.TIF"))
+    rasterio.shutil.copy(original, tmp_path / "copy.tif", driver="GTiff", **layout)
+    assert read_patch(tmp_path / "copy.tif").equals(read_patch(original))
+
+
+def test_a_recompressed_patch_whose_numbers_were_changed_is_refused(tmp_path):
+    (path,) = ingest(scene(tmp_path, shape=(16, 16)), tmp_path / "archive").root.glob("EU/*/*.TIF")
+    rasterio.shutil.copy(path, tmp_path / "copy.tif", driver="GTiff")
+    with rasterio.open(tmp_path / "copy.tif", "r+") as file:
+        file.write(np.full((16, 16), 1001, "uint16"), 1)
+    with pytest.raises(LandgaugeError, match="has been altered"):
+        read_patch(tmp_path / "copy.tif")
+
+
+def test_ingest_does_not_load_pandas(tmp_path):
+    program = "import sys, landgauge; landgauge.ingest(sys.argv[2:], sys.argv[1], size=16); print(*sys.modules)"
+    scenes = [scene(tmp_path), scene(tmp_path, "b_2020-06-01", col=8)]
+    loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path / "archive", *scenes], text=True).split()
+    assert "pyarrow" in loaded
+    assert "pandas" not in loaded

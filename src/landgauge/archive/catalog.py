@@ -1,4 +1,8 @@
-"""The table of an archive's patches, ordered by cell and date."""
+"""The table of an archive's patches, ordered by cell and date, with its journal and its checksum.
+
+Arrow imports pandas for every conversion from lists or NumPy, and for `to_numpy`. That import takes longer than
+ingesting a small scene, so `table_of`, `take` and `column` convert by Arrow's JSON reader and by DLPack.
+"""
 
 import datetime as dt
 import json
@@ -19,7 +23,7 @@ from landgauge.outputs import atomic
 from landgauge.parsing import Period
 from landgauge.vector.regions import regions_at
 
-Row = dict[str, Any]
+CatalogRow = dict[str, Any]
 
 FILE_NAME = "metadata.parquet"
 JOURNAL = ".ingest/journal"
@@ -44,17 +48,20 @@ SCHEMA = pa.schema(
     }
 )
 EPOCH = dt.date(1970, 1, 1)
+_EMPTY = pa.Table.from_batches([], SCHEMA)
 
 
 def patch_path(region: str, cell: Cell, day: dt.date) -> str:
+    """Return where a patch lies, from the archive's folder."""
     return f"{region}/{cell.name}/{cell.name}_{day:%Y%j}.TIF"
 
 
 def cell_of(path: str) -> Cell:
+    """Return the cell that a patch's path names."""
     return Cell.parse(path.split("/")[1])
 
 
-def places(cells: Sequence[Cell], day: dt.date, grid: CellGrid, regions: Sequence[str] = ()) -> list[Row]:
+def places(cells: Sequence[Cell], day: dt.date, grid: CellGrid, regions: Sequence[str] = ()) -> list[CatalogRow]:
     """Give the columns of each cell's row that do not depend on its pixels."""
     lons, lats = grid.centres(*np.array(cells).T)
     return [
@@ -64,24 +71,25 @@ def places(cells: Sequence[Cell], day: dt.date, grid: CellGrid, regions: Sequenc
     ]
 
 
-def row_of(place: Row, patch: Patch | None) -> Row:
+def row_of(place: CatalogRow, patch: Patch | None) -> CatalogRow:
     """Give the row of a patch, or with no patch the row that removes one."""
     if patch is None:
         return place | {"valid": 0, "scenes": []}
     return place | {"valid": patch.valid_fraction, "scenes": list(dict.fromkeys(name for name, _ in patch.scenes))}
 
 
-def of(rows: Sequence[Row]) -> pa.Table:
-    """By way of Arrow's JSON reader, because building arrays from lists first imports pandas."""
+def table_of(rows: Sequence[CatalogRow]) -> pa.Table:
+    """Return rows as a table, as `Table.from_pylist` would but without importing pandas."""
     if not rows:
         return _EMPTY
-    lines = "\n".join(json.dumps(row | {"date": (row["date"] - EPOCH).days}, default=float) for row in rows)
-    counted = SCHEMA.set(1, pa.field("date", pa.int32()))
-    options = arrow_json.ParseOptions(explicit_schema=counted)
-    return arrow_json.read_json(pa.BufferReader(lines.encode()), parse_options=options).cast(SCHEMA)
+    lines = [json.dumps(row | {"date": (row["date"] - EPOCH).days}, default=float) for row in rows]
+    with_day_numbers = SCHEMA.set(SCHEMA.get_field_index("date"), pa.field("date", pa.int32()))
+    options = arrow_json.ParseOptions(explicit_schema=with_day_numbers)
+    return arrow_json.read_json(pa.BufferReader("\n".join(lines).encode()), parse_options=options).cast(SCHEMA)
 
 
 def journal_files(root: Path) -> list[Path]:
+    """List the changes that are not yet in the catalog's file, oldest first within each day."""
     return sorted((root / JOURNAL).glob("[0-9]*.parquet"))  # not the ._ files that macOS puts beside them
 
 
@@ -98,12 +106,13 @@ def read_catalog(root: Path, journal: Sequence[Path] | None = None) -> pa.Table:
     content = _current_content(root, remedy, may_be_missing=bool(waiting))
     stored = [] if content is None else [read_table(root / FILE_NAME, remedy, content)]
     try:
-        table = ordered(pa.concat_tables(t.select(SCHEMA.names).cast(SCHEMA) for t in [*stored, *waiting, _EMPTY]))
+        tables = [table.select(SCHEMA.names).cast(SCHEMA) for table in [*stored, *waiting, _EMPTY]]
+        table = ordered(pa.concat_tables(tables))
     except (KeyError, pa.ArrowException) as error:
         raise LandgaugeError(f"{root / FILE_NAME} lacks columns of a catalog. {remedy}") from error
-    if waiting and not (is_kept := column(table, "valid") > 0).all():
-        return _take(table, np.flatnonzero(is_kept))
-    return table
+    if not waiting:
+        return table
+    return take(table, np.flatnonzero(column(table, "valid") > 0))
 
 
 def is_current(root: Path) -> bool:
@@ -173,6 +182,7 @@ def read_table(path: Path, remedy: str = "Restore it from a copy.", content: byt
 
 
 def write_table(path: Path, table: pa.Table) -> None:
+    """Write a catalog or a journal's table as Parquet, with a checksum for each page."""
     with path.open("wb") as file:
         pq.write_table(
             table.combine_chunks(), file, use_dictionary=["region"], write_statistics=False, write_page_checksum=True
@@ -180,36 +190,36 @@ def write_table(path: Path, table: pa.Table) -> None:
 
 
 def ordered(table: pa.Table) -> pa.Table:
-    """Of rows for one cell and day, the last is kept."""
+    """Sort a table by cell and date. Of several rows for one cell and day, the last is kept."""
     keys = np.stack([column(table, name) for name in (*Cell._fields, "date")])
-    steps = np.diff(keys)
-    if (np.sign(steps).T @ (8, 4, 2, 1) > 0).all():
+    steps = np.sign(np.diff(keys))
+    if (steps.T @ (8, 4, 2, 1) > 0).all():  # each key outweighs all that follow it
         return table
     order = np.lexsort(keys[::-1])
-    return _take(table, order[np.append(np.diff(keys[:, order]).any(axis=0), True)])
+    is_last = np.append(np.diff(keys[:, order]).any(axis=0), True)
+    return take(table, order[is_last])
 
 
-def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
-    """Take rows by their positions. Arrow's own conversion of the positions would first import pandas."""
-    return table.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))]))
+def take(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Return the rows at these positions, as `Table.take` would but without importing pandas."""
+    return table.take(pa.Array.from_dlpack(rows.astype(np.int64))) if len(rows) else table.slice(0, 0)
 
 
 def location_starts(table: pa.Table) -> np.ndarray:
-    """The first row of each location, and then the number of rows."""
-    changes = np.diff(np.stack([column(table, name) for name in Cell._fields]), prepend=0).any(axis=0)
+    """Return the first row of each location, and then the number of rows."""
+    cells = np.stack([column(table, name) for name in Cell._fields])
+    changes = np.diff(cells, prepend=0).any(axis=0)
     return np.append(np.flatnonzero(changes), len(table))
 
 
 def in_period(table: pa.Table, period: Period | None) -> np.ndarray:
-    """Whether each row is; all are if there is no period."""
-    first, last = ((day - EPOCH).days for day in period or (dt.date.min, dt.date.max))
-    return (column(table, "date") >= first) & (column(table, "date") <= last)
+    """Tell whether each row lies within a period. All do if there is none."""
+    first, last = period or (dt.date.min, dt.date.max)
+    days = column(table, "date")
+    return (days >= (first - EPOCH).days) & (days <= (last - EPOCH).days)
 
 
 def column(table: pa.Table, name: str) -> np.ndarray:
-    """Numbers without a null; dates as days since 1970. Arrow's own conversion would first import pandas."""
+    """Return a column of numbers, with dates as days since 1970, without importing pandas."""
     values = table[name].combine_chunks()
     return np.from_dlpack(values.view(pa.int32()) if name == "date" else values)
-
-
-_EMPTY = pa.Table.from_batches([], SCHEMA)

@@ -64,6 +64,12 @@ class CellGrid:
             raise LandgaugeError(f"{name} is too wide for one UTM zone's grid. Cut it into tiles (gdal_retile).")
         return origin[window.snapped(self.size)]
 
+    def footprint(self, source: Grid, epsg: int) -> tuple[float, float, float, float] | None:
+        """Return the bounds of a grid in a zone, to the nearest pixel of the cells."""
+        origin = self.grid(Cell(epsg, 0, 0))
+        window = origin.window_of(source)
+        return None if window is None else origin[window].bounds
+
     def within(self, covering: Grid, epsg: int) -> list[Cell]:
         """Row by row, from the north."""
         col, row = round(covering.transform.c / self.side_m), round(covering.transform.f / self.side_m)

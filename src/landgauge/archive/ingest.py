@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from landgauge import parsing
+from landgauge.archive.catalog import cell_of
 from landgauge.archive.cells import CellGrid, zone_of
 from landgauge.archive.cutting import PatchCutter, archived_bands
 from landgauge.archive.ledger import (
@@ -202,6 +203,8 @@ class Ingestion:
             bounds=covering.bounds,
             name=own.name,
             file=first_file(scene),
+            file_version=file_version(Path(first_file(scene))),
+            footprint=self.cells.footprint(scene.grid, epsg),
             product=digest(origin(scene)) if is_product(scene) else "",
             stamps=(own.stamp,),
             layout=description.layout,
@@ -234,6 +237,9 @@ class Ingestion:
                     day.commit([known], [known.model_copy(update={"source": entry.source, "file": entry.file})])
                 return IngestOutcome(skipped=1)
         require_stated_scaling(scene, [band.name for band in own.cutter.bands], self.overrides)
+        notes: list[str] = []
+        if not versions and not self.ground:
+            versions = _version_before_a_move(own, entry, covering, day, notes)
         revision = Revision(day, description, versions, partial(self._reopen, description, day.epsg))
         revision.stage(own, entry, covering)
         require_unchanged_inputs()
@@ -245,7 +251,7 @@ class Ingestion:
         if not revision.rows and [each.identity for each in versions] == [entry.identity]:
             return _outcome_of(revision, skipped=1)
         outcome = _outcome_of(revision, ingested=1)
-        outcome.notes += scene.notes
+        outcome.notes += [*notes, *scene.notes]
         if not revision.fills_a_cell:
             outcome.empty.append(str(scene))
         return outcome
@@ -328,6 +334,50 @@ class Ingestion:
             for scene in open_scenes(source, self.overrides) if source else ():
                 with suppress(LandgaugeError):
                     yield self._contributor(scene, description, epsg)
+
+
+def _version_before_a_move(own: Contributor, entry: Entry, covering: Grid, day: Day, notes: list[str]) -> list[Entry]:
+    """Find the entry that a plain raster had before it was moved or renamed, and perhaps corrected.
+
+    Its file has gone, and it has the same name and footprint. So may another scene that was deleted after it was
+    ingested, which is told apart by having its pixels elsewhere in that footprint.
+    """
+    similar = [each for each in day.entries if each.resembles(entry)]
+    if not similar:
+        return []
+    moved = [each for each in similar if each.has_gone() and each.has_footprint_of(entry)]
+    moved = [each for each in moved if not _complement(own, covering, each, day)]
+    if not moved:
+        notes.append(
+            f"{entry.source} has the name, day and area of {similar[0].source}, and both are kept. If it is a "
+            "correction, take the earlier one out with --remove."
+        )
+        return []
+
+    def likeness(old: Entry) -> tuple[bool, int]:
+        shared_ending = os.path.commonprefix([old.file[::-1], entry.file[::-1]])  # noqa: RUF071
+        return old.file_version == entry.file_version, len(shared_ending)
+
+    earlier = max(moved, key=likeness)
+    notes.append(f"{entry.source} replaces {earlier.source}, which had the same day and footprint and has gone.")
+    return [earlier]
+
+
+def _complement(own: Contributor, covering: Grid, old: Entry, day: Day) -> bool:
+    """Tell whether a new scene has valid pixels, but none where an earlier one has."""
+    paths = {cell_of(path): path for path in old.patches | old.parts}
+    cells = own.cutter.in_order(own.cutter.cells.within(covering, day.epsg))
+    has_pixels = False
+    for cell, cut in zip(cells, own.cutter.cuts(cells, [0] * len(cells)), strict=True):
+        patch = own.patch(cut)
+        if patch is None:
+            continue
+        has_pixels = True
+        if cell in paths:
+            part = day.part_of(old, paths[cell])
+            if part is None or part.numbers.shape != patch.numbers.shape or (part.valid & patch.valid).any():
+                return False
+    return has_pixels
 
 
 def _outcome_of(revision: Revision, *, ingested: int = 0, skipped: int = 0, removed: int = 0) -> IngestOutcome:

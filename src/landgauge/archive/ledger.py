@@ -17,14 +17,16 @@ import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
+import shapely
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
 from landgauge.archive import catalog
 from landgauge.archive.cells import CellGrid
-from landgauge.archive.patches import Calibration, is_sound
+from landgauge.archive.patches import Calibration, Patch, is_sound, sound_patch
 from landgauge.errors import LandgaugeError
 from landgauge.outputs import flush_all
 from landgauge.raster.file import RasterFile
@@ -38,6 +40,7 @@ DAYS = ".ingest/days"
 STAGING = ".ingest/staging"
 PLAN = "plan.json"
 _MAX_SINGLE_FLUSHES = 16
+_MIN_SAME_FOOTPRINT = 0.9  # as intersection over union
 
 
 def scene_name(scene: Scene) -> str:
@@ -154,6 +157,10 @@ class Entry(BaseModel):
     name: str = ""
     file: str = ""
     """The real path of its first band."""
+    file_version: tuple[int, int] | None = None
+    """The size and modification time of that file, which stay the same when it is renamed."""
+    footprint: Bounds | None = None
+    """The scene's own extent, to the nearest pixel of the archive. `bounds` are those of its cells."""
     product: str = ""
     """A code for a vendor's product that is the same wherever the product is."""
     stamps: tuple[str, ...] = ()
@@ -184,6 +191,29 @@ class Entry(BaseModel):
     def overlaps(self, bounds: Bounds) -> bool:
         west, south, east, north = self.bounds
         return west < bounds[2] and south < bounds[3] and east > bounds[0] and north > bounds[1]
+
+    def resembles(self, new: Entry) -> bool:
+        """Tell whether this is a plain raster at another path with the name of a new one, and most of its area."""
+        if self.is_adopted or self.product or new.product or self.file == new.file:
+            return False
+        has_same_name = self.name == new.name or Path(self.file).name == Path(new.file).name
+        is_renamed = self.file_version == new.file_version and self.has_gone()
+        one, other = self._extents_with(new)
+        return (has_same_name or is_renamed) and one.intersection(other).area > min(one.area, other.area) / 2
+
+    def has_footprint_of(self, new: Entry) -> bool:
+        """Tell whether two scenes cover the same area, but for a small shift."""
+        one, other = self._extents_with(new)
+        return one.intersection(other).area >= _MIN_SAME_FOOTPRINT * one.union(other).area
+
+    def has_gone(self) -> bool:
+        """Tell whether the scene is no longer at the path that it was ingested from."""
+        return not Path(self.source).exists() or _version_on_disk(Path(self.file)) == (0, 0)
+
+    def _extents_with(self, new: Entry) -> tuple[shapely.Polygon, shapely.Polygon]:
+        if self.footprint and new.footprint:
+            return shapely.box(*self.footprint), shapely.box(*new.footprint)
+        return shapely.box(*self.bounds), shapely.box(*new.bounds)
 
     def shares_file_with(self, new: Entry) -> bool:
         if self.is_adopted:
@@ -261,6 +291,16 @@ class Day:
     def part_path(self, identity: str, path: str) -> str:
         """Give the place in the archive for one scene's own pixels of a patch."""
         return f".ingest/parts/{self.name}/{identity}_{path.rpartition('/')[2]}"
+
+    def part_of(self, entry: Entry, path: str) -> Patch | None:
+        """Read one scene's own pixels of a patch, or give None if they are not kept."""
+        if path in entry.parts:
+            return sound_patch(self.root / self.part_path(entry.identity, path))
+        if path not in entry.patches or (patch := sound_patch(self.root / path)) is None:
+            return None
+        if patch.scenes[0][1] != entry.identity or (entry.is_adopted and len(patch.scenes) > 1):
+            return None
+        return replace(patch, scenes=patch.scenes[:1])
 
     def holds_intact(self, entry: Entry) -> bool:
         paths = [*entry.patches, *(self.part_path(entry.identity, path) for path in entry.parts)]

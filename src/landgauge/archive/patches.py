@@ -1,8 +1,13 @@
-"""One cell on one day: the sensor's own numbers in a GeoTIFF, with what turns them into physical values."""
+"""One cell on one day: the sensor's own numbers in a GeoTIFF, with what turns them into physical values.
+
+The TIFF tag Software holds two checksums. One is of the whole file. The other is of its numbers and their calibration
+alone, so it still holds when GDAL has recompressed the file and copied the tag.
+"""
 
 import datetime as dt
 import io
 import json
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,11 +29,17 @@ _TIEPOINT = 33922
 _SOFTWARE = "landgauge"
 _CHECKSUM_LABEL = b"landgauge-crc32:"
 _BLANK_CHECKSUM = b"00000000"
+CHECKSUM_TAG = _CHECKSUM_LABEL + _BLANK_CHECKSUM
+"""The text of the tag Software that `write_with_checksum` fills in."""
+_CONTENT_TAG = b" bytes:%010d content:%08x"
+_CONTENT_PATTERN = re.compile(r" bytes:(\d{10}) content:([0-9a-f]{8})$")
 _NODATA = {"int16": -32768, "uint16": 0, "float32": np.nan}
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """Each band's scale and offset to the archive's unit, and for Hyperion its scale to radiance."""
+
     scales: tuple[float, ...]
     offsets: tuple[float, ...]
     radiance_scales: tuple[float, ...] = ()
@@ -36,6 +47,8 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Patch:
+    """The stored numbers of one cell on one day, with their calibration."""
+
     numbers: np.ndarray
     """(band, row, column). Nodata is the lowest number of an integer type, or NaN."""
     calibration: Calibration
@@ -44,7 +57,7 @@ class Patch:
 
     @classmethod
     def rounded(cls, values: np.ndarray, dtype: str, calibration: Calibration) -> Patch:
-        """From floats with NaN, which are used up."""
+        """Make a patch from floats that are NaN at nodata. The array is overwritten."""
         if dtype != "float32":
             limits = np.iinfo(dtype)
             np.clip(np.rint(values, out=values), limits.min + 1, limits.max, out=values)
@@ -53,19 +66,22 @@ class Patch:
 
     @property
     def missing(self) -> np.ndarray:
+        """Where each band is nodata."""
         nodata = _NODATA[self.numbers.dtype.name]
         return np.isnan(self.numbers) if np.isnan(nodata) else self.numbers == nodata
 
     @property
     def valid(self) -> np.ndarray:
+        """The pixels at which any band has a value."""
         return ~np.logical_and.reduce(self.missing)
 
     @cached_property
     def valid_fraction(self) -> float:
+        """The fraction of the pixels that are valid."""
         return np.count_nonzero(self.valid) / self.numbers[0].size
 
     def values(self, *, radiance: bool = False) -> np.ndarray:
-        """As float32, NaN at nodata."""
+        """Return the physical values, or with `radiance` the radiances, as float32 with NaN at nodata."""
         scales = self.calibration.radiance_scales if radiance else self.calibration.scales
         values = self.numbers.astype(np.float32)
         values *= _per_band(scales)
@@ -76,6 +92,7 @@ class Patch:
         return values
 
     def equals(self, other: Patch | None) -> bool:
+        """Tell whether another patch has the same numbers, calibration and scenes."""
         return (
             other is not None
             and (self.calibration, self.scenes) == (other.calibration, other.scenes)
@@ -84,8 +101,9 @@ class Patch:
         )
 
     def filled_from(self, other: Patch) -> Patch:
-        """This patch with its gaps taken, all bands together, from the other."""
-        numbers, own = other.numbers, self.calibration
+        """Return this patch with its gaps taken, all bands together, from the other."""
+        numbers = other.numbers
+        own = self.calibration
         if (other.calibration, numbers.dtype) != (own, self.numbers.dtype):
             counts = (other.values() - _per_band(own.offsets)) / _per_band(own.scales)
             numbers = Patch.rounded(counts, self.numbers.dtype.name, own).numbers
@@ -94,17 +112,20 @@ class Patch:
 
 
 def stored_type(dtypes: set[str]) -> str:
-    """The narrowest type that holds a sensor's numbers and a code for nodata."""
+    """Return the narrowest type that holds a sensor's numbers and a code for nodata."""
     if dtypes <= {"uint8", "int8", "int16"}:
         return "int16"
     return "uint16" if dtypes <= {"uint8", "uint16"} else "float32"
 
 
 def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description: ArchiveManifest) -> None:
-    """One ZSTD strip a band. Integers are stored as differences along their rows, by TIFF's own predictor."""
+    """Write a patch with one ZSTD strip for each band. Integers go through TIFF's horizontal predictor."""
     tags = _shared_tags(description, patch.calibration, patch.numbers.dtype.name, cell.epsg, day)
-    stored, differs = np.array(patch.numbers, order="C"), patch.numbers.dtype.kind != "f"
-    if differs:
+    calibration = json.dumps({**vars(patch.calibration), "scenes": patch.scenes})
+    stored = np.array(patch.numbers, order="C")
+    content_checksum = _content_checksum(stored, calibration)
+    has_predictor = patch.numbers.dtype.kind != "f"
+    if has_predictor:
         np.subtract(patch.numbers[..., 1:], patch.numbers[..., :-1], out=stored[..., 1:])
     several = len(patch.numbers) > 1
     content = io.BytesIO()
@@ -117,46 +138,87 @@ def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description:
         planarconfig="separate" if several else None,
         rowsperstrip=description.size,
         compression="zstd",
-        predictor=2 if differs else None,
-        description=json.dumps({**vars(patch.calibration), "scenes": patch.scenes}),
+        predictor=2 if has_predictor else None,
+        description=calibration,
         extratags=tags_at(tags, cell, description.cells),
         metadata=None,
-        software=_CHECKSUM_LABEL + _BLANK_CHECKSUM,
+        software=CHECKSUM_TAG + _CONTENT_TAG % (0, 0),
     )
     with content:
-        unsigned = content.getvalue()
-    place, checksum = _checksum(unsigned)
+        encoded = content.getvalue()
+    # The length tells a rewritten file from a damaged one, so the checksum of the content covers it too.
+    filled = _CONTENT_TAG % (len(encoded), content_checksum ^ len(encoded))
+    write_with_checksum(path, encoded.replace(_CONTENT_TAG % (0, 0), filled, 1))
+
+
+def write_with_checksum(path: Path, content: bytes) -> None:
+    """Write a TIFF that holds `CHECKSUM_TAG`, with the CRC-32 of all its other bytes filled in."""
+    place, checksum = _checksum(content)
     with path.open("wb") as file:
-        file.writelines([unsigned[: place.start], checksum, memoryview(unsigned)[place.stop :]])
+        file.writelines([content[: place.start], checksum, memoryview(content)[place.stop :]])
 
 
 def tags_at(tags: GeoTags, cell: Cell, cells: CellGrid) -> list[tuple[int, int, int, Any, bool]]:
-    """The tags of another cell of the zone, moved to this one. GDAL takes longer to word them than to write a file."""
+    """Move the tags of another cell of the zone to this one. GDAL takes longer to make tags than to write a patch."""
     corner = (0, 0, 0, cell.col * cells.side_m, cell.row * cells.side_m, 0)
     return list((tags | {_TIEPOINT: (*tags[_TIEPOINT][:3], corner, True)}).values())
 
 
 def read_patch(path: Path) -> Patch:
-    """Read a patch, and refuse it if it differs from what was written."""
+    """Read a patch, and refuse it if it is damaged or its numbers differ from those that were written."""
     with readable(path):
         content = path.read_bytes()
-        has_checksum = _CHECKSUM_LABEL in content
-        if has_checksum and not _matches_checksum(content):
-            raise ValueError("its checksum differs")
         with io.BytesIO(content) as stream, tifffile.TiffFile(stream) as tiff:
             page = tiff.pages.first
-            if not has_checksum and page.software != _SOFTWARE:  # the bare name marks patches from before checksums
-                raise ValueError("its checksum is lost")
-        stated = json.loads(page.description)
-        scenes = tuple(map(tuple, stated.pop("scenes")))
-        numbers = np.empty((page.samplesperpixel, page.imagelength, page.imagewidth), page.dtype)
-        # The strips follow one another, so one call decodes them all into place.
-        strips = memoryview(content)[page.dataoffsets[0] :][: sum(page.databytecounts)]
-        if len(imagecodecs.zstd_decode(strips, out=numbers.reshape(-1).view(np.uint8).data)) != numbers.nbytes:
-            raise ValueError("it ends early")
-        if page.predictor == 2:
-            imagecodecs.delta_decode(numbers, axis=-1, out=numbers)
-        return Patch(numbers, Calibration(**{key: tuple(values) for key, values in stated.items()}), scenes)
+            is_intact = _CHECKSUM_LABEL in content and _matches_checksum(content)
+            if is_intact or (page.software == _SOFTWARE and _has_own_layout(page)):
+                numbers = _decode_strips(page, content)
+            else:
+                numbers = _decode_rewritten(page, len(content))
+        fields = json.loads(page.description)
+        scenes = tuple(map(tuple, fields.pop("scenes")))
+        return Patch(numbers, Calibration(**{key: tuple(values) for key, values in fields.items()}), scenes)
+
+
+def _has_own_layout(page: tifffile.TiffPage) -> bool:
+    """Tell whether a page has one ZSTD strip for each band, and each strip follows the last."""
+    ends = np.add(page.dataoffsets, page.databytecounts)
+    has_band_strips = not page.is_tiled and (page.planarconfig == 2 or page.samplesperpixel == 1)
+    is_zstd = page.compression == tifffile.COMPRESSION.ZSTD and page.predictor != 3 and page.parent.byteorder == "<"
+    return has_band_strips and is_zstd and np.array_equal(ends[:-1], page.dataoffsets[1:])
+
+
+def _decode_strips(page: tifffile.TiffPage, content: bytes) -> np.ndarray:
+    """Decode a patch that is as `write_patch` left it. Its strips follow one another, so one call decodes them all."""
+    numbers = np.empty((page.samplesperpixel, page.imagelength, page.imagewidth), page.dtype)
+    start = page.dataoffsets[0]
+    strips = memoryview(content)[start : start + sum(page.databytecounts)]
+    target = numbers.reshape(-1).view(np.uint8)
+    if len(imagecodecs.zstd_decode(strips, out=target.data)) != numbers.nbytes:
+        raise ValueError("it ends early")
+    if page.predictor == 2:
+        imagecodecs.delta_decode(numbers, axis=-1, out=numbers)
+    return numbers
+
+
+def _decode_rewritten(page: tifffile.TiffPage, length: int) -> np.ndarray:
+    """Decode a patch that another program has recompressed, and refuse one whose numbers have changed."""
+    recorded = _CONTENT_PATTERN.search(page.software)
+    is_rewritten = recorded is not None and int(recorded[1]) != length
+    if not is_rewritten and page.software != _SOFTWARE:  # the bare name marks patches from before checksums
+        raise ValueError("its checksum differs")
+    layers = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (plane, row, column, sample), however interleaved
+    numbers = np.ascontiguousarray(np.moveaxis(layers, -1, 1)).reshape(-1, page.imagelength, page.imagewidth)
+    if recorded and _content_checksum(numbers, page.description) ^ int(recorded[1]) != int(recorded[2], 16):
+        raise ValueError("its numbers differ")
+    if numbers.dtype.name not in _NODATA:
+        raise ValueError("its type differs")
+    return numbers
+
+
+def _content_checksum(numbers: np.ndarray, calibration: str) -> int:
+    header = f"{numbers.dtype.name} {numbers.shape} {calibration}".encode()
+    return imagecodecs.deflate_crc32(numbers.reshape(-1).view(np.uint8).data, imagecodecs.deflate_crc32(header))
 
 
 def scenes_in(path: Path) -> tuple[tuple[str, str], ...]:
@@ -176,10 +238,16 @@ def sound_patch(path: Path) -> Patch | None:
 
 
 def is_sound(path: Path) -> bool:
-    """Tell whether a patch is there and undamaged. One with a checksum need not be decoded for this."""
+    """Tell whether a patch is there and undamaged. One whose checksum holds need not be decoded for this."""
     with suppress(FileNotFoundError, ValueError):
-        return _matches_checksum(path.read_bytes())
+        if _matches_checksum(path.read_bytes()):
+            return True
     return sound_patch(path) is not None
+
+
+def is_altered(content: bytes) -> bool:
+    """Tell whether a file from `write_with_checksum` has changed since. A file with no checksum has not."""
+    return _CHECKSUM_LABEL in content and not _matches_checksum(content)
 
 
 def _checksum(content: bytes) -> tuple[slice, bytes]:
@@ -197,12 +265,14 @@ def _matches_checksum(content: bytes) -> bool:
 
 @contextmanager
 def readable(path: Path) -> Iterator[None]:
+    """Turn any failure to read or decode a patch into one clear error."""
     try:
         yield
     except (OSError, ValueError, RuntimeError, LookupError, TypeError, ArithmeticError, struct.error) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged or has been rewritten"
+        cause = getattr(error, "strerror", None) or "it is damaged or has been altered"
         raise LandgaugeError(
-            f"Cannot read the patch {path}: {cause}. Restore it from a copy, or ingest its scene again."
+            f"Cannot read the patch {path}: {cause}. Restore it from a copy, ingest its scene again, or leave it out "
+            "with `landgauge ingest -o ARCHIVE`."
         ) from error
 
 
@@ -212,13 +282,13 @@ def _shared_tags(
 ) -> GeoTags:
     bands = []
     for position, band in enumerate(description.bands):
-        stated = {
+        optional = {
             "wavelength": band.wavelength_nm,
             "wavelength_units": band.wavelength_nm and "Nanometers",
             "fwhm": band.width_nm,
             "radiance_scale": calibration.radiance_scales and calibration.radiance_scales[position],
         }
-        tags = {key: value for key, value in stated.items() if value}
+        tags = {key: value for key, value in optional.items() if value}
         bands.append(
             MapBand(band.name, description.unit, tags, calibration.scales[position], calibration.offsets[position])
         )

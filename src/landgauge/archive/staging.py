@@ -15,7 +15,7 @@ from typing import NamedTuple
 from rasterio.env import ensure_env
 
 from landgauge.archive import catalog
-from landgauge.archive.catalog import Row
+from landgauge.archive.catalog import CatalogRow
 from landgauge.archive.cells import Cell
 from landgauge.archive.cutting import Cut, PatchCutter
 from landgauge.archive.ledger import Day, Entry
@@ -47,13 +47,13 @@ class _CellChange:
     """What one cell needs, and what becomes of it."""
 
     cell: Cell
-    place: Row
+    place: CatalogRow
     neighbours: list[Entry]
     """The scenes that stay and may have pixels here."""
     cut: Cut | None = None
     recut: dict[str, tuple[Contributor, Cut | None]] = field(default_factory=dict)
     """By identity, the neighbours whose pixels must come from their files."""
-    row: Row | None = None
+    row: CatalogRow | None = None
     """The catalog's new row, if the patch changes."""
     shown: set[str] = field(default_factory=set)
     """The identities of the scenes in the patch."""
@@ -78,7 +78,7 @@ class Revision:
         outgoing: Sequence[Entry],
         reopen: Callable[[Entry], Contributor | None],
     ) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[CatalogRow] = []
         self.notes: list[str] = []
         self._day = day
         self._description = description
@@ -122,15 +122,16 @@ class Revision:
             if (updated := self._updated(neighbour)) != neighbour:
                 old.append(neighbour)
                 new.append(updated)
-            if any(neighbour.identity in change.lost for change in self._changes):
+            if lost := sum(neighbour.identity in change.lost for change in self._changes):
                 self.notes.append(
-                    f"{_label(neighbour)} may fill cells that it shares with another scene of {self._day.date}, but "
-                    "it has changed or gone. Ingest it again to complete them."
+                    f"Up to {lost:,} cell(s) of {self._day.date} are missing or have gaps. They need pixels of "
+                    f"{_label(neighbour)} that the archive did not keep, and that scene has changed or gone. "
+                    "Ingest it again to complete them, and delete a day's scenes only when all are ingested."
                 )
         deleted = sorted(self._part_files(old) - self._part_files(new))
         deleted += [row["path"] for row in self.rows if not row["valid"]]
         written = [path for change in self._changes for path in change.written]
-        self._day.commit(old, new, written=written, deleted=deleted, rows=catalog.of(self.rows))
+        self._day.commit(old, new, written=written, deleted=deleted, rows=catalog.table_of(self.rows))
 
     def _stage_batch(self, cells: Sequence[Cell]) -> list[_CellChange]:
         changes = [
@@ -172,15 +173,7 @@ class Revision:
                 change.recut[entry.identity] = other, cut
 
     def _kept_part(self, entry: Entry, path: str) -> Patch | None:
-        if entry.layout != self._description.layout:
-            return None
-        if path in entry.parts:
-            return sound_patch(self._day.root / self._day.part_path(entry.identity, path))
-        if path not in entry.patches or (patch := sound_patch(self._day.root / path)) is None:
-            return None
-        if patch.scenes[0][1] != entry.identity or (entry.is_adopted and len(patch.scenes) > 1):
-            return None
-        return replace(patch, scenes=patch.scenes[:1])
+        return self._day.part_of(entry, path) if entry.layout == self._description.layout else None
 
     def _stage_cell(self, change: _CellChange) -> _CellChange | None:
         own = self._own.patch(change.cut) if self._own else None
@@ -202,7 +195,7 @@ class Revision:
             patch = None
 
         if patch is None:
-            if has_file or any(change.path in entry.patches for entry in self._outgoing):
+            if has_file or any(change.path in entry.patches for entry in (*self._outgoing, *change.neighbours)):
                 change.row = catalog.row_of(change.place, None)
         else:
             change.shown = {identity for _, identity in patch.scenes}

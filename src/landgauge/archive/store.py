@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
@@ -189,87 +190,109 @@ def repair(store: Store, *, always: bool = False) -> list[str]:
         if (description := read_manifest(store.root)) is None:
             return []
         has_checksum = (store.root / catalog.CHECKSUMS).exists()
+        is_ledger_lost = not has_checksum and not (store.root / DAYS).exists()
+        unreadable: set[str] = set()
         if always or not has_checksum or _ledger_lists(store.root):
-            _adopt(store, description)
+            unreadable = _adopt(store, description)
         with store.locked("catalog"):
             if not always and catalog.is_current(store.root):
                 return []
-            return _rebuild_catalog(store.root, description, trusts_rows=not always and not has_checksum)
+            notes = _rebuild_catalog(store.root, description, unreadable, trusts_rows=not always and not has_checksum)
+        if is_ledger_lost:
+            notes.append(
+                f"{store.root / '.ingest'} was lost, and with it the cells that a scene filled only in part. "
+                "Ingest the earlier scenes again before others of their days."
+            )
+        return notes
 
 
-def _rebuild_catalog(root: Path, description: ArchiveManifest, *, trusts_rows: bool) -> list[str]:
-    """Read each patch for its row. An archive from before checksums keeps its rows, and only gains those it lacks."""
+def _rebuild_catalog(root: Path, description: ArchiveManifest, unreadable: set[str], *, trusts_rows: bool) -> list[str]:
+    """Read each patch for its row. A catalog that has no checksum keeps the rows of the patches that still open."""
     journal = catalog.journal_files(root)  # what it says is on the disk already
-    known = catalog.of([])
+    known = catalog.table_of([])
     if trusts_rows:
         with suppress(LandgaugeError):
             known = catalog.read_catalog(root, journal)
-    paths = _patch_paths(root)
-    listed = set(known["path"].to_pylist()) if paths else set()
-    unlisted = [path for path in paths if path not in listed]
+    paths = set(_patch_paths(root))
+    listed = known["path"].to_pylist()
+    lost = sorted(set(listed) - paths)
+    trusted = paths.intersection(listed) - unreadable
+    known = catalog.take(known, np.flatnonzero([path in trusted for path in listed]))
+    unlisted = sorted(paths - trusted)
 
-    def row_of(path: str) -> catalog.Row:
-        (place,) = catalog.places([catalog.cell_of(path)], _date_of(path), description.cells, path.split("/")[:1])
+    def row_of(path: str) -> catalog.CatalogRow:
+        region = path.partition("/")[0]
+        (place,) = catalog.places([catalog.cell_of(path)], _date_of(path), description.cells, [region])
         return catalog.row_of(place, sound_patch(root / path))
 
     rows = list(run_blocks(row_of, unlisted))
-    table = catalog.ordered(pa.concat_tables([known, catalog.of([row for row in rows if row["valid"]])]))
+    found = catalog.table_of([row for row in rows if row["valid"]])
+    table = catalog.ordered(pa.concat_tables([known, found]))
     catalog.write_catalog(root, table)
     for path in journal:
         path.unlink()
-    notes = [f"Rebuilt the catalog, which lists {len(table):,} patches."] if unlisted or not trusts_rows else []
-    if damaged := [row["path"] for row in rows if not row["valid"]]:
+    notes = []
+    if unlisted or lost or not trusts_rows:
+        notes.append(f"Rebuilt the catalog, which lists {len(table):,} patches.")
+    if faulty := lost + [row["path"] for row in rows if not row["valid"]]:
         notes.append(
-            f"{len(damaged):,} patches are damaged, such as {root / damaged[0]}. The catalog lists each again once "
-            "its scene is ingested again."
+            f"{len(faulty):,} patches are lost or damaged, such as {root / faulty[0]}. The catalog lists each again "
+            "once its scene is ingested again."
         )
     return notes
 
 
-def _adopt(store: Store, description: ArchiveManifest) -> None:
-    """Give an entry to each scene that only its patches name, or a ledger in the form of a single list."""
-    paths: dict[str, list[str]] = {path.stem: [] for path in _ledger_lists(store.root)}
-    known_paths = set(_patch_paths(store.root))
-    if paths:  # the catalog also names the patches that have been lost
-        with suppress(LandgaugeError):
-            known_paths.update(filter(_PATCH_PATH.fullmatch, catalog.read_catalog(store.root)["path"].to_pylist()))
-    for path in sorted(known_paths):
-        paths.setdefault(day_name(_date_of(path), catalog.cell_of(path).epsg), []).append(path)
-    for name, of_day in paths.items():
+def _adopt(store: Store, description: ArchiveManifest) -> set[str]:
+    """Give an entry to each scene that only its patches or a format-1 ledger name. Return the unreadable patches."""
+    paths_of_day: dict[str, list[str]] = {path.stem: [] for path in _ledger_lists(store.root)}
+    paths = set(_patch_paths(store.root))
+    with suppress(LandgaugeError):  # the catalog also names the patches that have been lost
+        paths.update(filter(_PATCH_PATH.fullmatch, catalog.read_catalog(store.root)["path"].to_pylist()))
+    for path in sorted(paths):
+        name = day_name(_date_of(path), catalog.cell_of(path).epsg)
+        paths_of_day.setdefault(name, []).append(path)
+    unreadable: set[str] = set()
+    for name, of_day in paths_of_day.items():
         with store.day(name) as day:
-            ledger_list = f"{DAYS}/{name}.json"
-            listed = {entry.identity: entry for entry in _read_ledger_list(store.root / ledger_list)}
-            names: dict[str, str] = {}
-            patches: dict[str, list[str]] = defaultdict(list)
-            is_lacking = False
-            for path in of_day:
-                try:
-                    scenes = scenes_in(store.root / path)
-                except LandgaugeError:
-                    is_lacking = True
-                    continue
-                for scene, identity in scenes:
-                    names[identity] = scene
-                    patches[identity].append(path)
-            entries = []
-            for identity in sorted({*listed, *names} - {entry.identity for entry in day.entries}):
-                known = listed.get(identity)
-                entries.append(
-                    Entry(
-                        identity=identity,
-                        source=known.source if known else "",
-                        bounds=known.bounds if known else _bounds_of(patches[identity], description),
-                        name=names.get(identity, ""),
-                        layout=description.layout,
-                        patches=frozenset(patches[identity]),
-                        # Without its ledger, nothing says which of a scene's patches have been lost.
-                        is_lacking=is_lacking or known is None,
-                    )
-                )
-                if known:
-                    store.note_day(known.source, name)
-            if entries or (store.root / ledger_list).exists():
-                day.commit([], entries, deleted=[ledger_list])
+            unreadable |= _adopt_day(store, day, of_day, description)
+    return unreadable
+
+
+def _adopt_day(store: Store, day: Day, paths: Sequence[str], description: ArchiveManifest) -> set[str]:
+    ledger_list = f"{DAYS}/{day.name}.json"
+    listed = {entry.identity: entry for entry in _read_ledger_list(store.root / ledger_list)}
+    names: dict[str, str] = {}
+    patches: dict[str, list[str]] = defaultdict(list)
+    unreadable = set()
+    for path in paths:
+        try:
+            scenes = scenes_in(store.root / path)
+        except LandgaugeError:
+            unreadable.add(path)
+            continue
+        for scene, identity in scenes:
+            names[identity] = scene
+            patches[identity].append(path)
+    entries = []
+    for identity in sorted({*listed, *names} - {entry.identity for entry in day.entries}):
+        known = listed.get(identity)
+        entries.append(
+            Entry(
+                identity=identity,
+                source=known.source if known else "",
+                bounds=known.bounds if known else _bounds_of(patches[identity], description),
+                name=names.get(identity, ""),
+                layout=description.layout,
+                patches=frozenset(patches[identity]),
+                # Without its ledger, nothing says which of a scene's patches have been lost.
+                is_lacking=bool(unreadable) or known is None,
+            )
+        )
+        if known:
+            store.note_day(known.source, day.name)
+    if entries or (store.root / ledger_list).exists():
+        day.commit([], entries, deleted=[ledger_list])
+    return unreadable
 
 
 def _ledger_lists(root: Path) -> list[Path]:

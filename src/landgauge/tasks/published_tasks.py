@@ -177,7 +177,7 @@ class EnmapImages(Archive):
     """Patches that are known only by their paths. They lie on no cell, so the catalog is empty."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.description, self.catalog = root, _DESCRIPTION, catalog.of([])
+        self.root, self.description, self.catalog = root, _DESCRIPTION, catalog.table_of([])
 
     def patch(self, patch: int | str) -> Patch:
         file, count = RasterFile(self.root / str(patch)), len(self.description.bands)
