@@ -14,7 +14,7 @@ import numpy as np
 from rasterio.crs import CRS
 
 with atheris.instrument_imports(include=["landgauge"]):
-    from landgauge import LandgaugeError, evaluate, open_scene, train
+    from landgauge import LandgaugeError, open_scene
     from landgauge.experiments.plan import read_plan
     from landgauge.measurements.coordinates import Extent
     from landgauge.measurements.field_plots import read_plots
@@ -56,7 +56,7 @@ def formula(folder):
 def plan(folder):
     def parse(data):
         (folder / "plan.toml").write_bytes(data)
-        read_plan(folder / "plan.toml", (train, evaluate))
+        read_plan(folder / "plan.toml")
 
     return parse, [file.read_bytes() for file in (Path(__file__).parents[1] / "plans").glob("*.toml")]
 

@@ -192,7 +192,7 @@ def test_a_mistake_stops_the_plan_before_any_run(folder, calls, line, message):
 
 
 def test_a_huge_grid_is_refused_before_any_network_is_built(folder, monkeypatch):
-    monkeypatch.delattr("landgauge.experiments.plan.build_encoder")
+    monkeypatch.delattr("landgauge.experiments.trials.build_encoder")
     tasks = "".join(f'[tasks.t{n}]\ntask = "task"\n' for n in range(50))
     with pytest.raises(LandgaugeError, match="past 2000 runs"):
         run(folder, tasks + "".join(f'[models.m{n}]\nbackbone = "conv:width={n + 1}"\n' for n in range(41)))
@@ -233,7 +233,7 @@ def test_a_backbone_and_a_temporal_module_plug_in(folder, monkeypatch):
     result = run(folder, plan)
     assert not result["failed"]
     model = folder / "out" / result["runs"][0]["file"]
-    assert isinstance(runner.load_series_model(model)[0].temporal, sys.modules["mine"].Mean)
+    assert isinstance(runner.load_network(model)[0].temporal, sys.modules["mine"].Mean)
     assert result["results"][0]["mean"] == landgauge.evaluate(model, task=folder / "task")["metrics"]["task"]["miou"]
     assert run(folder, plan)["trained"] == 0
     (folder / "mine.py").write_text(PLUG_IN + "# edited\n")

@@ -10,12 +10,13 @@ from landgauge.errors import LandgaugeError
 from landgauge.experiments.plan import read_plan
 from landgauge.options.per_command import BenchmarkOptions
 from landgauge.outputs import check_output, write_whole
+from landgauge.results import BenchmarkResult
 from landgauge.tables import as_csv
 
 _FILES = {"markdown": "results.md", "csv": "results.csv", "runs_csv": "runs.csv"}
 
 
-def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
+def run_benchmark(options: BenchmarkOptions) -> BenchmarkResult:
     """Run what the plan still lacks, and write the tables of all that has finished."""
     shard, shards = _parse_shard(options.shard)
     plan = read_plan(parsing.path(options.plan))
@@ -53,7 +54,9 @@ def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
     if unfinished:
         notes.append(f"{len(unfinished)} of the {len(trials)} trials wait for other shards.")
     return {
-        **{role: str(path) for role, path in files.items()},
+        "markdown": str(files["markdown"]),
+        "csv": str(files["csv"]),
+        "runs_csv": str(files["runs_csv"]),
         "tables": score_tables.as_markdown_tables(summary),
         "results": summary,
         "runs": rows,

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from landgauge.errors import LandgaugeError
+from landgauge.options.declaration import parameters
 from landgauge.options.per_command import EvaluateOptions, TrainOptions
 
 PlanSettings = dict[str, Any]
@@ -27,7 +28,7 @@ _HeightMetric = Literal[
     "mae", "nmae", "rmse", "bias", "iou", "r2", "psnr", "parameters", "seconds", "inference_seconds", "memory_mb"
 ]
 _MAX_LISTED = 50
-_NOT_PLANNED = ("_", "output", "model", "seed", "overwrite", "device", "devices", "nodes", "target")
+_NOT_PLANNED = ("output", "model", "seed", "overwrite", "device", "devices", "nodes", "target")
 _TEST_DATA = {"test_image": "image", "test_height": "height"}
 HEIGHT_DATA = (*_TEST_DATA.values(), *_TEST_DATA)
 
@@ -53,14 +54,12 @@ def read_plan(path: Path) -> Plan:
         raise LandgaugeError(f"Cannot read {path}: {error.strerror}. Give a plan, as in docs/benchmark.md.") from error
     except (ValueError, RecursionError) as error:
         raise LandgaugeError(f"{path} is not TOML in UTF-8: {error}. Correct it.") from error
-    types = {
-        key: kind
-        for each in (TrainOptions, EvaluateOptions)
-        for key, kind in get_type_hints(each).items()
-        if key not in _NOT_PLANNED
-    }
-    types |= {key: types[like] for key, like in _TEST_DATA.items()} | SWEPT
-    path_keys = frozenset(key for key, kind in types.items() if "PathLike" in str(kind))
+    declared = {each.name: each for group in (TrainOptions, EvaluateOptions) for each in parameters(group)}
+    declared = {name: each for name, each in declared.items() if name not in _NOT_PLANNED}
+    declared |= {name: declared[like] for name, like in _TEST_DATA.items()}
+    # The options check their own choices, in any letter case.
+    types = {name: str if each.choices else each.plain_type for name, each in declared.items()} | SWEPT
+    path_keys = frozenset(name for name, each in declared.items() if each.is_path)
     data = {key: types.pop(key) for key in ("task", "open_canopy", *HEIGHT_DATA)}
 
     types |= {"metrics": list[_HeightMetric], "scored": list[str]}

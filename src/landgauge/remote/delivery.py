@@ -58,12 +58,6 @@ class Query:
         """Check the options that narrow a search, and return their query."""
         if all(option is None for option in (options.dates, options.aoi, options.region, options.limit)):
             raise LandgaugeError("Nothing narrows the search. Pass --aoi, --region, --dates or --limit.")
-        if not 0 < options.max_cloud <= 100:
-            raise LandgaugeError(
-                f"--max-cloud is {options.max_cloud:g}. Give a percentage above 0; 100 takes every scene."
-            )
-        if options.limit is not None and options.limit < 1:
-            raise LandgaugeError(f"--limit is {options.limit}. Give 1 or more.")
         areas = []
         if options.aoi is not None:
             areas.append(_in_degrees(AreaOfInterest.parse(options.aoi)))

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from typing import Any
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
@@ -10,9 +9,10 @@ from landgauge.options.per_command import DownloadOptions
 from landgauge.remote import usgs
 from landgauge.remote.delivery import Delivery, Query, deliver
 from landgauge.remote.http import connect, service_url
+from landgauge.results import DownloadResult
 
 
-def download(options: DownloadOptions) -> dict[str, Any]:
+def download(options: DownloadOptions) -> DownloadResult:
     """Fetch the scenes that the folder `output` lacks, from `hyperion` (USGS) or `stac`.
 
     A scene that fails does not raise: it is listed under `failed`, and the others go on.

@@ -3,7 +3,7 @@
 import datetime as dt
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from landgauge.raster.file import reading
 from landgauge.raster.geotiff import geotiff_bytes
 from landgauge.raster.grid import Grid
 from landgauge.raster.preview import draw_map
+from landgauge.results import CarbonDemoResult, DemoResult, TemporalDemoResult
 from landgauge.simulation.landscape import SIMULATED, save_heights, save_image, save_parcels, simulate
 from landgauge.simulation.time_series import COVERS, SimulatedLand, product_grid, save_product
 from landgauge.tasks.audit import audit_task
@@ -108,10 +109,8 @@ _CARBON_FILES = {
 
 
 @guarded
-def run_demo(options: DemoOptions) -> dict[str, Any]:
+def run_demo(options: DemoOptions) -> DemoResult:
     """Run the carbon demo, or the one named chronoearth."""
-    if options.steps is not None and options.steps < 1:
-        raise LandgaugeError(f"--steps is {options.steps}. Give a number above 0.")
     if options.name is None:
         folder = parsing.path(options.output or _DEFAULT_FOLDER)
         return _carbon_demo(folder, options.steps or _CARBON_STEPS, overwrite=options.overwrite)
@@ -119,7 +118,7 @@ def run_demo(options: DemoOptions) -> dict[str, Any]:
     return _temporal_demo(folder, options.steps or _TEMPORAL_STEPS, overwrite=options.overwrite)
 
 
-def _carbon_demo(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]:
+def _carbon_demo(folder: Path, steps: int, *, overwrite: bool) -> CarbonDemoResult:
     """Simulate a landscape, train on its west, score on its east, then map it and report on it."""
     files = {role: folder / name for role, name in _CARBON_FILES.items()}
     for path in files.values():
@@ -146,15 +145,18 @@ def _carbon_demo(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]
     with reading():
         draw_map(files["map"], files["picture"], "landgauge demo: a simulated landscape")
     write_report(ReportOptions(files["map"], zones=files["parcels"], output=files["report"], overwrite=True))
-    return {
+    result = {
         "simulated": True,
         **{role: str(path) for role, path in files.items()},
-        **{key: scores[key] for key in ("metrics", "baseline", "pixels")},
+        "metrics": scores["metrics"],
+        "baseline": scores["baseline"],
+        "pixels": scores["pixels"],
         "notes": ["The landscape is simulated. These scores say nothing about real forests."],
     }
+    return cast("CarbonDemoResult", result)
 
 
-def _temporal_demo(folder: Path, steps: int, *, overwrite: bool) -> dict[str, Any]:
+def _temporal_demo(folder: Path, steps: int, *, overwrite: bool) -> TemporalDemoResult:
     """Go from simulated Hyperion products to an archive, a task, both pretraining stages, a table and a class map."""
     files = {role: folder / name for role, name in _TEMPORAL_FILES.items()}
     for path in files.values():
@@ -190,7 +192,7 @@ def _temporal_demo(folder: Path, steps: int, *, overwrite: bool) -> dict[str, An
     centre_column = tested.col * _CELL + _CELL // 2 - _WEST // _PIXEL_M
     swath = scenes[centre_column // _SPACING]
     map_scenes(MapOptions(swath[-len(_DAYS) :], files["map"], model=model, overwrite=True))
-    return {
+    result = {
         "simulated": True,
         **{role: str(path) for role, path in files.items()},
         "model": str(model),
@@ -198,12 +200,15 @@ def _temporal_demo(folder: Path, steps: int, *, overwrite: bool) -> dict[str, An
         "patches": first["patches"] + first["left_out"],
         "audit_passed": passed,
         "pretraining": {each["stage"]: each["validation"] for each in (first, second)},
-        **{key: compared[key] for key in ("markdown", "tables", "results")},
+        "markdown": compared["markdown"],
+        "tables": compared["tables"],
+        "results": compared["results"],
         "notes": [
             "The imagery and the labels are simulated. These scores say nothing about real land.",
             "Each model trained for seconds, and the lighter ones took more steps, so the table ranks no methods.",
         ],
     }
+    return cast("TemporalDemoResult", result)
 
 
 def _simulate_swaths(scenes: Path, labels: Path) -> list[list[Path]]:
