@@ -236,7 +236,7 @@ def test_a_backbone_and_a_temporal_module_plug_in(folder, monkeypatch):
     assert isinstance(runner.load_network(model)[0].temporal, sys.modules["mine"].Mean)
     assert result["results"][0]["mean"] == landgauge.evaluate(model, task=folder / "task")["metrics"]["task"]["miou"]
     assert run(folder, plan)["trained"] == 0
-    (folder / "mine.py").write_text(PLUG_IN + "# edited\n")
+    (folder / "mine.py").write_text(PLUG_IN + "EDITED = True\n")
     assert run(folder, plan)["trained"] == 1
     del sys.modules["mine"]
 
