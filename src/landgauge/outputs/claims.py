@@ -202,7 +202,7 @@ def guarded[**Options, Result](function: Callable[Options, Result]) -> Callable[
 
     @wraps(function)
     def run(*arguments: Options.args, **options: Options.kwargs) -> Result:
-        running = _Command(_running.get(), _is_first_process(getattr(arguments[0], "nodes", 1) if arguments else 1))
+        running = _Command(_running.get(), _is_writer(getattr(arguments[0], "nodes", None) if arguments else None))
         try:
             with _running.set(running), running.locks, closing_files(), watching_inputs():
                 result = function(*arguments, **options)
@@ -222,8 +222,26 @@ def node_rank() -> str:
     return os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID") or ""
 
 
-def _is_first_process(nodes: object) -> bool:
-    """Every process of a distributed run makes the same call, and only the first writes."""
+def launcher_rank() -> int | None:
+    """Return this process's rank if torchrun, or a launcher like it, started it."""
+    if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys() and os.environ["RANK"].isdecimal():
+        return int(os.environ["RANK"])
+    return None
+
+
+def _is_writer(nodes: int | None) -> bool:
+    """Say whether this process writes. Every process of a distributed run makes the same call, and only the first does.
+
+    `nodes` is None for a command that is never distributed.
+    """
+    if nodes is None:
+        return True
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    rank = launcher_rank()
+    if rank is not None:
+        return rank == 0
     is_first_node = nodes == 1 or not node_rank().strip("0")
     return is_first_node and os.environ.get(LOCAL_RANK_VARIABLE, "0") == "0"
 

@@ -199,13 +199,14 @@ class ArrayFile(RasterFile):
         for dimension in longer:
             if not is_time(self.cube, dimension):
                 continue
-            remedy = (
-                f"Choose one, as with data.isel({dimension}=0)."
-                if self._is_object
-                else f"Save each date to its own file, as with xarray's ds.isel({dimension}=[0]).to_netcdf(...), "
-                "and give their folder."
+            if self._is_object:
+                raise LandgaugeError(
+                    f"{self} holds {sizes[dimension]} dates, and one is taken. Choose it, as with .isel({dimension}=0)."
+                )
+            raise LandgaugeError(
+                f"{self} holds {sizes[dimension]} dates, and a scene has one. Save each date to its own file, as "
+                f"with xarray's ds.isel({dimension}=[0]).to_netcdf(...), and give their folder."
             )
-            raise LandgaugeError(f"{self} holds {sizes[dimension]} dates, and a scene has one. {remedy}")
         if len(longer) > 1:
             subject = self if self._is_object else f"{variable} in {self}"
             raise LandgaugeError(
@@ -230,7 +231,7 @@ class ArrayFile(RasterFile):
 
     def _band_header(self, index: int, layer: _Layer) -> BandHeader:
         variable = self.cube[layer.variable]
-        attributes = variable.attrs
+        attributes = _own_attributes(variable)
         tags = {key: str(value) for key, value in attributes.items() if np.ndim(value) == 0}
         label = self._label_of_one_band(variable)
         for dimension, position in layer.position.items():
@@ -323,13 +324,16 @@ class ArrayFile(RasterFile):
         return LONLAT if self._axes[1].lower().startswith("lon") else None
 
 
+def _own_attributes(variable: xarray.DataArray) -> dict[Any, Any]:
+    """Return the attributes that describe the values. A comparison keeps those of the numbers that it compared."""
+    return {} if variable.dtype.kind == "b" else variable.attrs
+
+
 def _stored_type(variable: xarray.DataArray) -> tuple[np.dtype, float | None]:
     """Return the type that a variable's numbers are read as, and its nodata."""
-    attributes = variable.attrs
+    attributes = _own_attributes(variable)
     dtype = np.dtype("uint8") if variable.dtype.kind == "b" else variable.dtype.newbyteorder("=")
     nodata = attributes.get("_FillValue", attributes.get("missing_value", attributes.get("nodata")))
-    if variable.dtype.kind == "b":  # a comparison keeps the attributes of what was compared
-        nodata = None
     if str(attributes.get("_Unsigned")).lower() == "true" and dtype.kind == "i":  # classic NetCDF has no such type
         dtype = np.dtype(f"u{dtype.itemsize}")
         nodata = None if nodata is None else np.asarray(nodata).astype(dtype)
@@ -341,17 +345,17 @@ class _Place(NamedTuple):
 
     position: int
     bands: int
-    number: int | None
-    """Its number in the file that it was opened from, counted from 1."""
+    numbers: list[int]
+    """The numbers of all the bands in the file that they were opened from, counted from 1, if those are known."""
 
 
 def _place_in_lists(variable: xarray.DataArray, position: dict[str, int]) -> _Place:
-    numbers = variable.coords.get("band")
-    number = None
-    if numbers is not None and numbers.dtype.kind in "iu" and 1 <= numbers.min() <= numbers.max() < _MIN_WAVELENGTH_NM:
-        number = int(numbers.isel(position, missing_dims="ignore"))
     count = math.prod(variable.sizes[dimension] for dimension in position)
-    return _Place(max(position.values(), default=0), count, number)
+    coordinate = variable.coords.get("band")
+    numbers = []
+    if coordinate is not None and coordinate.dtype.kind in "iu" and coordinate.size == count and coordinate.min() > 0:
+        numbers = np.ravel(coordinate).tolist()
+    return _Place(max(position.values(), default=0), count, numbers)
 
 
 def _of_band(attribute: Any, place: _Place) -> Any:
@@ -359,8 +363,8 @@ def _of_band(attribute: Any, place: _Place) -> Any:
     entries = np.ravel(attribute)
     if len(set(entries.tolist())) == 1:
         return entries[0]
-    if place.number is not None and place.number <= len(entries):
-        return entries[place.number - 1]
+    if place.numbers and max(place.numbers) <= len(entries):
+        return entries[place.numbers[place.position] - 1]
     if len(entries) == place.bands:
         return entries[place.position]
     raise ValueError(f"an attribute lists {len(entries)} values for {place.bands} bands")
