@@ -1,10 +1,7 @@
-"""MERGED: rewrite this docstring.
+"""Rasters of one band: heights, other measurements, labels, masks and forest types.
 
-The one rule for fill that a raster of measurements or classes does not declare.
-
-The unit that a file declares for its values, which a VRT may leave to its CRS or to its sources.
-
-Rasters of one band: heights, other measurements, labels, masks and forest types.
+Every command reads them by the rules here: which band is meant, what is fill although the file does not declare it,
+and which unit and scale the file gives its values, wherever it keeps them.
 """
 
 import math
@@ -12,6 +9,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -32,6 +30,11 @@ _MAX_NEAR_FRACTION = 0.4  # of a code; percentages and most legends stay this fa
 _MIN_GAP_STEPS = 3
 _SIDECAR_SUFFIXES = (".xml", ".ovr", ".msk", ".aux", ".prj")
 _SCALE_RATIO = re.compile(r"<ScaleRatio>([^<]+)")
+_LENGTH_IN_TEXT = re.compile(
+    r"(?P<size>(?<![a-z\d])\d{1,3}[ _-]?)?(?<![a-z])"
+    r"(?P<unit>(?:us[ _-]?(?:survey[ _-]?)?)?(?:ft|feet|foot)|[cdm]?m|(?:centi|deci|milli)?met(?:re|er)s?)"
+    r"(?=[)\]]|$)"
+)
 _SAMPLE_SIDE = 128
 _SAMPLES_ACROSS = 8
 
@@ -91,6 +94,53 @@ def band_unit(file: RasterFile, band: BandHeader) -> str:
     return next((unit for unit in units if unit.lower() not in ("", "unknown", "none")), "")
 
 
+def described_unit(file: RasterFile, band: BandHeader) -> str:
+    """Return the length that a band's description ends in or has in brackets, as in "Canopy height (ft)".
+
+    A length after a small number is the pixel size, as in "chm_10m". A VRT's sources must agree with each other.
+    """
+    for text in (band.description, band.tags.get("long_name", "")):
+        for found in _LENGTH_IN_TEXT.finditer(text.strip().lower()):
+            is_ratio = text.strip()[: found.start()].endswith("/")
+            if not found["size"] and not is_ratio:
+                return found["unit"]
+    if vrt_rescales(file, band):
+        return ""
+    units = {described_unit(source, source.header.bands[0]) for source in vrt_sources(file)}
+    if len(units - {""}) > 1:
+        raise LandgaugeError(
+            f"{file} joins bands described as in {' and '.join(sorted(units - {''}))}. Give them one unit, and build "
+            "the VRT again."
+        )
+    return max(units, default="")
+
+
+def with_tagged_scale(file: RasterFile, band: BandHeader) -> BandHeader:
+    """Return the band with the `scale_factor` and `add_offset` of its tags, if it has no scale of its own.
+
+    A conversion from NetCDF or HDF leaves them there. They also outlive being applied, so they hold only for a band
+    of whole numbers.
+    """
+    tags = {key.lower(): value for key, value in (file.header.tags | band.tags).items()}
+    try:
+        scale = float(tags.get("scale_factor", 1))
+        offset = float(tags.get("add_offset", 0))
+    except ValueError:
+        return band
+    if (band.scale, band.offset) != (1, 0) or (scale, offset) == (1, 0):
+        return band
+    if np.dtype(band.dtype).kind == "f":
+        samples = (file.read_values([band.index], window) for window in _sample_windows(file.grid))
+        if any((values % 1 > 0).any() for values in samples):
+            return band
+    if not (0 < scale <= 1 and math.isfinite(offset)):
+        raise LandgaugeError(
+            f"{file} has a tag scale_factor={scale:g}, which some products multiply by and others divide by. Set the "
+            "number to multiply by as the band's scale (gdal_edit -scale), or remove the tag (gdal_edit -unsetmd)."
+        )
+    return replace(band, scale=scale, offset=offset)
+
+
 def vertical_unit(file: RasterFile) -> str:
     """Return the unit of the vertical part of a compound CRS, or an empty string."""
     crs = file.grid.crs
@@ -120,7 +170,13 @@ def vrt_rescales(file: RasterFile, band: BandHeader) -> bool:
         definitions = "".join(source.tags(band.index, ns="vrt_sources").values())
     if "<LUT>" in definitions or "<Exponent>" in definitions:
         return True
-    return any(not math.isclose(float(ratio), 1) for ratio in _SCALE_RATIO.findall(definitions))
+    if any(not math.isclose(float(ratio), 1) for ratio in _SCALE_RATIO.findall(definitions)):
+        return True
+    if band.scale == 1:
+        return False
+    # A scale that no source has was given to the VRT, as by gdal_translate -a_scale.
+    scales = {with_tagged_scale(source, each).scale for source in vrt_sources(file) for each in source.header.bands}
+    return scales == {1}
 
 
 def choose_band(file: RasterFile, role: str, name: str | None = None, *, first_of_many: bool = False) -> BandHeader:
@@ -145,7 +201,19 @@ def choose_band(file: RasterFile, role: str, name: str | None = None, *, first_o
     )
 
 
+def _sample_windows(grid: Grid) -> list[Window]:
+    if grid.window.area <= (_SAMPLES_ACROSS * _SAMPLE_SIDE) ** 2:
+        return [grid.window]
+    height = min(_SAMPLE_SIDE, grid.height)
+    width = min(_SAMPLE_SIDE, grid.width)
+    rows = np.unique(np.linspace(0, grid.height - height, _SAMPLES_ACROSS, dtype=int)).tolist()
+    cols = np.unique(np.linspace(0, grid.width - width, _SAMPLES_ACROSS, dtype=int)).tolist()
+    return [Window(row, col, height, width) for row, col in product(rows, cols)]
+
+
 class _HasNotes(Protocol):
+    """Anything that reports its guesses."""
+
     @property
     def notes(self) -> list[str]: ...
 
@@ -191,13 +259,7 @@ class SingleBand(RasterFile, ABC):
 
     def sample_windows(self) -> list[Window]:
         """Return windows that cover a small raster and are spread over a large one. Every command judges by these."""
-        if self.grid.window.area <= (_SAMPLES_ACROSS * _SAMPLE_SIDE) ** 2:
-            return [self.grid.window]
-        height = min(_SAMPLE_SIDE, self.grid.height)
-        width = min(_SAMPLE_SIDE, self.grid.width)
-        rows = np.unique(np.linspace(0, self.grid.height - height, _SAMPLES_ACROSS, dtype=int)).tolist()
-        cols = np.unique(np.linspace(0, self.grid.width - width, _SAMPLES_ACROSS, dtype=int)).tolist()
-        return [Window(row, col, height, width) for row, col in product(rows, cols)]
+        return _sample_windows(self.grid)
 
     def read_declared(self, window: Window) -> np.ndarray:
         """Return the stored numbers as floats, NaN where the file itself says that it has no data."""
@@ -212,7 +274,10 @@ class SingleBand(RasterFile, ABC):
         lowest = np.fmin.reduce(values, axis=None)
         highest = np.fmax.reduce(values, axis=None)
         for code in self.fill:
-            if lowest <= code <= highest and (found := values == code).any():
+            if not lowest <= code <= highest:
+                continue
+            found = values == code
+            if found.any():
                 values[found] = np.nan
                 self._met_fill.add(code)
         return values
@@ -227,11 +292,24 @@ class MeasurementRaster(SingleBand):
 
     _outlying: frozenset[int] = frozenset()
 
+    def __init__(
+        self, uri: str | os.PathLike[str], role: str, name: str | None = None, *, first_of_many: bool = False
+    ) -> None:
+        super().__init__(uri, role, name, first_of_many=first_of_many)
+        self.band = with_tagged_scale(self, self.band)
+
     @property
     def notes(self) -> list[str]:
-        if not self.met_fill:
-            return []
-        return [fill_note(self, self.met_fill, "If it is a measurement, rescale the raster.")]
+        """The guesses made about the file's scale and fill."""
+        notes = []
+        if self.band != self.header.bands[self.band.index - 1]:
+            notes.append(
+                f"{self} was read as its numbers x {self.band.scale:g} + {self.band.offset:g}, by its tags "
+                "scale_factor and add_offset. If those have been applied already, remove them (gdal_edit -unsetmd)."
+            )
+        if self.met_fill:
+            notes.append(fill_note(self, self.met_fill, "If it is a measurement, rescale the raster."))
+        return notes
 
     def read_band(self, window: Window) -> np.ndarray:
         """Return the stored numbers, and refuse a code that looks like fill in a file that declares another."""
@@ -267,14 +345,15 @@ class MeasurementRaster(SingleBand):
 
 
 class ClassRaster(SingleBand):
-    """A mask or a map of classes. The codes in `stated` were named by the user, so they are never fill."""
+    """A mask or a map of classes. The codes in `classes` were named by the user, so they are never fill."""
 
-    def __init__(self, uri: str | os.PathLike[str], role: str, stated: Collection[float] = ()) -> None:
+    def __init__(self, uri: str | os.PathLike[str], role: str, classes: Collection[float] = ()) -> None:
         super().__init__(uri, role)
-        self._stated = stated
+        self._classes = classes
 
     @property
     def notes(self) -> list[str]:
+        """The guesses made about the file's fill."""
         if not self.met_fill:
             return []
         return [fill_note(self, self.met_fill, "If it is a class, name it among the codes or declare the nodata.")]
@@ -284,4 +363,4 @@ class ClassRaster(SingleBand):
         return resample(lambda window: self.read_band(window)[None], 1, self.grid, grid, "nearest")[0]
 
     def _choose_fill(self, values: np.ndarray) -> set[int]:
-        return undeclared_fill(values, self.band.nodata, are_classes=True).difference(self._stated)
+        return undeclared_fill(values, self.band.nodata, are_classes=True).difference(self._classes)
