@@ -1,11 +1,15 @@
 """What each command returns in Python, and prints with `--json`.
 
 Every result is a plain dictionary, and these types say which keys it has. Paths are text and dates are YYYY-MM-DD.
-`notes` holds what the user should know about a result, such as a guess that was made. A report's result is with the
-code that makes it, because it has a method.
+`notes` holds what the user should know about a result, such as a guess that was made.
 """
 
-from typing import Any, Literal, NotRequired, TypedDict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+
+if TYPE_CHECKING:
+    import geopandas
+    import numpy as np
 
 
 class VariableScores(TypedDict):
@@ -183,6 +187,47 @@ class CalibrateResult(TypedDict):
     dropped: list[DroppedPlot]
     furthest_plot: str  # from the curve
     notes: list[str]
+
+
+class ReportResult(dict[str, Any]):
+    """What `report` returns: a dictionary that can also give its table as a GeoDataFrame.
+
+    Its keys are:
+
+    - `output`, `csv` and `geopackage`: the files that were written, or None if there was no `output`.
+    - `zones`: a dictionary for each zone, with the columns of the CSV. A missing value is None.
+    - `total`: the same for all the zones together, in which an overlap counts once.
+    - `notes`: what to know before quoting the totals.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], *, columns: Mapping[str, np.ndarray], shapes: np.ndarray, crs: str
+    ) -> None:
+        super().__init__(values)
+        self._columns = columns
+        self._shapes = shapes
+        self._crs = crs
+
+    def to_geodataframe(self) -> geopandas.GeoDataFrame:
+        """Return the table of zones with their shapes.
+
+        Returns
+        -------
+        geopandas.GeoDataFrame
+            One row for each zone, in the order and the CRS in which they were given, with every column of the CSV.
+            A missing value is NaN. The total is not among the rows.
+
+        Examples
+        --------
+        >>> parcels = landgauge.report("map.tif", zones="parcels.gpkg").to_geodataframe()
+        >>> parcels.nlargest(3, "carbon_t")[["zone", "carbon_t", "carbon_t_low", "carbon_t_high"]]
+        """
+        import geopandas
+
+        frame = geopandas.GeoDataFrame(dict(self._columns), geometry=self._shapes.copy(), crs=self._crs, copy=True)
+        texts = [name for name, column in self._columns.items() if column.dtype == object]
+        frame[texts] = frame[texts].where(frame[texts] != "")
+        return frame
 
 
 class ExportResult(TypedDict):

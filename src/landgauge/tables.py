@@ -148,14 +148,15 @@ def _text(path: File, is_header: IsHeader) -> dict[str, Table]:
         )
     check_length(path, text.count("\n") - 1)
     for separator in "\t;,| ":
-        if table := _table(str(path), _records(text, separator), is_header, separator):
+        if table := _table(str(path), split_records(text, separator), is_header, separator):
             for row in table.rows:
                 _check_alignment(table, row)
             return {"": table}
     return {}
 
 
-def _records(text: str, separator: str) -> Iterator[Row]:
+def split_records(text: str, separator: str) -> Iterator[Row]:
+    """Yield the rows of a text whose lines end in a newline. A space as the separator stands for any run of them."""
     lines: Iterable[str] = io.StringIO(text)
     if separator == " ":  # a unit in brackets stays with its heading
         lines = (re.sub(r" (?=[(\[])", "", " ".join(line.split())).removeprefix("# ") for line in lines)
@@ -226,6 +227,20 @@ def _with_unit(heading: str, unit: str) -> str:
         if f" {normalise_heading(heading)}".endswith(f" {normalise_heading(unit)}")
         else f"{heading} {unit}".strip()
     )
+
+
+def format_number(value: float, digits: int = 3) -> str:
+    """Write a number with at least this many significant digits, at most four decimals, and never an exponent."""
+    if not value:
+        return "0"
+    magnitude = math.floor(math.log10(abs(value)))
+    decimals = min(max(digits - 1 - magnitude, 0), 4)
+    return f"{value:,.{decimals}f}" if round(value, decimals) else "0"
+
+
+def format_percent(fraction: float) -> str:
+    """Write a fraction as a percentage, and never as 100% when it is less than all."""
+    return f"{min(fraction, 0.999):.1%}" if 0.99 < fraction < 1 else f"{fraction:.0%}"
 
 
 def as_csv(rows: Sequence[TableRecord]) -> bytes:

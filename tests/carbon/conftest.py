@@ -17,4 +17,4 @@ def report(tmp_path):
 @pytest.fixture
 def no_page(monkeypatch):
     """Drawing takes most of a small report's time."""
-    monkeypatch.setattr("landgauge.carbon.report.render_page", lambda *_: b"")
+    monkeypatch.setattr("landgauge.carbon.page.render_page", lambda *_: b"")

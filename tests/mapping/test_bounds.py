@@ -58,7 +58,7 @@ def test_intervals_that_reach_the_ceiling_still_calibrate_to_the_maps_own_allome
 
 
 def test_a_map_of_carbon_alone_has_the_interval_of_the_whole_map(tmp_path, monkeypatch):
-    monkeypatch.setattr("landgauge.carbon.report.render_page", lambda *_: b"")
+    monkeypatch.setattr("landgauge.carbon.page.render_page", lambda *_: b"")
     grid = landgauge.open_scene(SCENE).grid
     zones = write_shapes(tmp_path / "zones.gpkg", [shapely.box(*grid.bounds)], grid.crs.to_wkt())
     for allometry in (None, RELEASED / "carbon/allometry.json"):

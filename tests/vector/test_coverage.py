@@ -8,7 +8,7 @@ from rasterio.crs import CRS
 
 from landgauge.raster.grid import LONLAT, Grid, Window
 from landgauge.vector import coverage
-from landgauge.vector.coverage import Rings, pixel_areas_ha, pixel_coverage, shape_areas_ha
+from landgauge.vector.coverage import Rings, pixel_areas_ha, shape_areas_ha
 from landgauge.vector.features import repaired
 from tests.rasters import placed
 
@@ -22,7 +22,7 @@ def test_fractions_are_the_areas_that_geos_finds(drawn):
     shapes, block = repaired(np.array(drawn)), Window(2, 1, 7, 8)
     rows, cols = np.indices(block.shape) + np.reshape(block[:2], (2, 1, 1))
     found = np.zeros((len(shapes), *block.shape))
-    for position, window, shares in pixel_coverage(shapes, block):
+    for position, window, shares in Rings(shapes).cover(block):
         window.view(found[position], block)[:] = shares
     expected = shapely.area(shapely.intersection(shapes[:, None, None], shapely.box(cols, rows, cols + 1, rows + 1)))
     np.testing.assert_allclose(found, expected, atol=1e-6)

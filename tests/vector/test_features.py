@@ -29,7 +29,7 @@ def test_a_parcel_that_the_maps_crs_cannot_express_spoils_no_other(tmp_path):
 
 def test_a_total_past_the_range_of_32_bits(tmp_path, monkeypatch):
     """Each pixel is one hectare."""
-    monkeypatch.setattr("landgauge.carbon.report.render_page", lambda *_: b"")
+    monkeypatch.setattr("landgauge.carbon.page.render_page", lambda *_: b"")
     cells = np.full((300, 300), 30_000, "int16")
     carbon = write(tmp_path / "map.tif", cells, names=["carbon"], crs="EPSG:6933", transform=placed(100))
     zones = write_shapes(tmp_path / "zones.gpkg", [square(0, 0, 300, size=100)], "EPSG:6933")

@@ -1,7 +1,7 @@
 """Change in carbon between two maps, and the error between their dates, measured on stable ground."""
 
 from dataclasses import dataclass
-from statistics import NormalDist
+from statistics import NormalDist, median_high
 
 import numpy as np
 from scipy import ndimage
@@ -14,22 +14,31 @@ from landgauge.raster.grid import Window
 from landgauge.raster.parallel import run_blocks
 from landgauge.vector.mask import MaskOnGrid
 
-PIXEL_SIGMAS = 2.5
+PIXEL_CHANGE_STDS = 2.5
+"""A pixel counts as gain or loss only if its change is this many standard deviations."""
 FALSE_DISCOVERY_RATE = 0.05
-_PATCH, _MAX_PATCHES, _MAX_TRIES = 128, 96, 4096
-_SMOOTHING = 7
-_MAX_STABLE_CONTRAST, _MIN_UNSTABLE_CONTRAST, _OUTLIER_SIGMAS = 0.5, 0.02, 5
-_MIN_STABLE_SHARE = 0.05
+_PATCH_PIXELS = 128
+_MAX_PATCHES = 96
+_MAX_TRIES = 4096
+_SMOOTHING_PIXELS = 7
+_MAX_STABLE_CONTRAST = 0.5
+_MIN_UNSTABLE_CONTRAST = 0.02
+_OUTLIER_STDS = 5
+_STD_PER_MAD = 1.4826  # of a normal distribution, whose MAD is its median absolute deviation
+_MIN_STABLE_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
-class Comparison:
+class MapComparison:
+    """Two maps of the same area at different dates."""
+
     later: MapFile
     earlier: MapFile
 
     def check(self) -> list[str]:
         """Refuse maps whose difference would not be a change on the ground; give notes on what remains doubtful."""
-        later, earlier = self.later, self.earlier
+        later = self.later
+        earlier = self.earlier
         for each in (later, earlier):
             if not each.has_biomass:
                 raise LandgaugeError(f"{each} has no carbon to compare. Make it with --model or --height.")
@@ -57,20 +66,23 @@ class Comparison:
     def _check_dates(self) -> list[str]:
         if not (self.later.dates and self.earlier.dates):
             return ["A map has no date, so the order and the seasons of the two could not be checked."]
-        end, start = (each.dates[len(each.dates) // 2] for each in (self.later, self.earlier))
+        start = median_high(self.earlier.dates)
+        end = median_high(self.later.dates)
         if start > end:
             raise LandgaugeError(f"{self.earlier} ({start}) is later than {self.later} ({end}). Swap the two maps.")
-        apart = (end - start).days % 365.25
-        if min(apart, 365.25 - apart) > SAME_SEASON.days:
+        days_apart = (end - start).days % 365.25
+        if min(days_apart, 365.25 - days_apart) > SAME_SEASON.days:
             return [
                 f"The maps are from different seasons ({start} and {end}). Leaves and sun angle can pass for change."
             ]
         return []
 
     def read(self, window: Window, later: dict[str, np.ndarray] | None = None) -> ErrorPatch:
-        """Carbon then and now on the later map's grid, and a nominal error that grows with it."""
-        grid, names = self.later.grid[window], ("agb", "carbon", "agb_sd")
-        now, then = later or self.later.read(names, grid), self.earlier.read(names, grid)
+        """Return the carbon of both dates on the later map's grid, and a nominal error that grows with it."""
+        grid = self.later.grid[window]
+        names = ("agb", "carbon", "agb_sd")
+        now = later or self.later.read(names, grid)
+        then = self.earlier.read(names, grid)
         if "agb_sd" in now and "agb_sd" in then:
             nominal = np.sqrt(now["agb_sd"] ** 2 + then["agb_sd"] ** 2) * self.later.carbon_fraction
         else:
@@ -78,13 +90,13 @@ class Comparison:
         return ErrorPatch(then["carbon"], now["carbon"], nominal)
 
     def measure_error(self, stable: MaskOnGrid | None) -> ErrorModel | None:
-        """From patches spread over the ground valid in both maps. None if too little of it is stable.
+        """Fit the error between the dates to patches spread over both maps. Return None if too little is stable.
 
         An offset of the whole stable ground counts as error: without `stable`, even growth cannot be told from it.
         """
         shared = self.later.grid.overlap(self.earlier.grid)
         assert shared is not None
-        side = min(_PATCH, max(min(shared.shape) // 4, 16))
+        side = min(_PATCH_PIXELS, max(min(shared.shape) // 4, 16))
         windows = shared.split(side, side)
         order = np.random.default_rng(0).permutation(len(windows))[:_MAX_TRIES]
 
@@ -106,21 +118,21 @@ class Comparison:
         return fit_errors(patches, self.later.grid.pixel_size_m)
 
 
-def distinguishable(changes: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-    """Which changes stand out, by Benjamini and Hochberg's rule: among many zones, some would by chance."""
+def significant_changes(changes: np.ndarray, stds: np.ndarray) -> np.ndarray:
+    """Return which changes stand out, by Benjamini and Hochberg's rule: among many zones, some would by chance."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        sigmas = np.nan_to_num(np.abs(changes) / deviations, posinf=40)
-    chances = np.array([2 * NormalDist().cdf(-sigma) for sigma in sigmas])
-    ordered = np.sort(chances)
-    passing = ordered[ordered <= FALSE_DISCOVERY_RATE * np.arange(1, len(ordered) + 1) / len(ordered)]
-    return chances <= passing.max(initial=-1)
+        z_scores = np.nan_to_num(np.abs(changes) / stds, posinf=40)
+    p_values = np.array([2 * NormalDist().cdf(-z) for z in z_scores])
+    ordered = np.sort(p_values)
+    thresholds = FALSE_DISCOVERY_RATE * np.arange(1, len(ordered) + 1) / len(ordered)
+    return p_values <= ordered[ordered <= thresholds].max(initial=-1)
 
 
 def _without_disturbance(patches: list[ErrorPatch]) -> list[ErrorPatch]:
     """Leave out fellings and plantings: neighbourhoods whose relative change is far outside the common run."""
     valid = [~np.isnan(patch.true) for patch in patches]
     smooth = [
-        [ndimage.uniform_filter(np.where(keep, layer, 0), _SMOOTHING) for layer in patch[:2]]
+        [ndimage.uniform_filter(np.where(keep, layer, 0), _SMOOTHING_PIXELS) for layer in (patch.mapped, patch.true)]
         for patch, keep in zip(patches, valid, strict=True)
     ]
     levels = np.concatenate([(then + now)[keep] for (then, now), keep in zip(smooth, valid, strict=True)])
@@ -131,20 +143,22 @@ def _without_disturbance(patches: list[ErrorPatch]) -> list[ErrorPatch]:
     if not len(usual):
         return []
     centre = np.median(usual)
-    limit = np.clip(
-        _OUTLIER_SIGMAS * 1.4826 * np.median(np.abs(usual - centre)), _MIN_UNSTABLE_CONTRAST, _MAX_STABLE_CONTRAST
-    )
-    kept = [
-        patch._replace(
-            true=np.where(ndimage.maximum_filter(np.abs(contrast - centre) > limit, _SMOOTHING), np.nan, patch.true)
-        )
-        for patch, contrast in zip(patches, contrasts, strict=True)
-    ]
-    before, after = (sum(np.nansum(patch.true + patch.mapped) for patch in group) for group in (patches, kept))
-    return kept if after >= _MIN_STABLE_SHARE * before else []
+    mad = np.median(np.abs(usual - centre))
+    limit = np.clip(_OUTLIER_STDS * _STD_PER_MAD * mad, _MIN_UNSTABLE_CONTRAST, _MAX_STABLE_CONTRAST)
+
+    stable = []
+    for patch, contrast in zip(patches, contrasts, strict=True):
+        is_disturbed = ndimage.maximum_filter(np.abs(contrast - centre) > limit, _SMOOTHING_PIXELS)
+        stable.append(patch._replace(true=np.where(is_disturbed, np.nan, patch.true)))
+    return stable if _total_carbon(stable) >= _MIN_STABLE_FRACTION * _total_carbon(patches) else []
+
+
+def _total_carbon(patches: list[ErrorPatch]) -> float:
+    return float(sum(np.nansum(patch.true + patch.mapped) for patch in patches))
 
 
 def _coefficients(source: MapFile) -> object:
+    """Return what must be equal in two maps for their biomass to be comparable."""
     record = source.coefficients
     return (
         list(record.get("allometries", {}).values()),

@@ -1,10 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""The allometry file that `calibrate` writes and `map` reads, and the area that its plots represent.
 
-The allometry file that `calibrate` writes and `map` reads.
-
-The ground that an allometry's plots represent, and how far off they found the map there.
-
-A plot speaks for ground that is near it, of like canopy height, and as new to the model as its own.
+A plot represents pixels that are near it, of like canopy height, and as new to the model as its own.
 """
 
 import math
@@ -27,16 +23,18 @@ _MAX_EXTRAPOLATION = 3
 """The curve holds until it gives this many times the biomass of the tallest height that it was fitted to."""
 _SAME_PIXEL_SIZE = 1.25
 _MAX_BYTES = 64 << 20
-CELL = 16
+_CELL_PIXELS = 16
 """The side, in pixels, of the squares of ground that are compared with the plots."""
-MIN_PLOTS = 3
+_MIN_LIKE_PLOTS = 3
 """It takes this many near and like plots to represent ground fully."""
 _MAX_RECORDED_PLOTS = 5000  # the record travels in the metadata of every calibrated map
-_MAX_NEIGHBOURS = 24
+_MAX_NEIGHBOURS = 24  # so the cost of a report does not grow with the number of plots
 _SPACING_NEIGHBOUR = 5
 _MIN_REACH_M = 100
-_SAME_HEIGHT_RATIO, _OTHER_HEIGHT_RATIO = 1.5, 3.0
-_SAME_NOVELTY, _OTHER_NOVELTY = 0.25, 0.5
+_SAME_HEIGHT_RATIO = 1.5
+_OTHER_HEIGHT_RATIO = 3.0
+_SAME_NOVELTY = 0.25
+_OTHER_NOVELTY = 0.5
 _BARE_WEIGHT_M = 0.1
 _BARE_FRACTION = 0.1  # of the plots' mean biomass; below it, a ratio of two biomasses is noise
 _EARTH_RADIUS_M = math.degrees(METRES_PER_DEGREE)
@@ -59,7 +57,7 @@ class PlotSurvey(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     reach_m: PositiveFloat
-    """No plot speaks for ground further from it than this."""
+    """No plot represents a pixel that is further from it than this."""
     novelty: float
     """How new the plots' biomass is to the model. The coefficients have absorbed the model's error on such ground."""
     relative_error: float
@@ -68,17 +66,19 @@ class PlotSurvey(BaseModel):
 
 
 class FittedAllometry(BaseModel):
+    """Biomass in t/ha as `a` times height to the power `b`, with the errors and the origin of that fit."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     format_version: int = FORMAT_VERSION
     a: float
     b: float
     covariance: tuple[tuple[float, float], tuple[float, float]]
-    """Of the logarithm of `a`, and `b`."""
+    """The covariance of the logarithm of `a`, and `b`."""
     scatter_t: float
     """The variance of a plot's biomass in tonnes about the curve, for each tonne on it."""
     scatter_correlation: Correlation
-    """Of that scatter between plots."""
+    """The correlation of that scatter between plots."""
     plot_area_ha: float
     heights: str
     """`predicted` or `measured`."""
@@ -118,7 +118,7 @@ class FittedAllometry(BaseModel):
         return Allometry(self.a, self.b).height_m(agb / excess) * excess ** (1 / min(self.b, 1))
 
     def require_same_heights(self, tags: Mapping[str, object], grid: Grid, name: object) -> None:
-        """The coefficients absorb the errors of the heights that they were fitted to, and hold for no others."""
+        """Refuse heights of another model or pixel size, since the coefficients absorb the errors of their own."""
         if tags.get("model_sha256") != self.model_sha256:
             fitted_to = f"the heights of the model {self.model}" if self.model else "measured heights"
             given = f"this {tags['model']}, which is another model" if "model" in tags else "measured heights"
@@ -135,11 +135,12 @@ class FittedAllometry(BaseModel):
 
 
 def height_detail_m(tags: Mapping[str, object], grid: Grid) -> float:
-    """The pixel size of a map's heights: its own, or that of a coarser raster that they came from."""
+    """Return the pixel size of a map's heights: its own, or that of a coarser raster that they came from."""
     return max(grid.pixel_side_m, float(str(tags.get("heights_pixel_m", 0))))
 
 
 def read_allometry(path: Path) -> FittedAllometry:
+    """Read a file that `calibrate` wrote."""
     try:
         with path.open("rb") as file:
             fitted = FittedAllometry.model_validate_json(file.read(_MAX_BYTES))
@@ -153,13 +154,13 @@ def read_allometry(path: Path) -> FittedAllometry:
     return fitted
 
 
-class Evidence(NamedTuple):
+class PlotEvidence(NamedTuple):
     """What the plots say of each pixel."""
 
     represented: np.ndarray
-    """From 0 where no plot speaks for the ground, to 1."""
+    """From 0 where no plot represents the pixel, to 1."""
     log_offset: np.ndarray
-    """The logarithm of measured over mapped biomass, in the plots that speak for it."""
+    """The logarithm of measured over mapped biomass, in the plots that represent it."""
 
 
 def canopy_weights(height_m: np.ndarray) -> np.ndarray:
@@ -177,7 +178,7 @@ def record_survey(plots: Sequence[PlotRecord], pixel_size_m: float) -> PlotSurve
         plots = [plots[position] for position in chosen.tolist()]
     positions = _positions_m(np.array([[plot.lon, plot.lat] for plot in plots]).T)
     distances, _ = KDTree(positions).query(positions, [_SPACING_NEIGHBOUR + 1])  # the nearest is the plot itself
-    reach_m = max(2 * float(np.median(distances)), _MIN_REACH_M, 2 * CELL * pixel_size_m)
+    reach_m = max(2 * float(np.median(distances)), _MIN_REACH_M, 2 * _CELL_PIXELS * pixel_size_m)
 
     # Plot positions are often confidential, and maps are passed on, so they are kept no finer than is needed.
     step = reach_m / 8 / METRES_PER_DEGREE
@@ -195,7 +196,7 @@ def record_survey(plots: Sequence[PlotRecord], pixel_size_m: float) -> PlotSurve
     return PlotSurvey(reach_m=reach_m, novelty=float(novelty), relative_error=relative_error, plots=rounded)
 
 
-class Representation:
+class PlotRepresentation:
     """Compares any part of a map with the plots of a survey."""
 
     def __init__(self, survey: PlotSurvey) -> None:
@@ -203,7 +204,7 @@ class Representation:
         lon, lat, self._canopy_m, self._novelty, self._measured, self._mapped = np.array(survey.plots).T
         self._tree = KDTree(_positions_m(np.stack([lon, lat])))
 
-    def evidence(self, grid: Grid, height_m: np.ndarray, novelty: np.ndarray) -> Evidence:
+    def evidence(self, grid: Grid, height_m: np.ndarray, novelty: np.ndarray) -> PlotEvidence:
         """Return the evidence for each pixel of `grid`, given its mapped height and how new it is to the model."""
         weights = canopy_weights(height_m)
         total = _cell_sums(weights)
@@ -211,21 +212,24 @@ class Representation:
         cell_novelty = _cell_sums(weights * novelty) / total
 
         reach_m = self.survey.reach_m
-        centres = _positions_m(pixel_lonlats(grid.rescaled(CELL, CELL)))
+        centres = _positions_m(pixel_lonlats(grid.rescaled(_CELL_PIXELS, _CELL_PIXELS)))
         distance_m, nearest = self._tree.query(centres, _MAX_NEIGHBOURS, distance_upper_bound=reach_m)
         nearest = np.minimum(nearest, self._tree.n - 1)  # a missing neighbour is infinitely far, so has no weight
-        heights = np.maximum(canopy_m[..., None], 0) + TREE_M, self._canopy_m[nearest] + TREE_M
-        likeness = (
+        cell_height = np.maximum(canopy_m[..., None], 0) + TREE_M
+        plot_height = self._canopy_m[nearest] + TREE_M
+        height_ratio = np.maximum(cell_height, plot_height) / np.minimum(cell_height, plot_height)
+        novelty_gap = np.abs(cell_novelty[..., None] - self._novelty[nearest])
+        similarity = (
             _fading(distance_m, reach_m / 2, reach_m)
-            * _fading(np.maximum(*heights) / np.minimum(*heights), _SAME_HEIGHT_RATIO, _OTHER_HEIGHT_RATIO)
-            * _fading(np.abs(cell_novelty[..., None] - self._novelty[nearest]), _SAME_NOVELTY, _OTHER_NOVELTY)
+            * _fading(height_ratio, _SAME_HEIGHT_RATIO, _OTHER_HEIGHT_RATIO)
+            * _fading(novelty_gap, _SAME_NOVELTY, _OTHER_NOVELTY)
         )
-        represented = np.minimum(likeness.sum(axis=-1) / MIN_PLOTS, 1)
+        represented = np.minimum(similarity.sum(axis=-1) / _MIN_LIKE_PLOTS, 1)
 
         bare = max(_BARE_FRACTION * self._mapped.mean(), 1e-6)
-        measured = np.vecdot(likeness, self._measured[nearest]) + bare
-        mapped = np.vecdot(likeness, self._mapped[nearest]) + bare
-        return Evidence(_on_pixels(represented, grid), _on_pixels(np.log(measured / mapped), grid))
+        measured = np.vecdot(similarity, self._measured[nearest]) + bare
+        mapped = np.vecdot(similarity, self._mapped[nearest]) + bare
+        return PlotEvidence(_on_pixels(represented, grid), _on_pixels(np.log(measured / mapped), grid))
 
 
 def _positions_m(lonlats: np.ndarray) -> np.ndarray:
@@ -240,9 +244,10 @@ def _fading(difference: np.ndarray, same: float, other: float) -> np.ndarray:
 
 def _cell_sums(layer: np.ndarray) -> np.ndarray:
     for axis in (0, 1):
-        layer = np.add.reduceat(layer, np.arange(0, layer.shape[axis], CELL), axis)
+        layer = np.add.reduceat(layer, np.arange(0, layer.shape[axis], _CELL_PIXELS), axis)
     return layer
 
 
 def _on_pixels(cells: np.ndarray, grid: Grid) -> np.ndarray:
-    return cells.astype(np.float32).repeat(CELL, 0).repeat(CELL, 1)[: grid.height, : grid.width]
+    pixels = cells.astype(np.float32).repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)
+    return pixels[: grid.height, : grid.width]

@@ -22,8 +22,11 @@ from landgauge.raster.resample import resample
 
 
 class MapFile:
+    """A map that `map` wrote, or any raster whose bands are named as its are."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.file = path, RasterFile(path)
+        self.path = path
+        self.file = RasterFile(path)
         header = self.file.header
         require_georeferencing(header.grid, path)
         self.grid = header.grid
@@ -34,30 +37,34 @@ class MapFile:
         if not (self.bands.keys() & VARIABLES.keys() or "landgauge_version" in self.tags):
             raise LandgaugeError(f"{path} has no band named carbon, height or ndvi. Give a map from `landgauge map`.")
         try:
-            self.coefficients = TypeAdapter(dict[str, Any]).validate_python(self.tags.get("coefficients", {}))
-            self.carbon_fraction = float(self.coefficients.get("carbon_fraction", CARBON_FRACTION))
-            fitted, errors = self.coefficients.get("fitted"), self.tags.get("model_uncertainty")
-            self.fitted = FittedAllometry.model_validate(fitted) if fitted else None
-            self.uncertainty = Uncertainty.model_validate({"familiarity": None, **errors}) if errors else None
-            # Maps from before heights were bounded have no ceiling.
-            self.ceiling_m = float(self.tags["model_ceiling_m"]) if "model_ceiling_m" in self.tags else None
-            scenes = self.tags.get("scenes", [])
-            self.scenes = sorted(f"{scene['name']} {scene['date'] or ''}".strip() for scene in scenes)
-            # These tell one image from another, whatever its file is called.
-            self.scene_ids = sorted(f"{scene['date']} {scene['bounds']} {scene['typical_value']}" for scene in scenes)
-            days = [self.tags["heights_date"]] if "heights_date" in self.tags else [scene["date"] for scene in scenes]
-            self.dates = sorted(dt.date.fromisoformat(day) for day in days if day)
+            self._parse_tags()
         except (ValidationError, KeyError, TypeError, ValueError) as error:
             raise LandgaugeError(
                 f"The metadata of {path} is damaged. Make the map again with `landgauge map`."
             ) from error
+
+    def _parse_tags(self) -> None:
+        self.coefficients = TypeAdapter(dict[str, Any]).validate_python(self.tags.get("coefficients", {}))
+        self.carbon_fraction = float(self.coefficients.get("carbon_fraction", CARBON_FRACTION))
+        fitted = self.coefficients.get("fitted")
+        self.fitted = FittedAllometry.model_validate(fitted) if fitted else None
+        errors = self.tags.get("model_uncertainty")
+        self.uncertainty = Uncertainty.model_validate({"familiarity": None, **errors}) if errors else None
+        # Maps from before heights were bounded have no ceiling.
+        self.ceiling_m = float(self.tags["model_ceiling_m"]) if "model_ceiling_m" in self.tags else None
+        scenes = self.tags.get("scenes", [])
+        self.scenes = sorted(f"{scene['name']} {scene['date'] or ''}".strip() for scene in scenes)
+        # These tell one image from another, whatever its file is called.
+        self.scene_ids = sorted(f"{scene['date']} {scene['bounds']} {scene['typical_value']}" for scene in scenes)
+        days = [self.tags["heights_date"]] if "heights_date" in self.tags else [scene["date"] for scene in scenes]
+        self.dates = sorted(dt.date.fromisoformat(day) for day in days if day)
 
     def __str__(self) -> str:
         return str(self.path)
 
     @property
     def indices(self) -> list[str]:
-        """The built-in indices and the user's own."""
+        """The names of the bands that are indices, built in or the user's own."""
         others = {variable.name for variable in (*STRUCTURE, *UNCERTAINTY, CLEAR_COUNT)}
         built_in = {variable.name for variable in INDICES}
         return [
@@ -66,12 +73,14 @@ class MapFile:
 
     @property
     def has_biomass(self) -> bool:
+        """Whether the map has biomass, or carbon from which it follows."""
         return bool({"agb", "carbon"} & self.bands.keys())
 
     def read(self, names: Sequence[str], grid: Grid) -> dict[str, np.ndarray]:
-        """Those of the named bands that the map has, on any grid. Either of `agb` and `carbon` gives both."""
+        """Return those of the named bands that the map has, on any grid. Either of `agb` and `carbon` gives both."""
         names = [name for name in dict.fromkeys(names) if name in self.bands]
-        layers = dict(zip(names, resample(partial(self._read, names), len(names), self.grid, grid), strict=True))
+        values = resample(partial(self._read, names), len(names), self.grid, grid)
+        layers = dict(zip(names, values, strict=True))
         if "carbon" in layers and "agb" not in layers:
             layers["agb"] = layers["carbon"] / self.carbon_fraction
         if "agb" in layers and "carbon" not in layers:

@@ -1,14 +1,8 @@
-"""MERGED: rewrite this docstring.
-
-The report's pictures, as data URIs.
-
-The report as one self-contained HTML page.
-"""
+"""The report as one self-contained HTML page, with its maps and charts drawn into it."""
 
 import base64
 import datetime as dt
 import io
-import math
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -26,7 +20,7 @@ from matplotlib.figure import Figure
 from landgauge import __version__
 from landgauge.carbon.fitted_allometry import FittedAllometry
 from landgauge.carbon.map_file import MapFile
-from landgauge.carbon.totals import ReportLayers, basis_of
+from landgauge.carbon.totals import ReportLayers
 from landgauge.carbon.zonal_sums import Zones
 from landgauge.models.spec import Uncertainty
 from landgauge.physics.allometry import Roots
@@ -35,14 +29,15 @@ from landgauge.physics.variables import VARIABLES, Variable
 from landgauge.raster.grid import Grid, Window, crs_name
 from landgauge.raster.preview import draw_layer, read_overview
 from landgauge.raster.resample import resample
-from landgauge.tables import TableRecord
+from landgauge.tables import TableRecord, format_number, format_percent
 from landgauge.vector.mask import Mask
 
 _MAPPED = ("carbon", "height", "ndvi")
 _CHANGE = Variable("change", "Change in carbon", "t C/ha", colours="BrBG")
 _LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 _RINGS_PER_LINE = 100
-_MAX_LABELS, _MAX_LABEL_CHARACTERS = 30, 18
+_MAX_LABELS = 30
+_MAX_LABEL_CHARACTERS = 18
 _ROWS_SHOWN = 200
 _COLUMNS = {
     "zone": "Zone",
@@ -66,77 +61,149 @@ _COLUMNS = {
 }
 
 
+def render_page(
+    rows: Sequence[TableRecord],
+    total: TableRecord,
+    zones: Zones,
+    layers: ReportLayers,
+    roots: Roots | None,
+    mask: Mask | None,
+    notes: Sequence[str],
+) -> bytes:
+    """Return the page of a report whose zones are `rows`."""
+    source = layers.source
+    earlier = layers.comparison.earlier if layers.comparison else None
+    shown = {key: title for key, title in _COLUMNS.items() if key == "zone" or total.get(key) is not None}
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("landgauge.carbon"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": format_number, "percent": format_percent}
+    versions = {"landgauge": __version__, "GDAL": rasterio.__gdal_version__}
+    parts = environment.get_template("report.html").generate(
+        total=total,
+        columns=shown,
+        rows=rows,
+        cells_of=lambda row: [_table_cell(row, key) for key in shown],
+        rows_shown=_ROWS_SHOWN,
+        basis=layers.basis,
+        source=source,
+        earlier=earlier,
+        layers=layers,
+        crs=crs_name(source.grid.crs),
+        zones_name=Path(zones.source).name,
+        mask_name=str(mask) if mask else None,
+        roots=roots,
+        notes=notes,
+        transfer_bias=TRANSFER_BIAS,
+        maps=map_pictures(source, zones, earlier, mask),
+        height_scatter=_height_scatter(source.uncertainty) if source.uncertainty else None,
+        plot_scatter=_plot_scatter(source.fitted) if source.fitted else None,
+        versions=versions | {name: metadata.version(name) for name in ("numpy", "shapely")},
+        today=dt.date.today(),
+    )
+    page = io.BytesIO()
+    page.writelines(part.encode() for part in parts)  # piece by piece, as 100,000 zones make millions of pieces
+    return page.getvalue()
+
+
+def _table_cell(row: TableRecord, key: str) -> tuple[str, str, str]:
+    """Return a cell's text, the line under it, and the number to sort it by."""
+    value = row[key]
+    if not isinstance(value, float):
+        return value or "\N{EN DASH}", "", ""
+    sort_key = f"{value:.6g}"
+    if key.endswith(("_share", "_cover")):
+        coverage = row["coverage"] if key == "mapped_share" and value < 1 else ""
+        return format_percent(value), coverage, sort_key
+    low = row.get(f"{key}_low")
+    high = row.get(f"{key}_high")
+    interval = "" if low is None or high is None else f"{format_number(low, 2)} to {format_number(high, 2)}"
+    return format_number(value), interval, sort_key
+
+
 def map_pictures(source: MapFile, zones: Zones, earlier: MapFile | None, mask: Mask | None) -> list[tuple[str, str]]:
-    """A title and a picture for each main variable, framed on the zones."""
+    """Return a title and a picture for each main variable, framed on the zones."""
     left, top, right, bottom = zones.outlines[-1].bounds
     framed = Window(int(top), int(left), int(bottom - top) + 1, int(right - left) + 1)
     window = framed.padded(max(framed.shape) // 25 + 2).intersection(source.grid.window) or source.grid.window
     names = [name for name in _MAPPED if name in source.bands] or list(source.bands)[:1]
     layers, grid = read_overview(source.file, [source.bands[name].index for name in names], window)
     if mask:
-        layers[:, ~(mask.on(grid).fractions(grid.window) >= 0.5)] = np.nan
+        is_counted = mask.on(grid).fractions(grid.window) >= 0.5
+        layers[:, ~is_counted] = np.nan
     shown = [(VARIABLES.get(name) or Variable(name, name), layer) for name, layer in zip(names, layers, strict=True)]
-    if (
-        earlier
-        and "carbon" in names
-        and "carbon" in earlier.bands
-        and (then := _carbon_onto(earlier, grid)) is not None
-    ):
-        shown[2:] = [(_CHANGE, layers[0] - then)]
+    if earlier and "carbon" in names and "carbon" in earlier.bands:
+        earlier_carbon = _carbon_onto(earlier, grid)
+        if earlier_carbon is not None:
+            shown[2:] = [(_CHANGE, layers[0] - earlier_carbon)]
 
-    rings = shapely.get_rings(shapely.get_parts(shapely.simplify(zones.outlines[:-1], max(window.shape) / 2000)))
-    points, owners = shapely.get_coordinates(rings, return_index=True)
-    # Matplotlib's cost is for each line, so many rings make one line, with a gap of NaN after each.
-    points = np.insert(points, np.flatnonzero(np.diff(owners)) + 1, np.nan, axis=0)
-    lines = np.split(points, np.flatnonzero(np.isnan(points[:, 0]))[_RINGS_PER_LINE::_RINGS_PER_LINE])
+    lines = _zone_lines(zones, tolerance=max(window.shape) / 2000)
+    aspect = min(max(window.height / window.width, 0.45), 1.4)
     pictures = []
     for variable, layer in shown:
-        figure = Figure(figsize=(5.6, 5 * min(max(window.height / window.width, 0.45), 1.4) + 0.4))
+        figure = Figure(figsize=(5.6, 5 * aspect + 0.4))
         axes = figure.add_subplot()
         draw_layer(axes, layer, variable, source.grid, window, centred=variable is _CHANGE)
         axes.set_title("")
         _draw_zones(axes, zones, lines)
         _draw_scale(axes, window.width * source.grid.pixel_size_m[0])
-        pictures.append((variable.title, _uri(figure)))
+        pictures.append((variable.title, _as_data_uri(figure)))
     return pictures
 
 
-def height_scatter(uncertainty: Uncertainty) -> str:
-    figure, axes = _comparison_axes("height (m)", uncertainty.scatter_top_m)
+def _zone_lines(zones: Zones, tolerance: float) -> list[np.ndarray]:
+    """Return the zones' outlines. Matplotlib's cost is for each line, so many rings make one, with NaN between them."""
+    simplified = shapely.simplify(zones.outlines[:-1], tolerance)
+    rings = shapely.get_rings(shapely.get_parts(simplified))
+    points, ring_of_point = shapely.get_coordinates(rings, return_index=True)
+    ring_starts = np.flatnonzero(np.diff(ring_of_point)) + 1
+    points = np.insert(points, ring_starts, np.nan, axis=0)
+    gaps = np.flatnonzero(np.isnan(points[:, 0]))
+    return np.split(points, gaps[_RINGS_PER_LINE::_RINGS_PER_LINE])
+
+
+def _height_scatter(uncertainty: Uncertainty) -> str:
+    """Draw a model's predicted heights against those measured in its validation blocks."""
+    top_m = uncertainty.scatter_top_m
+    figure, axes = _comparison_axes("height (m)", top_m)
     counts = np.ma.masked_equal(np.transpose(uncertainty.scatter), 0)
     shown = axes.imshow(
         counts,
         "viridis",
         LogNorm(1, max(int(counts.max()), 10)),
         origin="lower",
-        extent=(0, uncertainty.scatter_top_m) * 2,
+        extent=(0, top_m, 0, top_m),
     )
     figure.colorbar(shown, label="validation pixels", shrink=0.8)
-    return _uri(figure)
+    return _as_data_uri(figure)
 
 
-def plot_scatter(fitted: FittedAllometry) -> str:
+def _plot_scatter(fitted: FittedAllometry) -> str:
+    """Draw the plots' cross-validated biomass against what was measured."""
     points = np.array(fitted.points)
     figure, axes = _comparison_axes("biomass (t/ha)", 1.05 * points.max())
     axes.scatter(points[:, 0], points[:, 1], s=14, color="#1d6b45", alpha=0.7)
-    return _uri(figure)
+    return _as_data_uri(figure)
 
 
 def _carbon_onto(earlier: MapFile, grid: Grid) -> np.ndarray | None:
-    if (shared := earlier.grid.overlap(grid)) is None:
+    shared = earlier.grid.overlap(grid)
+    if shared is None:
         return None
     layer, coarse = read_overview(earlier.file, [earlier.bands["carbon"].index], shared)
     return resample(lambda part: part.view(layer, coarse.window), 1, coarse, grid)[0]
 
 
 def _draw_zones(axes: Axes, zones: Zones, lines: Sequence[np.ndarray]) -> None:
-    few = len(zones.names) <= _MAX_LABELS
-    is_bold = few and len(lines) < 10  # bold outlines of a thousand holes would hide the map
+    is_labelled = len(zones.names) <= _MAX_LABELS
+    is_bold = is_labelled and len(lines) < 10  # bold outlines of a thousand holes would hide the map
     halo = [patheffects.withStroke(linewidth=2.2, foreground="white")] if is_bold else []
     axes.add_collection(
         LineCollection(lines, colors="black", linewidths=0.9 if is_bold else 0.2, path_effects=halo), autolim=False
     )
-    for name, outline in zip(zones.names if few else (), zones.outlines, strict=False):
+    if not is_labelled:
+        return
+    for name, outline in zip(zones.names, zones.outlines[:-1], strict=True):
         # The bundled font has Latin, Greek and Cyrillic letters; other names are in the table only.
         if not outline.is_empty and name.isprintable() and max(map(ord, name)) < 0x530:
             label = name if len(name) <= _MAX_LABEL_CHARACTERS else name[: _MAX_LABEL_CHARACTERS - 1] + "…"
@@ -159,7 +226,7 @@ def _draw_scale(axes: Axes, width_m: float) -> None:
     length = max(multiple * step for multiple in (1, 2, 5) if multiple * step <= width_m / 4)
     axes.plot(
         [0, length / width_m],
-        [-0.025] * 2,
+        [-0.025, -0.025],
         color="black",
         linewidth=2,
         transform=axes.transAxes,
@@ -182,73 +249,7 @@ def _comparison_axes(quantity: str, top: float) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _uri(figure: Figure) -> str:
+def _as_data_uri(figure: Figure) -> str:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=120, bbox_inches="tight", pil_kwargs={"compress_level": 3})
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-
-
-def render_page(
-    rows: Sequence[TableRecord],
-    total: TableRecord,
-    zones: Zones,
-    layers: ReportLayers,
-    roots: Roots | None,
-    mask: Mask | None,
-    notes: Sequence[str],
-) -> bytes:
-    source, earlier = layers.source, layers.comparison.earlier if layers.comparison else None
-    shown = {key: title for key, title in _COLUMNS.items() if key == "zone" or total.get(key) is not None}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("landgauge.carbon"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"number": number, "percent": percent}
-    versions = {"landgauge": __version__, "GDAL": rasterio.__gdal_version__}
-    parts = environment.get_template("report.html").generate(
-        total=total,
-        columns=shown,
-        rows=rows,
-        cells_of=lambda row: [_cell(row, key) for key in shown],
-        rows_shown=_ROWS_SHOWN,
-        basis=basis_of(layers),
-        source=source,
-        earlier=earlier,
-        layers=layers,
-        crs=crs_name(source.grid.crs),
-        zones_name=Path(zones.source).name,
-        mask_name=mask and str(mask),
-        roots=roots,
-        notes=notes,
-        transfer_bias=TRANSFER_BIAS,
-        maps=map_pictures(source, zones, earlier, mask),
-        height_scatter=source.uncertainty and height_scatter(source.uncertainty),
-        plot_scatter=source.fitted and plot_scatter(source.fitted),
-        versions=versions | {name: metadata.version(name) for name in ("numpy", "shapely")},
-        today=dt.date.today(),
-    )
-    page = io.BytesIO()
-    page.writelines(part.encode() for part in parts)  # piece by piece, as 100,000 zones make millions of pieces
-    return page.getvalue()
-
-
-def number(value: float, digits: int = 3) -> str:
-    """At least this many significant digits, and never an exponent."""
-    decimals = min(max(digits - 1 - math.floor(math.log10(abs(value))), 0), 4) if value else 0
-    return f"{value:,.{decimals}f}" if round(value, decimals) else "0"
-
-
-def percent(share: float) -> str:
-    """Never 100% for less than all."""
-    return f"{min(share, 0.999):.1%}" if 0.99 < share < 1 else f"{share:.0%}"
-
-
-def _cell(row: TableRecord, key: str) -> tuple[str, str, str]:
-    """The text, the interval under it, and the number to sort by."""
-    value = row[key]
-    if not isinstance(value, float):
-        return value or "\N{EN DASH}", "", ""
-    if key.endswith(("_share", "_cover")):
-        return percent(value), row["coverage"] if key == "mapped_share" and value < 1 else "", f"{value:.6g}"
-    low, high = row.get(f"{key}_low"), row.get(f"{key}_high")
-    interval = "" if low is None or high is None else f"{number(low, 2)} to {number(high, 2)}"
-    return number(value), interval, f"{value:.6g}"

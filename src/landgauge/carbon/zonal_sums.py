@@ -1,10 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Zonal statistics: area-weighted sums of any layers over a user's zones, in one pass over the map.
 
-A user's zones: their names, and their outlines on a map's grid.
-
-The variance of a sum of correlated pixel errors, in memory and time that do not grow with the zone.
-
-Area-weighted sums of any layers over any zones, in one pass over the map.
+Besides each sum, the pass gives the variance that spatially correlated pixel errors add up to, and the top height.
 """
 
 import ctypes
@@ -26,21 +22,23 @@ from landgauge.raster.grid import Grid, Window, crs_name
 from landgauge.raster.parallel import run_blocks
 from landgauge.tables import as_text
 from landgauge.vector.coverage import Rings, pixel_areas_ha, shape_areas_ha
-from landgauge.vector.features import Features, clipped, in_pixels, read_polygons
-from landgauge.vector.layers import MAX_EXACT_FLOAT
+from landgauge.vector.features import MAX_EXACT_FLOAT, Features, clipped, in_pixels, read_polygons
 
 MAX_ZONES = 200_000
 _NAME_FIELDS = ("zone", "name", "parcel", "parcel_id", "stand", "stand_id", "id")
 _CELLS = 32
 _LAG_SAMPLES = 8
 _MAX_LAGS = 1024
-BLOCK = (512, 1024)
-TOP_SHARE = 0.05
-_HEIGHT_STEP_M, _HEIGHT_BINS = 0.25, 512
+BLOCK_SHAPE = (512, 1024)
+_TOP_FRACTION = 0.05
+_HEIGHT_STEP_M = 0.25
+_HEIGHT_BINS = 512
 
 
 @dataclass(frozen=True)
 class Zones:
+    """A user's zones: their names, their shapes as given, and their outlines on a map."""
+
     source: str
     names: list[str]
     shapes: np.ndarray
@@ -53,6 +51,7 @@ class Zones:
 
 
 def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) -> Zones:
+    """Read zones and place them on the grid of a map, which messages call `map_name`."""
     features = read_polygons(source, with_fields=True)
     if len(features.shapes) > MAX_ZONES:
         raise LandgaugeError(f"{source} has {len(features.shapes):,} zones; the limit is {MAX_ZONES:,}. Split it.")
@@ -68,7 +67,9 @@ def read_zones(source: str, id_field: str | None, grid: Grid, map_name: object) 
 
     off_map = np.zeros(len(outlines))
     bounds = shapely.bounds(outlines)
-    leaves = ~((bounds[:, :2] >= -1e-6) & (bounds[:, 2:] <= (grid.width + 1e-6, grid.height + 1e-6))).all(axis=1)
+    starts_inside = (bounds[:, :2] >= -1e-6).all(axis=1)
+    ends_inside = (bounds[:, 2:] <= (grid.width + 1e-6, grid.height + 1e-6)).all(axis=1)
+    leaves = ~(starts_inside & ends_inside)
     if leaves.any():
         assert grid.crs is not None
         inside = shapely.transform(on_map[leaves], lambda points: grid.coordinates(*points.T).T)
@@ -106,6 +107,121 @@ def _names(features: Features, id_field: str | None, source: str) -> list[str]:
     return [str(position) for position in range(1, len(features.shapes) + 1)]
 
 
+class BlockLayers(NamedTuple):
+    """One block's values for each hectare, 0 where unmapped. Blocks need not all have the same keys."""
+
+    summed: Mapping[str, np.ndarray]
+    errors: Mapping[str, np.ndarray]
+    heights: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class ZonalSums:
+    """What a pass over the map found, as arrays with one value for each zone."""
+
+    sums: Mapping[str, np.ndarray]
+    """`area`, and the sum of each layer times hectares."""
+    variances: Mapping[str, np.ndarray]
+    top_height_m: np.ndarray
+    """The height that 5% of the mapped area exceeds."""
+
+
+def zonal_sums(
+    outlines: np.ndarray, grid: Grid, read: Callable[[Window], BlockLayers], correlations: Mapping[str, Correlation]
+) -> ZonalSums:
+    """Add up what `read` gives over outlines in the grid's pixels. Blocks that no zone touches are not read."""
+    rings = Rings(outlines)
+    blocks: list[Window] = []
+    block_counts = np.zeros(len(outlines), int)
+    for block in grid.window.split(*BLOCK_SHAPE):
+        reached = rings.reaching(block)
+        if len(reached):
+            blocks.append(block)
+            block_counts[reached] += 1
+    bounds = np.nan_to_num(shapely.bounds(outlines))
+    corners = np.floor(bounds).clip(-1, (grid.width, grid.height, grid.width, grid.height)).astype(int)
+    pixel_size_m = grid.pixel_size_m
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(outlines)))
+    variances = {name: np.zeros(len(outlines)) for name in correlations}
+    tops = np.full(len(outlines), np.nan)
+
+    def finish(zone: int, distributions: _ZoneDistributions) -> None:
+        tops[zone] = _top_height_m(distributions.histogram)
+        for name, errors in distributions.errors.items():
+            variances[name][zone] = errors.variance()
+
+    def work(block: Window) -> tuple[list[int], dict[str, np.ndarray], dict[int, _ZoneDistributions]]:
+        """Return the block's zones, their sums, and the distributions of those that go on in other blocks."""
+        layers = read(block)
+        areas = pixel_areas_ha(grid[block])
+        stack = np.stack(list(layers.summed.values()))
+        bins = None
+        if layers.heights is not None:
+            bins = np.minimum(layers.heights / _HEIGHT_STEP_M, _HEIGHT_BINS - 1).clip(0).astype(np.intp)
+        zones = []
+        zone_areas = []
+        sums = []
+        unfinished_here = {}
+        for zone, window, fractions in rings.cover(block):
+            hectares = fractions * window.view(areas, block)
+            zones.append(zone)
+            zone_areas.append(hectares.sum(dtype=np.float64))
+            # Rows add up in float32 and the rest in float64, which keeps seven digits at any size.
+            sums.append(np.vecdot(window.view(stack, block), hectares).sum(axis=1, dtype=np.float64))
+            left, top, right, bottom = corners[zone].tolist()
+            extent = Window(top, left, bottom - top + 1, right - left + 1)
+            distributions = _ZoneDistributions(extent, correlations, pixel_size_m)
+            for name, layer in layers.errors.items():
+                distributions.errors[name].add(window, hectares * window.view(layer, block))
+            if bins is not None:
+                mapped = hectares * window.view(layers.summed["mapped"], block)
+                distributions.add_heights(np.bincount(window.view(bins, block).ravel(), mapped.ravel()))
+            # A zone that lies in one block is finished here, so that only a few numbers are kept of it.
+            if block_counts[zone] == 1:
+                finish(zone, distributions)
+            else:
+                unfinished_here[zone] = distributions
+        columns = dict(zip(layers.summed, np.transpose(sums), strict=True))
+        return zones, {"area": np.array(zone_areas), **columns}, unfinished_here
+
+    unfinished: dict[int, _ZoneDistributions] = {}
+    blocks_left = block_counts.copy()
+    for zones, columns, unfinished_here in run_blocks(work, blocks, label="Adding up zones"):
+        for name, column in columns.items():
+            totals[name][zones] += column
+        for zone, distributions in unfinished_here.items():
+            if zone in unfinished:
+                distributions.merge(unfinished.pop(zone))
+            blocks_left[zone] -= 1
+            if blocks_left[zone]:
+                unfinished[zone] = distributions
+            else:
+                finish(zone, distributions)
+    _release_freed_memory()
+    return ZonalSums(totals, variances, tops)
+
+
+class _ZoneDistributions:
+    """What is gathered of one zone beyond plain sums: where its errors lie, and how its heights are distributed."""
+
+    def __init__(
+        self, window: Window, correlations: Mapping[str, Correlation], pixel_size_m: tuple[float, float]
+    ) -> None:
+        self.errors = {name: CorrelatedSum(window, model, pixel_size_m) for name, model in correlations.items()}
+        self.histogram = np.zeros(1)
+
+    def add_heights(self, histogram: np.ndarray) -> None:
+        """Add a histogram. Each ends at its tallest bin, since thousands of zones may be unfinished at once."""
+        shorter, longer = sorted([self.histogram, histogram], key=len)
+        longer[: len(shorter)] += shorter
+        self.histogram = longer
+
+    def merge(self, other: _ZoneDistributions) -> None:
+        self.add_heights(other.histogram)
+        for name, errors in self.errors.items():
+            errors.merge(other.errors[name])
+
+
 class CorrelatedSum:
     """Gathers w, each pixel's standard error times its area, and gives the double sum of w w rho.
 
@@ -114,8 +230,11 @@ class CorrelatedSum:
     """
 
     def __init__(self, window: Window, correlation: Correlation, pixel_size_m: tuple[float, float]) -> None:
-        self._window, self._model = window, (correlation, pixel_size_m)
-        self._cell = 1 << max(math.ceil(math.log2(max(window.shape) / _CELLS)), 0)
+        self._window = window
+        self._correlation = correlation
+        self._pixel_size_m = pixel_size_m
+        doublings = math.ceil(math.log2(max(window.shape) / _CELLS))
+        self._cell = 1 << max(doublings, 0)
         self._sums = np.zeros((2, math.ceil(window.height / self._cell), math.ceil(window.width / self._cell)))
 
     def add(self, window: Window, errors: np.ndarray) -> None:
@@ -133,23 +252,28 @@ class CorrelatedSum:
         self._sums += other._sums
 
     def variance(self) -> float:
+        """Return the variance of the sum of the errors."""
         sums, squares = self._sums
-        spectrum, reach, closest = _kernel(*self._model, self._cell)
-        transformed = np.fft.rfft2(sums, (2 * _CELLS,) * 2)
+        spectrum, within_cell, adjacent = _kernel(self._correlation, self._pixel_size_m, self._cell)
+        transformed = np.fft.rfft2(sums, (2 * _CELLS, 2 * _CELLS))
         between = ((transformed.real**2 + transformed.imag**2) * spectrum).sum()
-        within = np.minimum(squares * reach, squares + (sums**2 - squares) * closest).sum()
+        within = np.minimum(squares * within_cell, squares + (sums**2 - squares) * adjacent).sum()
         return max(float(between + within), 0.0)
 
 
 def _bins(offset: int, length: int, cell: int) -> np.ndarray:
+    """Return the matrix that adds up a run of pixels by the cell that each lies in."""
     cells = np.arange(offset, offset + length) // cell
     return (cells[:, None] == np.arange(cells[-1] + 1)).astype(np.float32)
 
 
 @cache
 def _kernel(correlation: Correlation, pixel_size_m: tuple[float, float], cell: int) -> tuple[np.ndarray, float, float]:
-    """The spectrum of the mean correlation between two different cells; the sum of a pixel's correlations within
-    its own cell; and the correlation of neighbouring pixels."""
+    """Return what a variance needs for cells of this many pixels a side.
+
+    That is the spectrum of the mean correlation between two different cells, the sum of a pixel's correlations within
+    its own cell, and the correlation of adjacent pixels.
+    """
 
     def at(down: np.ndarray, across: np.ndarray) -> np.ndarray:
         return correlation(np.hypot(down[:, None] * pixel_size_m[1], across * pixel_size_m[0]))
@@ -157,135 +281,30 @@ def _kernel(correlation: Correlation, pixel_size_m: tuple[float, float], cell: i
     steps = min(cell, _LAG_SAMPLES)
     shifts = np.arange(1 - steps, steps)
     likelihood = (steps - np.abs(shifts)) / steps**2
-    lags = ((np.fft.fftfreq(2 * _CELLS, 1 / (2 * _CELLS))[:, None] + shifts / steps) * cell).ravel()
-    between = np.einsum(
-        "aibj,i,j->ab", at(lags, lags).reshape(2 * _CELLS, len(shifts), 2 * _CELLS, -1), likelihood, likelihood
-    )
+    cell_lags = np.fft.fftfreq(2 * _CELLS, 1 / (2 * _CELLS))
+    lags = ((cell_lags[:, None] + shifts / steps) * cell).ravel()
+    sampled = at(lags, lags).reshape(2 * _CELLS, len(shifts), 2 * _CELLS, -1)
+    between = np.einsum("aibj,i,j->ab", sampled, likelihood, likelihood)
     between[0, 0] = 0
     spectrum = np.fft.rfft2(between).real / between.size
     spectrum[:, 1:-1] *= 2  # the half of the spectrum that a real transform leaves out
 
     inner = np.arange(min(cell, _MAX_LAGS))
     pairs = (1 - inner / cell) * np.where(inner, 2, 1)
-    return spectrum, float(pairs @ at(inner, inner) @ pairs), float(correlation(np.array(min(pixel_size_m))))
-
-
-class BlockLayers(NamedTuple):
-    """One block's values for each hectare, 0 where unmapped. Blocks need not all have the same keys."""
-
-    summed: Mapping[str, np.ndarray]
-    errors: Mapping[str, np.ndarray]
-    heights: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class ZonalSums:
-    """Arrays with one value for each zone."""
-
-    sums: Mapping[str, np.ndarray]
-    """`area`, and the sum of each layer times hectares."""
-    variances: Mapping[str, np.ndarray]
-    top_height_m: np.ndarray
-    """The height that 5% of the mapped area exceeds."""
-
-
-class _Spread:
-    """What is gathered of one zone beyond plain sums: where its errors lie, and how its heights are distributed."""
-
-    def __init__(
-        self, window: Window, correlations: Mapping[str, Correlation], pixel_size_m: tuple[float, float]
-    ) -> None:
-        self.errors = {name: CorrelatedSum(window, model, pixel_size_m) for name, model in correlations.items()}
-        self.histogram = np.zeros(1)
-
-    def add_heights(self, histogram: np.ndarray) -> None:
-        """Histograms end at their tallest bin, since thousands of zones may be unfinished at once."""
-        shorter, longer = sorted([self.histogram, histogram], key=len)
-        longer[: len(shorter)] += shorter
-        self.histogram = longer
-
-    def merge(self, other: _Spread) -> None:
-        self.add_heights(other.histogram)
-        for name, errors in self.errors.items():
-            errors.merge(other.errors[name])
-
-
-def zonal_sums(
-    outlines: np.ndarray, grid: Grid, read: Callable[[Window], BlockLayers], correlations: Mapping[str, Correlation]
-) -> ZonalSums:
-    """`outlines` are in the grid's pixels. Blocks that no zone touches are not read."""
-    rings = Rings(outlines)
-    blocks: list[Window] = []
-    block_counts = np.zeros(len(outlines), int)
-    for block in grid.window.split(*BLOCK):
-        if len(reached := rings.reaching(block)):
-            blocks.append(block)
-            block_counts[reached] += 1
-    corners = np.floor(np.nan_to_num(shapely.bounds(outlines))).clip(-1, (grid.width, grid.height) * 2).astype(int)
-    pixel_size_m = grid.pixel_size_m
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(outlines)))
-    variances = {name: np.zeros(len(outlines)) for name in correlations}
-    tops = np.full(len(outlines), np.nan)
-
-    def finish(zone: int, spread: _Spread) -> None:
-        tops[zone] = _top(spread.histogram)
-        for name, errors in spread.errors.items():
-            variances[name][zone] = errors.variance()
-
-    def work(block: Window) -> tuple[list[int], dict[str, np.ndarray], dict[int, _Spread]]:
-        """Return the block's zones, their sums, and the spreads of those that go on in other blocks."""
-        layers = read(block)
-        areas = pixel_areas_ha(grid[block])
-        stack = np.stack(list(layers.summed.values()))
-        bins = None
-        if layers.heights is not None:
-            bins = np.minimum(layers.heights / _HEIGHT_STEP_M, _HEIGHT_BINS - 1).clip(0).astype(np.intp)
-        zones, zone_areas, sums, spreads = [], [], [], {}
-        for zone, window, fractions in rings.cover(block):
-            hectares = fractions * window.view(areas, block)
-            zones.append(zone)
-            zone_areas.append(hectares.sum(dtype=np.float64))
-            # Rows add up in float32 and the rest in float64, which keeps seven digits at any size.
-            sums.append(np.vecdot(window.view(stack, block), hectares).sum(axis=1, dtype=np.float64))
-            left, top, right, bottom = corners[zone].tolist()
-            spread = _Spread(Window(top, left, bottom - top + 1, right - left + 1), correlations, pixel_size_m)
-            for name, layer in layers.errors.items():
-                spread.errors[name].add(window, hectares * window.view(layer, block))
-            if bins is not None:
-                mapped = hectares * window.view(layers.summed["mapped"], block)
-                spread.add_heights(np.bincount(window.view(bins, block).ravel(), mapped.ravel()))
-            # A zone that lies in one block is finished here, so that only a few numbers are kept of it.
-            if block_counts[zone] == 1:
-                finish(zone, spread)
-            else:
-                spreads[zone] = spread
-        columns = dict(zip(layers.summed, np.transpose(sums), strict=True))
-        return zones, {"area": np.array(zone_areas), **columns}, spreads
-
-    unfinished: dict[int, _Spread] = {}
-    blocks_left = block_counts.copy()
-    for zones, columns, spreads in run_blocks(work, blocks, label="Adding up zones"):
-        for name, column in columns.items():
-            totals[name][zones] += column
-        for zone, spread in spreads.items():
-            if zone in unfinished:
-                spread.merge(unfinished.pop(zone))
-            blocks_left[zone] -= 1
-            if blocks_left[zone]:
-                unfinished[zone] = spread
-            else:
-                finish(zone, spread)
-    _release_freed_memory()
-    return ZonalSums(totals, variances, tops)
+    within_cell = float(pairs @ at(inner, inner) @ pairs)
+    adjacent = float(correlation(np.array(min(pixel_size_m))))
+    return spectrum, within_cell, adjacent
 
 
 def _release_freed_memory() -> None:
-    """glibc keeps what each thread has freed, some 60 MB, where the tables that are built next cannot reuse it."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    """Give back the 60 MB or so that glibc keeps for each thread, which the tables built next could not reuse."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)
 
 
-def _top(histogram: np.ndarray) -> float:
-    """The lower edge of the bin, so that bare ground reads 0."""
+def _top_height_m(histogram: np.ndarray) -> float:
+    """Return the top height as the lower edge of its bin, so that bare ground reads 0."""
     below = np.cumsum(histogram)
-    return float(np.searchsorted(below, (1 - TOP_SHARE) * below[-1])) * _HEIGHT_STEP_M if below[-1] else np.nan
+    return float(np.searchsorted(below, (1 - _TOP_FRACTION) * below[-1])) * _HEIGHT_STEP_M if below[-1] else np.nan

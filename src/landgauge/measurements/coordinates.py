@@ -25,8 +25,7 @@ from landgauge.measurements import columns as headings
 from landgauge.measurements.columns import summary_rows
 from landgauge.raster.grid import LONLAT
 from landgauge.tables import Cell, Row, Table, is_missing, readings
-from landgauge.vector.features import move_points, read_features, repaired
-from landgauge.vector.layers import PARQUET_SUFFIXES, read_parquet
+from landgauge.vector.features import PARQUET_SUFFIXES, move_points, read_features, read_parquet, repaired
 
 _NUMBER = r"\d{1,3}(?:[.,]\d+)?"
 _HEMISPHERE = r"north|south|east|west|[nsew]"

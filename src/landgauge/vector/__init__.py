@@ -1,1 +1,1 @@
-"""Vector files, in any CRS."""
+"""Vector files in any CRS, and the pixels that their polygons cover: zones, masks and areas of interest."""

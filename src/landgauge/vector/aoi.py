@@ -17,6 +17,8 @@ from landgauge.vector.features import clipped, in_pixels, read_polygons
 
 @dataclass(frozen=True)
 class AreaOfInterest:
+    """An area that the user chose, in the CRS in which they gave it."""
+
     name: str
     shapes: np.ndarray
     crs: CRS | None
@@ -25,20 +27,27 @@ class AreaOfInterest:
 
     @classmethod
     def parse(cls, value: parsing.SomePath | Sequence[float], option: str = "--aoi") -> AreaOfInterest:
-        """A file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
-        if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("0123456789+-.,; ")):
+        """Read a file, or `west,south,east,north`: in degrees where the numbers can be, else in the scene's CRS."""
+        is_name = isinstance(value, str) and value.strip("0123456789+-.,; ") != ""
+        if is_name or isinstance(value, os.PathLike):
             found = read_polygons(str(value))
             return cls(str(value), found.shapes, found.crs, found.notes)
         box = parsing.numbers(value.replace(" ", ",") if isinstance(value, str) else value, option)
-        in_degrees = len(box) == 4 and max(map(abs, box[::2])) <= 180 and max(map(abs, box[1::2])) <= 90
-        if in_degrees and box[0] > box[2]:
-            box[2] += 360  # across the antimeridian
-        if len(box) != 4 or box[0] >= box[2] or box[1] >= box[3]:
-            raise LandgaugeError(f"{option} is {value!r}. Give a vector file, or a box as west,south,east,north.")
-        return cls(f"the box {value}", np.array([shapely.box(*box)]), LONLAT if in_degrees else None)
+        problem = f"{option} is {value!r}. Give a vector file, or a box as west,south,east,north."
+        if len(box) != 4:
+            raise LandgaugeError(problem)
+        west, south, east, north = box
+        in_degrees = max(abs(west), abs(east)) <= 180 and max(abs(south), abs(north)) <= 90
+        if in_degrees and west > east:
+            east += 360  # across the antimeridian
+        if west >= east or south >= north:
+            raise LandgaugeError(problem)
+        return cls(
+            f"the box {value}", np.array([shapely.box(west, south, east, north)]), LONLAT if in_degrees else None
+        )
 
     def on(self, grid: Grid) -> Outline | None:
-        """The area in the pixels of a grid; None if it misses the grid."""
+        """Return the area in the pixels of a grid, or None if it misses the grid."""
         shapes = in_pixels(self.shapes, self.crs, grid)
         shapes = clipped(shapes, grid.window.bounds)
         shapes = shapes[shapely.area(shapes) > 1e-6]
@@ -53,9 +62,11 @@ class AreaOfInterest:
 
 @dataclass(frozen=True)
 class Outline:
+    """An area of interest on a grid, and the window that holds it."""
+
     window: Window
     rings: Rings
 
     def touches(self, window: Window) -> np.ndarray:
-        """Pixels that lie at least partly inside, so that a parcel's total can use its edge pixels."""
+        """Return the pixels that lie at least partly inside, so that a parcel's total can use its edge pixels."""
         return self.rings.rasterise(window, all_touched=True)

@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""How much polygons cover: the exact fraction of each pixel, and areas in hectares on the WGS 84 ellipsoid.
 
-The pixels that polygons touch, and the exact fraction of each that they cover. Shapes are in pixel coordinates.
-
-Areas on the WGS 84 ellipsoid, whatever the CRS.
+`Rings` takes shapes in pixel coordinates.
 """
 
 import math
@@ -50,15 +48,19 @@ class Rings:
         if not len(rings):
             return
         positions, first_rings = np.unique(self._shape_of_ring[rings], return_index=True)
-        first, last = block.bounds[:2], block.bounds[2:]
-        corners = np.floor(np.minimum.reduceat(self._bounds[rings, :2], first_rings)).clip(first, last).astype(np.int64)
-        ends = np.ceil(np.maximum.reduceat(self._bounds[rings, 2:], first_rings)).clip(first, last).astype(np.int64)
+        block_start = block.bounds[:2]
+        block_end = block.bounds[2:]
+        minima = np.minimum.reduceat(self._bounds[rings, :2], first_rings)
+        maxima = np.maximum.reduceat(self._bounds[rings, 2:], first_rings)
+        corners = np.floor(minima).clip(block_start, block_end).astype(np.int64)
+        ends = np.ceil(maxima).clip(block_start, block_end).astype(np.int64)
         sizes = np.maximum(ends - corners, 1)
         points, ring_of_point = self._vertices(rings, block)
         owners = np.searchsorted(positions, self._shape_of_ring[ring_of_point])
 
         cells = (sizes[:, 0] + 1) * sizes[:, 1]
-        breaks = np.flatnonzero(np.diff(np.cumsum(cells) // MAX_CELLS_AT_ONCE)) + 1
+        group_of_shape = np.cumsum(cells) // MAX_CELLS_AT_ONCE
+        breaks = np.flatnonzero(np.diff(group_of_shape)) + 1
         for group in np.split(np.arange(len(positions)), breaks):
             own = slice(*np.searchsorted(owners, [group[0], group[-1] + 1]))
             local = points[own] - corners[owners[own]]
@@ -104,51 +106,57 @@ class Rings:
         ):
             beyond = is_beyond(points[:, axis], limit)
             needed = np.ones(len(points), bool)
-            needed[1:-1] = ~(beyond[:-2] & beyond[1:-1] & beyond[2:] & (ring_of_point[:-2] == ring_of_point[2:]))
+            in_one_ring = ring_of_point[:-2] == ring_of_point[2:]
+            needed[1:-1] = ~(beyond[:-2] & beyond[1:-1] & beyond[2:] & in_one_ring)
             points = points.compress(needed, axis=0)
             ring_of_point = ring_of_point[needed]
         return points, ring_of_point
 
 
-def pixel_coverage(shapes: np.ndarray, block: Window) -> Iterator[tuple[int, Window, np.ndarray]]:
-    """Do what `Rings.cover` does, for shapes that are used on one block only."""
-    return Rings(shapes).cover(block)
-
-
 def _fractions(points: np.ndarray, point_rings: np.ndarray, owners: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-    """Cut the edges at every pixel boundary. Each piece adds its signed height to all pixels on its right, and a
-    part of that to its own pixel; a running sum along the rows then gives the areas. All shapes go at once, with
-    each one's points measured from the corner of its window."""
-    starts, ends, heights = points[:-1], points[1:], sizes[owners[:-1], 1]
-    crosses = (np.maximum(starts[:, 1], ends[:, 1]) > 0) & (np.minimum(starts[:, 1], ends[:, 1]) < heights)
-    edges = np.flatnonzero((point_rings[:-1] == point_rings[1:]) & crosses)
+    """Return the covered fractions of each shape's window, given points that are measured from its corner.
+
+    The edges are cut at every pixel boundary. Each piece adds its signed height to all pixels on its right, and a part
+    of that to its own pixel; a running sum along the rows then gives the areas. All the shapes go at once.
+    """
+    widths, heights = sizes.T
+    starts = points[:-1]
+    ends = points[1:]
+    is_edge = point_rings[:-1] == point_rings[1:]
+    below_top = np.maximum(starts[:, 1], ends[:, 1]) > 0
+    above_bottom = np.minimum(starts[:, 1], ends[:, 1]) < heights[owners[:-1]]
+    edges = np.flatnonzero(is_edge & below_top & above_bottom)
     starts, ends, owners = starts[edges], ends[edges], owners[edges]
     for axis in (1, 0):
         starts, ends, owners = _cut(starts, ends, owners, sizes[owners, axis], axis)
 
-    widths, heights = sizes.T
-    offsets = np.r_[0, np.cumsum((widths + 1) * heights)]
     xs, ys = ((starts + ends) / 2).T
-    rise = (ends[:, 1] - starts[:, 1]) * ((ys > 0) & (ys < heights[owners]))
+    in_rows = (ys > 0) & (ys < heights[owners])
+    rise = np.where(in_rows, ends[:, 1] - starts[:, 1], 0)
     xs = xs.clip(0, widths[owners])
-    cols, rows = np.minimum(xs.astype(np.int64), widths[owners] - 1), ys.clip(0, heights[owners] - 1).astype(np.int64)
-    cells, passed = offsets[owners] + rows * (widths[owners] + 1) + cols, rise * (xs - cols)
-    areas = np.bincount(np.r_[cells, cells + 1], np.r_[rise - passed, passed], offsets[-1]).astype(float, copy=False)
-    np.cumsum(areas, out=areas)
-    shares = areas.astype(np.float32)
-    shares *= shares > _ROUNDING
-    return [
-        part.reshape(height, -1)[:, :-1] for part, height in zip(np.split(shares, offsets[1:-1]), heights, strict=True)
-    ]
+    cols = np.minimum(xs.astype(np.int64), widths[owners] - 1)
+    rows = ys.clip(0, heights[owners] - 1).astype(np.int64)
+    # The windows lie end to end in one array, each with a spare column in which its rows return to 0.
+    offsets = np.r_[0, np.cumsum((widths + 1) * heights)]
+    cells = offsets[owners] + rows * (widths[owners] + 1) + cols
+    passed = rise * (xs - cols)
+    steps = np.bincount(np.r_[cells, cells + 1], np.r_[rise - passed, passed], offsets[-1]).astype(float, copy=False)
+    fractions = np.cumsum(steps, out=steps).astype(np.float32)
+    np.copyto(fractions, 0, where=fractions <= _ROUNDING)
+    windows = np.split(fractions, offsets[1:-1])
+    return [window.reshape(height, -1)[:, :-1] for window, height in zip(windows, heights, strict=True)]
 
 
 def _cut(
     starts: np.ndarray, ends: np.ndarray, owners: np.ndarray, limits: np.ndarray, axis: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Split segments wherever one coordinate passes a whole number from 0 to its limit."""
-    origin, span = starts[:, axis], ends[:, axis] - starts[:, axis]
-    lowest = np.maximum(np.floor(np.minimum(origin, ends[:, axis])) + 1, 0)
-    highest = np.minimum(np.ceil(np.maximum(origin, ends[:, axis])) - 1, limits)
+    origin = starts[:, axis]
+    span = ends[:, axis] - origin
+    lowest = np.floor(np.minimum(origin, ends[:, axis])) + 1
+    highest = np.ceil(np.maximum(origin, ends[:, axis])) - 1
+    lowest = np.maximum(lowest, 0)
+    highest = np.minimum(highest, limits)
     counts = np.maximum(highest - lowest + 1, 0).astype(np.int64) + 1
     edges = np.repeat(np.arange(len(counts)), counts)
     nth = np.arange(len(edges)) - (np.cumsum(counts) - counts)[edges]
@@ -161,27 +169,39 @@ def _cut(
 
 
 def shape_areas_ha(shapes: np.ndarray, crs: CRS) -> np.ndarray:
-    """Rings are turned and subdivided in their own CRS, since in degrees one may jump at the antimeridian."""
+    """Return the area of each polygon in hectares."""
+    # Rings are turned and subdivided in their own CRS, since in degrees one may jump at the antimeridian.
     outlines = reproject(subdivided(shapely.orient_polygons(shapes), crs), crs, LONLAT)
-    return np.abs([0.0 if shape.is_empty else _ELLIPSOID.geometry_area_perimeter(shape)[0] for shape in outlines]) / 1e4
+    areas_m2 = [0.0 if shape.is_empty else _ELLIPSOID.geometry_area_perimeter(shape)[0] for shape in outlines]
+    return np.abs(areas_m2) / 1e4
 
 
 def pixel_areas_ha(grid: Grid) -> np.ndarray:
-    """Each pixel's area: exact on a lattice, and interpolated between."""
-    counts = [min(math.ceil(length * max(grid.pixel_size_m) / _LATTICE_M), length) + 1 for length in grid.shape]
-    nodes = [np.linspace(0, length, count) for length, count in zip(grid.shape, counts, strict=True)]
-    rows, cols = (axis.ravel() for axis in np.meshgrid(*nodes, indexing="ij"))
-    reach = max(20 / min(grid.pixel_size_m), 0.5)  # differences over less ground lose digits
-    across, down = np.array([[reach, -reach, 0, 0], [0, 0, reach, -reach]])[..., None]
-    xs, ys = grid.coordinates((cols + across).ravel(), (rows + down).ravel())
+    """Return the area of each pixel in hectares: exact on a lattice, and interpolated between its nodes."""
+    row_nodes = _lattice_nodes(grid.height, max(grid.pixel_size_m))
+    col_nodes = _lattice_nodes(grid.width, max(grid.pixel_size_m))
+    rows, cols = np.meshgrid(row_nodes, col_nodes, indexing="ij")
+    step = max(20 / min(grid.pixel_size_m), 0.5)  # differences over a shorter distance lose digits
+    col_steps = np.array([[step], [-step], [0], [0]])
+    row_steps = np.array([[0], [0], [step], [-step]])
+    xs, ys = grid.coordinates((cols.ravel() + col_steps).ravel(), (rows.ravel() + row_steps).ravel())
     lons, lats = np.radians(transform_points(grid.crs, LONLAT, xs, ys)).reshape(2, 4, -1)
     lons = np.unwrap(lons, axis=0)
-    square = np.abs((lons[0] - lons[1]) * (lats[2] - lats[3]) - (lons[2] - lons[3]) * (lats[0] - lats[1]))
+    jacobian = np.abs((lons[0] - lons[1]) * (lats[2] - lats[3]) - (lons[2] - lons[3]) * (lats[0] - lats[1]))
     lat = lats.mean(axis=0)
-    hectares = _ELLIPSOID.b**2 * np.cos(lat) / (1 - _ELLIPSOID.es * np.sin(lat) ** 2) ** 2 / 1e4
-    lattice = (square / (2 * reach) ** 2 * hectares).reshape(counts)
-    down, across = (
-        np.maximum(1 - np.abs(np.arange(length)[:, None] + 0.5 - at) / at[1], 0)
-        for length, at in zip(grid.shape, nodes, strict=True)
-    )
-    return (down @ lattice).astype(np.float32) @ across.T.astype(np.float32)
+    ha_per_square_radian = _ELLIPSOID.b**2 * np.cos(lat) / (1 - _ELLIPSOID.es * np.sin(lat) ** 2) ** 2 / 1e4
+    lattice = (jacobian / (2 * step) ** 2 * ha_per_square_radian).reshape(rows.shape)
+    row_weights = _interpolation_weights(grid.height, row_nodes)
+    col_weights = _interpolation_weights(grid.width, col_nodes)
+    return (row_weights @ lattice).astype(np.float32) @ col_weights.T.astype(np.float32)
+
+
+def _lattice_nodes(pixels: int, pixel_m: float) -> np.ndarray:
+    intervals = min(math.ceil(pixels * pixel_m / _LATTICE_M), pixels)
+    return np.linspace(0, pixels, intervals + 1)
+
+
+def _interpolation_weights(pixels: int, nodes: np.ndarray) -> np.ndarray:
+    """Return the weight of each of the evenly spaced nodes at each pixel's centre."""
+    centres = np.arange(pixels)[:, None] + 0.5
+    return np.maximum(1 - np.abs(centres - nodes) / nodes[1], 0)

@@ -24,25 +24,29 @@ REGIONS = {
 
 @cache
 def outlines() -> dict[str, shapely.Geometry]:
-    """In degrees, cut at the antimeridian. They overlap in places and leave gaps."""
+    """Return each region's outline in degrees, cut at the antimeridian. They overlap in places and leave gaps."""
     lines = Path(__file__).with_suffix(".txt").read_text("ascii").splitlines()
     rings: dict[str, list[shapely.Geometry]] = {code: [] for code in REGIONS}
-    for code, *vertices in (line.split() for line in lines if not line.startswith("#")):
+    for line in lines:
+        if line.startswith("#"):
+            continue
+        code, *vertices = line.split()
         points = np.array([vertex.split(",") for vertex in vertices], float)
         rings[code] += [shapely.make_valid(shapely.Polygon(points - (shift, 0))) for shift in (0, 360)]
     return {code: shapely.union_all(parts) & shapely.box(-180, -90, 180, 90) for code, parts in rings.items()}
 
 
 def regions_at(lons: np.ndarray, lats: np.ndarray) -> np.ndarray:
-    """The first region that holds each point, or else the nearest."""
+    """Return the code of the first region that holds each point, or else the nearest."""
     points = shapely.points((np.asarray(lons) + 180) % 360 - 180, lats)
     distances = [shapely.distance(outline, points) for outline in outlines().values()]
     return np.array(list(REGIONS))[np.argmin(distances, axis=0)]
 
 
 def parse_regions(value: parsing.SomeWords) -> list[str]:
-    """Codes or names in any letter case; `all` is all nine."""
-    known = {label.lower(): [code] for code, name in REGIONS.items() for label in (code, name)} | {"all": [*REGIONS]}
+    """Return the codes of regions that are given by code or name, in any letter case. `all` is all nine."""
+    known = {label.lower(): [code] for code, name in REGIONS.items() for label in (code, name)}
+    known["all"] = list(REGIONS)
     words = parsing.words(value)
     if not words or any(word.lower() not in known for word in words):
         raise LandgaugeError(f"The region is {value!r}. Choose from {', '.join(REGIONS)}, or all.")
