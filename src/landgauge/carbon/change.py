@@ -8,8 +8,7 @@ from scipy import ndimage
 
 from landgauge.carbon.map_file import MapFile
 from landgauge.errors import LandgaugeError
-from landgauge.height.novelty import SAME_SEASON
-from landgauge.physics.uncertainty import ErrorModel, ErrorPatch, fit_errors
+from landgauge.physics.uncertainty import SAME_SEASON, ErrorModel, ErrorPatch, fit_errors
 from landgauge.raster.grid import Window
 from landgauge.raster.parallel import run_blocks
 from landgauge.vector.mask import MaskOnGrid

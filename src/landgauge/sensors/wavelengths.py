@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from landgauge.errors import LandgaugeError
+from landgauge.inputs import decode
 from landgauge.sensors.plain import nanometres
 from landgauge.tables import readings
-from landgauge.vector.layers import decode
 
 _RANGE_NM = (200, 20_000)
 MAX_BYTES = 1_000_000

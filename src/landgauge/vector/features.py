@@ -4,7 +4,6 @@
 """
 
 import json
-import warnings
 import zipfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -20,6 +19,7 @@ from pyproj.exceptions import ProjError
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
+from landgauge.host import ignoring_warnings
 from landgauge.inputs import File, decode, located, split_layer
 from landgauge.raster.grid import Grid
 
@@ -171,7 +171,7 @@ def _read_layers(
     from pyogrio.errors import DataLayerError, DataSourceError  # it loads a second GDAL, and pandas if there is one
 
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             names = [name] if name else _layer_names(source, file, areas_only)
             return [_read_layer(source, file, each, with_fields, limit) for each in names]
     except UnicodeDecodeError as error:
