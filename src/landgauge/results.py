@@ -486,6 +486,23 @@ class MapInfo(GridInfo):
     metadata: dict[str, Any]  # how the map was made
 
 
+class AllometryInfo(TypedDict):
+    """What `info` returns for an allometry. The keys mean what they do in `CalibrateResult`."""
+
+    kind: Literal["allometry"]
+    path: str
+    a: float
+    b: float
+    plots: int
+    source: str
+    file: str
+    heights: str
+    model: str | None
+    pixel_size_m: float
+    height_range_m: list[float]
+    cross_validation: dict[str, float]
+
+
 class HeightModelInfo(TypedDict):
     """What `info` returns for a height model."""
 
@@ -561,4 +578,6 @@ class ArchiveInfo(TypedDict):
     notes: NotRequired[list[str]]
 
 
-InfoResult = SceneInfo | ScenesInfo | MapInfo | HeightModelInfo | TemporalModelInfo | ArchiveInfo | TaskInfo
+InfoResult = (
+    SceneInfo | ScenesInfo | MapInfo | AllometryInfo | HeightModelInfo | TemporalModelInfo | ArchiveInfo | TaskInfo
+)

@@ -1,11 +1,20 @@
 """The decorator that turns a function of an options dataclass into a public function of flat keywords."""
 
 import inspect
-import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
-from landgauge.options.declaration import Options, Parameter, parameters
+from landgauge.errors import for_caller, in_python
+from landgauge.options.declaration import Options, Parameter, parameters, type_name
+
+_KEYS_OF_MESSAGES = ("notes", "failed", "leaks", "reason", "error")
+_KEYS_OF_PARTS = ("scenes", "failed", "dropped", "runs")  # lists of dictionaries that hold messages too
+_RAISES = """
+
+Raises
+------
+LandgaugeError
+    If an input or an option cannot be used. The message says why, and what to do."""
 
 
 class RegisteredCommand(NamedTuple):
@@ -27,23 +36,66 @@ def command[**Arguments, Group: Options, Result](
     declared = parameters(options_type)
 
     def decorate(run: Callable[[Group], Result]) -> Callable[Arguments, Result]:
-        signature = inspect.Signature(
-            [_signature_parameter(parameter) for parameter in declared], return_annotation=run.__annotations__["return"]
-        )
+        name = run.__name__
+        returned = run.__annotations__["return"]
+        signature = inspect.Signature([_signature_parameter(each) for each in declared], return_annotation=returned)
+        summary, _, after_returns = (run.__doc__ or "").partition("\n\nReturns\n")
 
         def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return run(group(*args, **kwargs))
+            _require_binding(name, signature, args, kwargs)
+            return _call_from_python(run, group(*args, **kwargs))
 
-        prose, separator, rest = (run.__doc__ or "").partition("\n\nReturns\n")
-        function.__name__ = function.__qualname__ = run.__name__
-        function.__module__ = run.__module__
-        function.__doc__ = f"{prose}\n\n{_parameters_section(declared)}{separator}{rest}"
+        function.__name__ = name
+        function.__qualname__ = name
+        function.__module__ = "landgauge"  # where users, `help` and pickle find it
+        function.__doc__ = _docstring(summary, declared, after_returns)
         function.__signature__ = signature  # type: ignore[attr-defined]
-        function.__annotations__ = {each.name: each.type for each in declared} | {"return": signature.return_annotation}
-        COMMANDS[run.__name__] = RegisteredCommand(options_type, run, prose)
+        function.__annotations__ = {each.name: each.type for each in declared} | {"return": returned}
+        COMMANDS[name] = RegisteredCommand(options_type, run, summary)
         return function
 
     return decorate
+
+
+def _require_binding(name: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    """Raise the TypeError that a plain function would. The dataclass's own would name the dataclass."""
+    for keyword in kwargs:
+        if keyword not in signature.parameters:
+            import difflib
+
+            close = difflib.get_close_matches(keyword, signature.parameters, n=1)
+            hint = f". Did you mean {close[0]!r}?" if close else ""
+            raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{name}() {error}") from None
+
+
+def _call_from_python[Group: Options, Result](run: Callable[[Group], Result], options: Group) -> Result:
+    """Run a command with objects staged as files, then log its notes and spell its messages for the caller."""
+    from landgauge import objects
+    from landgauge.progress import log_notes
+
+    result: Any = objects.call(run, options)
+    log_notes(result.get("notes", ()))
+    _respell_messages(result)
+    return cast("Result", result)
+
+
+def _respell_messages(result: dict[str, Any]) -> None:
+    """Spell the notes and failures of a result for the caller, in place."""
+    for key in _KEYS_OF_MESSAGES:
+        value = result.get(key)
+        if isinstance(value, str):
+            result[key] = for_caller(value)
+        elif isinstance(value, list):
+            result[key] = [for_caller(item) if isinstance(item, str) else item for item in value]
+    for key in _KEYS_OF_PARTS:
+        if isinstance(result.get(key), list):
+            for part in result[key]:
+                if isinstance(part, dict):
+                    _respell_messages(part)
 
 
 def _signature_parameter(parameter: Parameter) -> inspect.Parameter:
@@ -52,8 +104,17 @@ def _signature_parameter(parameter: Parameter) -> inspect.Parameter:
     return inspect.Parameter(parameter.name, kind, default=default, annotation=parameter.type)
 
 
-def _parameters_section(declared: tuple[Parameter, ...]) -> str:
-    lines = ["Parameters", "----------"]
+def _docstring(summary: str, declared: tuple[Parameter, ...], after_returns: str) -> str:
+    """Put a NumPy-style list of parameters between a function's summary and its own last sections."""
+    lines = [summary, "", "Parameters", "----------"]
     for parameter in declared:
-        lines += [parameter.name, textwrap.indent(parameter.option.help, "    ")]
+        kind = " | ".join(type_name(member) for member in parameter.alternatives)
+        if parameter.default is None:
+            kind += ", optional"
+        elif not parameter.required:
+            kind += f", default {parameter.default!r}"
+        lines.append(f"{parameter.name} : {kind}")
+        lines.append(f"    {in_python(parameter.option.help)}")
+    returns, heading, examples = after_returns.partition("\n\nExamples\n")
+    lines += ["", "Returns", returns + _RAISES + heading + examples]
     return "\n".join(lines)

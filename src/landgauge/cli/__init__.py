@@ -1,14 +1,17 @@
-"""The command line: parse, call `api`, print."""
+"""The command line, which parses options, calls `api` and prints the result. Only it changes the whole process."""
 
 import atexit
 import gc
 import io
+import logging
 import os
 import signal
 import sys
+import time
 
 from landgauge.errors import LandgaugeError
 from landgauge.outputs.claims import is_out_of_files, out_of_files_error
+from landgauge.progress import SECONDS_BETWEEN_LINES, logger, stderr_is_terminal
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _PROCESS_DEFAULTS = {
@@ -19,17 +22,11 @@ _PROCESS_DEFAULTS = {
 
 
 def main() -> None:
+    """Run the program, and turn each error that the user can fix into one line and an exit status of 1."""
     from landgauge.cli.app import app
 
-    LandgaugeError.shows_flags = True
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a class's name may not fit the terminal's encoding
-    for name, value in _PROCESS_DEFAULTS.items():
-        os.environ.setdefault(name, value)
-    # Loading torch makes a million objects that live to the end. Searching them for garbage costs over a second.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(_skip_last_collection)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
+    _set_up_process()
+    _set_up_log()
     try:
         app(prog_name="landgauge", windows_expand_args=False)  # it would take a[1].tif for a1.tif; see parsing
     except LandgaugeError as error:
@@ -40,6 +37,29 @@ def main() -> None:
         sys.exit(f"Error: cannot use {error.filename or 'a file'}: {error.strerror or error}. Check the path.")
     except MemoryError:
         sys.exit("Error: out of memory. Close other programs, or work on a smaller area or fewer scenes at a time.")
+
+
+def _set_up_process() -> None:
+    """Make the choices that a library must leave to its host."""
+    LandgaugeError.shows_flags = True
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a class's name may not fit the terminal's encoding
+    for name, value in _PROCESS_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    # Loading torch makes a million objects that live to the end. Searching them for garbage costs over a second.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(_skip_last_collection)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
+
+
+def _set_up_log() -> None:
+    """Send the log to standard error. Progress is shown only for work that lasts, and where there is no bar."""
+    quiet_until = time.monotonic() + SECONDS_BETWEEN_LINES
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.levelno > logging.INFO or time.monotonic() >= quiet_until)
+    logger.addHandler(handler)
+    logger.setLevel(logging.WARNING if stderr_is_terminal() else logging.INFO)
+    logger.propagate = False
 
 
 def _skip_last_collection() -> None:

@@ -11,7 +11,9 @@ import landgauge
 from landgauge.api.functions import COMMANDS
 from landgauge.cli import display
 from landgauge.errors import LandgaugeError
-from landgauge.options.declaration import Parameter, Topic, flag, parameters
+from landgauge.options.declaration import Options, Parameter, Topic, flag, parameters
+from landgauge.options.groups import DistributedOptions
+from landgauge.outputs.claims import launcher_rank
 from landgauge.parsing import JOIN_FILES
 
 JOURNEYS = {
@@ -20,7 +22,8 @@ JOURNEYS = {
     "Temporal models (with train, evaluate and map)": ("download", "ingest", "task", "audit", "pretrain", "benchmark"),
     "For other software": ("export", "pairs"),
 }
-_JOINABLE = ("RASTER", "VECTOR", "PATH", "AREA")
+_JOINABLE = ("RASTER", "VECTOR", "PATH", "AREA")  # the metavars of files that can be joined into one
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 class _ClickProgram(click.Group):
@@ -31,6 +34,23 @@ class _ClickProgram(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return ClickCommand(cmd_name) if cmd_name in COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-"):
+            import difflib
+
+            close = difflib.get_close_matches(args[0], COMMANDS, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            ctx.fail(f"No such command {args[0]!r}.{hint}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # click would exit with 1, as for bad input
+            sys.exit(_INTERRUPTED)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for journey, names in JOURNEYS.items():
@@ -49,22 +69,19 @@ class ClickCommand(click.Command):
         super().__init__(name, params=[*params, as_json], help=self._command.summary)
 
     def invoke(self, ctx: click.Context) -> None:
-        as_json = ctx.params.pop("as_json")
-        stated = {
-            name: value
-            for name, value in ctx.params.items()
-            if value not in (None, ()) or self._declared[name].required
-        }
-        result = self._command.run(self._command.options(**stated))
+        """Run the command, print its result and its notes, and exit with a status if a part of it failed."""
         name = str(self.name)
-        print(json.dumps(result) if as_json else display.as_text(name, result))
-        if not as_json:
-            for note in result.get("notes", ()):
-                print(f"Note: {note}", file=sys.stdout if name == "info" else sys.stderr)
+        as_json = ctx.params.pop("as_json")
+        given = {key: value for key, value in ctx.params.items() if value != () or self._declared[key].required}
+        options = self._command.options(**given)
+        result = self._command.run(options)
+        if not _is_silent_worker(options):
+            _print_result(name, result, as_json=as_json)
         if status := display.exit_status(name, result):
             sys.exit(status)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write one section of `--help` for each topic."""
         for topic, rows in self.help_rows(ctx).items():
             with formatter.section(topic.value):
                 formatter.write_dl(rows)
@@ -92,12 +109,27 @@ class ClickCommand(click.Command):
         return super().parse_args(ctx, words)
 
 
+def _is_silent_worker(options: Options) -> bool:
+    """Tell whether this is one of the processes that torchrun started, other than the first."""
+    return isinstance(options, DistributedOptions) and bool(launcher_rank())
+
+
+def _print_result(name: str, result: dict[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    print(display.as_text(name, result))
+    for note in result.get("notes", ()):
+        print(f"Note: {note}", file=sys.stdout if name == "info" else sys.stderr)
+
+
 def _repeat_flags(args: Sequence[str], options: Sequence[click.Option], arguments: int) -> list[str]:
     """Turn `--image a b` into `--image a --image b`. A bare word first fills a missing argument."""
     by_flag = {name: option for option in options for name in option.opts}
     words: list[str] = []
     for word in args:
-        before_last, last = (by_flag.get(each) for each in ["", "", *words][-2:])
+        last = by_flag.get(words[-1]) if words else None
+        before_last = by_flag.get(words[-2]) if len(words) > 1 else None
         is_bare = not word.startswith("-") and (last is None or last.is_flag)
         if is_bare and arguments:
             arguments -= 1
@@ -108,16 +140,19 @@ def _repeat_flags(args: Sequence[str], options: Sequence[click.Option], argument
 
 
 def _click_parameter(parameter: Parameter) -> click.Parameter:
+    """Return the argument, the switch or the option that stands for a declared option."""
     option = parameter.option
-    if option.argument and option.many:  # the function says what it does with none
-        return click.Argument([parameter.name], nargs=-1, metavar=option.metavar)
-    settings: dict[str, Any] = {"metavar": option.metavar, "required": parameter.required or option.required_in_shell}
+    if option.argument and option.many:
+        return click.Argument([parameter.name], nargs=-1, metavar=option.metavar, required=option.required_in_shell)
+    required = parameter.required or option.required_in_shell
     if option.argument:
-        return click.Argument([parameter.name], **settings)
+        return click.Argument([parameter.name], metavar=option.metavar, required=required)
+
     name = flag(parameter.name)
     if parameter.alternatives == (bool,):
         spelling = name if parameter.default is False else f"{name}/--no-{name.removeprefix('--')}"
         return click.Option([spelling, parameter.name], is_flag=True, default=None, help=option.help)
+
     text = option.help
     if option.many:
         text += " Takes several."
@@ -125,10 +160,16 @@ def _click_parameter(parameter: Parameter) -> click.Parameter:
         text += f" Default: {display.text(parameter.default)}."
     kind = parameter.alternatives[0] if parameter.alternatives in ((int,), (float,)) else str
     flags = [name, "-o"] if parameter.name == "output" else [name]
-    return click.Option([*flags, parameter.name], type=kind, multiple=option.many, help=text, **settings)
+    return click.Option(
+        [*flags, parameter.name], type=kind, metavar=option.metavar, required=required, multiple=option.many, help=text
+    )
 
 
-@click.group(cls=_ClickProgram)
+@click.group(
+    cls=_ClickProgram,
+    context_settings={"max_content_width": 120},
+    epilog="`landgauge COMMAND --help` lists a command's options. Each command is also a Python function.",
+)
 @click.version_option(landgauge.__version__, message="landgauge %(version)s", help="Show the version.")
 def app() -> None:
     """Measure land from satellite imagery: indices, height, biomass and carbon; archives, benchmarks and models."""

@@ -7,13 +7,14 @@ signature and docstring, the command's `--help` and the reference of commands ar
 import math
 import os
 import reprlib
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import MISSING, dataclass, fields
 from enum import Enum
 from functools import cache
 from numbers import Real
 from types import NoneType
-from typing import Any, Literal, NamedTuple, TypeAliasType, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from landgauge.errors import LandgaugeError
 
@@ -33,6 +34,19 @@ class Topic(Enum):
     TRAINING = "Training"
     HARDWARE = "Hardware"
     OUTPUT = "Output"
+
+
+class LazyClass(type):
+    """A stand-in for a class in an annotation, which spares importing its library. `isinstance` works with it."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        library = sys.modules.get(cls.__module__)
+        return library is not None and isinstance(value, getattr(library, cls.__name__))
+
+
+def lazy_class(module: str, name: str) -> LazyClass:
+    """Return a stand-in for the class of this name in a module."""
+    return LazyClass(name, (), {"__module__": module})
 
 
 class Option(NamedTuple):
@@ -88,19 +102,14 @@ class Parameter(NamedTuple):
         return os.PathLike in _leaves(self.type)
 
     @property
-    def objects(self) -> frozenset[str]:
-        """The names of the classes of other libraries that the option takes, such as `GeoDataFrame`."""
-        return frozenset(leaf.__name__ for leaf in _leaves(self.type) if isinstance(leaf, TypeAliasType))
-
-    @property
     def plain_type(self) -> Any:
-        """The option's type without those classes, which is what a text file can state."""
+        """The option's type without objects such as a GeoDataFrame, which is what a text file can state."""
         return _without_objects(self.type)
 
     @property
     def label(self) -> str:
         """What a message calls the option."""
-        return f"The {self.name}" if self.option.argument else flag(self.name)
+        return f"The argument {self.name}" if self.option.argument else flag(self.name)
 
 
 @dataclass(frozen=True)
@@ -133,6 +142,11 @@ def parameters(group: type[Options]) -> tuple[Parameter, ...]:
     keywords = [parameter for parameter in found if parameter.keyword_only]
     keywords.sort(key=lambda parameter: topics.index(parameter.option.topic))
     return (*positional, *keywords)
+
+
+def is_given(value: object) -> bool:
+    """Tell whether an option has a value. Arrays and tables refuse to be tested for truth."""
+    return bool(value) if isinstance(value, str | list | tuple | Mapping) else value is not None
 
 
 def names_in(*groups: type[Options]) -> set[str]:
@@ -169,8 +183,8 @@ def _checked(parameter: Parameter, value: object) -> object:
         return _checked_number(parameter, value)
     if not _is_of_type(value, parameter.type):
         shown = reprlib.repr(value) if type(value).__module__ == "builtins" else f"a {type(value).__name__}"
-        expected = " or ".join(type_name(member) for member in parameter.alternatives)
-        raise LandgaugeError(f"{parameter.label} is {shown}. Give {expected}.")
+        expected = " | ".join(type_name(member) for member in parameter.alternatives)
+        raise LandgaugeError(f"{parameter.label} is {shown}. Give a value of type {expected}.")
     return value
 
 
@@ -209,7 +223,7 @@ def _range_in_words(option: Option) -> str:
     if option.minimum is not None:
         return f" from {option.minimum} up" if highest is None else f" from {option.minimum} to {highest}"
     if option.above is not None:
-        return f" above {option.above}" if highest is None else f" above {option.above}, up to {highest}"
+        return f" above {option.above}" if highest is None else f" above {option.above}, up to {highest:,}"
     return ""
 
 
@@ -221,8 +235,6 @@ def _is_of_type(value: Any, kind: Any) -> bool:
         return any(_is_of_type(value, member) for member in arguments)
     if origin is Literal:
         return isinstance(value, str)  # beside other types, the words are examples that the command looks up
-    if isinstance(kind, TypeAliasType):  # matched by name, so that its library need not be imported
-        return any(base.__name__ == kind.__name__ for base in type(value).__mro__)
     if kind is bool:
         return type(value).__name__ in ("bool", "int") and value in (0, 1)
     if kind in (int, float):
@@ -231,7 +243,9 @@ def _is_of_type(value: Any, kind: Any) -> bool:
         return isinstance(value, origin or kind)
     if origin is Mapping:
         return isinstance(value, Mapping) and all(_is_of_type(item, arguments[1]) for item in value.values())
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) != 1:
+    if isinstance(value, str | bytes | Iterator) or not isinstance(value, Iterable):
+        return False
+    if getattr(value, "ndim", 1) != 1:  # a table would give its headings
         return False
     return all(_is_of_type(item, arguments[0]) for item in value)
 
@@ -250,5 +264,11 @@ def _without_objects(kind: Any) -> Any:
     origin = get_origin(kind)
     if origin in (None, Literal):
         return kind
-    kept = tuple(_without_objects(member) for member in get_args(kind) if not isinstance(member, TypeAliasType))
+    kept = tuple(_without_objects(member) for member in get_args(kind) if not _is_object(member))
     return origin[kept]
+
+
+def _is_object(kind: Any) -> bool:
+    """Tell whether a type is a `LazyClass`, or a collection of nothing else."""
+    arguments = get_args(kind)
+    return all(_is_object(argument) for argument in arguments) if arguments else isinstance(kind, LazyClass)

@@ -1,13 +1,34 @@
 """The groups of options that several commands share, so that each means the same in all of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from landgauge.errors import LandgaugeError
-from landgauge.options.declaration import Option, Options, Topic, names_in
-from landgauge.parsing import SomeDate, SomeNumbers, SomePath, SomePaths, SomeWords
+from landgauge.options.declaration import Option, Options, Topic, is_given, lazy_class, names_in
+from landgauge.parsing import SomeDate, SomeNumbers, SomePath, SomeWords
+
+if TYPE_CHECKING:
+    from geopandas import GeoDataFrame, GeoSeries
+    from pandas import DataFrame
+    from pyproj import CRS as ProjCRS  # noqa: N811
+    from rasterio.crs import CRS
+    from shapely import Geometry
+    from torch import device as TorchDevice  # noqa: N812
+    from xarray import DataArray
+
+    from landgauge import Scene
+else:
+    GeoDataFrame = lazy_class("geopandas", "GeoDataFrame")
+    GeoSeries = lazy_class("geopandas", "GeoSeries")
+    DataFrame = lazy_class("pandas", "DataFrame")
+    ProjCRS = lazy_class("pyproj", "CRS")
+    CRS = lazy_class("rasterio.crs", "CRS")
+    Geometry = lazy_class("shapely", "Geometry")
+    TorchDevice = lazy_class("torch", "device")
+    DataArray = lazy_class("xarray", "DataArray")
+    Scene = lazy_class("landgauge", "Scene")
 
 MAX_STEPS = 10**9
 
@@ -16,7 +37,17 @@ LengthUnit = Literal["m", "dm", "cm", "mm", "ft", "us-ft"]
 Precision = Literal["float32", "bfloat16", "float16"]
 PresetName = Literal["default", "paper"]
 SomePeriod = str | int | tuple[SomeDate, SomeDate]
-SomeTargets = str | Sequence[str] | Mapping[str, SomePaths]
+SomeRaster = SomePath | DataArray
+SomeTable = SomePath | DataFrame | GeoDataFrame
+SomeShapes = SomePath | GeoDataFrame | GeoSeries | Geometry | Sequence[Geometry]
+SomeArea = SomeShapes | Sequence[float]
+SomeScene = SomeRaster | Scene
+SomeScenes = SomeScene | Iterable[SomeScene]
+SomeHeight = SomeRaster | SomeTable
+SomeHeights = SomeHeight | Iterable[SomeHeight]
+SomeLayer = SomeRaster | GeoDataFrame | GeoSeries | Geometry
+SomeLayers = SomeLayer | Iterable[SomeLayer]
+SomeTargets = str | Sequence[str] | Mapping[str, SomeRaster | Iterable[SomeRaster]]
 
 OutputFileOption = Annotated[SomePath, Option(Topic.OUTPUT, "FILE", "The file to write.")]
 OutputFolderOption = Annotated[SomePath, Option(Topic.OUTPUT, "DIR", "The folder to write.")]
@@ -29,7 +60,14 @@ HeightUnitOption = Annotated[
     ),
 ]
 CrsOption = Annotated[
-    str | None, Option(Topic.INPUT, "EPSG:CODE", "The CRS of a table's x and y (default: that of the raster).")
+    str | int | CRS | ProjCRS | None,
+    Option(Topic.INPUT, "EPSG:CODE", "The CRS of a table's x and y (default: that of the raster)."),
+]
+MaskOption = Annotated[
+    SomeLayers | None,
+    Option(
+        Topic.FILTERS, "PATH", "Count only what lies in these polygons, or where these rasters are not 0.", many=True
+    ),
 ]
 ClassesOption = Annotated[
     SomeNumbers | None, Option(Topic.FILTERS, "CODES", "Keep only these codes of --mask, as in 6,7.")
@@ -38,7 +76,7 @@ TaskArchiveOption = Annotated[
     SomePath | None, Option(Topic.INPUT, "ARCHIVE", "The task's imagery, if it has been moved.")
 ]
 DeviceOption = Annotated[
-    str | None, Option(Topic.HARDWARE, "NAME", "cpu, cuda or cuda:N (default: a GPU if there is one).")
+    str | TorchDevice | None, Option(Topic.HARDWARE, "NAME", "cpu, cuda or cuda:N (default: a GPU if there is one).")
 ]
 PrecisionOption = Annotated[
     Precision | None, Option(Topic.HARDWARE, "NAME", "float32, bfloat16 or float16 (default: the fastest here).")
@@ -93,9 +131,9 @@ class PointOptions(Options):
 class PairOptions(PointOptions, CompositeOptions):
     """The imagery and measured heights that a height model learns from or is scored on."""
 
-    image: Annotated[SomePaths | None, Option(Topic.INPUT, "PATH", "Scenes, or folders of them.", many=True)] = None
+    image: Annotated[SomeScenes | None, Option(Topic.INPUT, "PATH", "Scenes, or folders of them.", many=True)] = None
     height: Annotated[
-        SomePaths | None,
+        SomeHeights | None,
         Option(Topic.INPUT, "PATH", "Canopy heights: rasters, GEDI L2A, points, or folders of them.", many=True),
     ] = None
     open_canopy: Annotated[
@@ -113,7 +151,7 @@ class PairOptions(PointOptions, CompositeOptions):
         if self.open_canopy:
             fixed = names_in(PairOptions) - {"open_canopy", "scale", "offset", "date"}
             self.refuse({*fixed, *task_options, "target"}, "--open-canopy")
-        elif self.image and (self.height or other_labels):
+        elif is_given(self.image) and (is_given(self.height) or other_labels):
             self.refuse(task_options, "--image")
             if other_labels:
                 self.refuse(["height", "height_unit", "height_date"], "--target")
@@ -127,7 +165,7 @@ class BiomassOptions(Options):
     """The formula that turns height into biomass and carbon."""
 
     forest_type: Annotated[
-        ForestType | SomePath | None,
+        ForestType | SomeRaster | None,
         Option(Topic.BIOMASS, "TYPE", "general, conifer, broadleaf or mixed. `map` and `pairs` take a raster too."),
     ] = None
     agb_a: Annotated[

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
+from landgauge.errors import LandgaugeError
 from landgauge.options.declaration import Option, Options, Topic, names_in
 from landgauge.options.groups import (
     BiomassOptions,
@@ -13,6 +14,7 @@ from landgauge.options.groups import (
     DatesOption,
     DeviceOption,
     HeightUnitOption,
+    MaskOption,
     OutputFileOption,
     OutputFolderOption,
     OverwriteOption,
@@ -21,9 +23,15 @@ from landgauge.options.groups import (
     RunOptions,
     SceneOptions,
     SchedulerOption,
+    SomeLayers,
+    SomeRaster,
+    SomeScenes,
+    SomeShapes,
+    SomeTable,
     SupervisedOptions,
     TaskArchiveOption,
 )
+from landgauge.options.groups import SomeArea as SomeArea
 from landgauge.parsing import SomeDate, SomePath, SomePaths, SomeWords
 
 MAX_TASK_FRAMES = 64
@@ -32,18 +40,17 @@ Decoder = Literal["mlp", "unet", "resnet", "transformer"]
 Horizon = Literal["static", "short", "long", "change"]
 Match = Literal["date", "year", "any"]
 TaskKind = Literal["segmentation", "multilabel", "regression", "change"]
-SomeArea = SomePath | Sequence[float]
 
-MapArgument = Annotated[SomePath, Option(Topic.INPUT, "MAP", "A map from `map`.", argument=True)]
+MapArgument = Annotated[SomeRaster, Option(Topic.INPUT, "MAP", "A map from `map`.", argument=True)]
 ModelArgument = Annotated[SomePath, Option(Topic.INPUT, "MODEL", "A model from `train`.", argument=True)]
 ArchiveArgument = Annotated[SomePath, Option(Topic.INPUT, "ARCHIVE", "An archive from `ingest`.", argument=True)]
-ScenesArgument = Annotated[
-    SomePaths, Option(Topic.INPUT, "SCENE...", "Scenes as delivered, or folders of them.", many=True, argument=True)
-]
+_SCENES = Option(Topic.INPUT, "SCENE...", "Scenes as delivered, or folders of them.", many=True, argument=True)
 
 
 @dataclass(frozen=True)
 class DemoOptions(Options):
+    """The options of `demo`."""
+
     output: Annotated[
         SomePath | None, Option(Topic.OUTPUT, "DIR", "The folder to write (default: in landgauge-demo).")
     ] = None
@@ -57,11 +64,21 @@ class DemoOptions(Options):
     ] = None
     overwrite: OverwriteOption = False
 
+    def __post_init__(self) -> None:
+        if self.name is not None and str(self.name).lower() != "chronoearth":  # it is most often meant as a folder
+            raise LandgaugeError(
+                f"There is no demo called {self.name!r}. Name chronoearth or none; a folder goes after -o."
+            )
+        super().__post_init__()
+
 
 @dataclass(frozen=True)
 class InfoOptions(SceneOptions):
+    """The options of `info`."""
+
     path: Annotated[
-        SomePath, Option(Topic.INPUT, "PATH", "Scenes, a map, a model, an archive or a task.", argument=True)
+        SomeScenes,
+        Option(Topic.INPUT, "PATH", "Scenes, a map, a model, an allometry, an archive or a task.", argument=True),
     ]
     _: KW_ONLY
     archive: TaskArchiveOption = None
@@ -74,12 +91,14 @@ class InfoOptions(SceneOptions):
 
 @dataclass(frozen=True)
 class MapOptions(BiomassOptions, CompositeOptions):
-    scenes: ScenesArgument
+    """The options of `map`."""
+
+    scenes: Annotated[SomeScenes, _SCENES._replace(required_in_shell=True)]
     output: OutputFileOption
     _: KW_ONLY
     model: Annotated[SomePath | None, Option(Topic.INPUT, "FILE", "Predict with a model from `train`.")] = None
     height: Annotated[
-        SomePath | None, Option(Topic.INPUT, "RASTER", "Take heights from a raster, in any CRS and pixel size.")
+        SomeRaster | None, Option(Topic.INPUT, "RASTER", "Take heights from a raster, in any CRS and pixel size.")
     ] = None
     height_unit: HeightUnitOption = None
     variables: Annotated[
@@ -111,6 +130,8 @@ class MapOptions(BiomassOptions, CompositeOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(RunOptions, BiomassOptions, SupervisedOptions):
+    """The options of `train`."""
+
     output: OutputFileOption
     from_: Annotated[
         SomePath | None, Option(Topic.NETWORK, "MODEL", "Adapt this model to --height, or add --target to it.")
@@ -162,14 +183,14 @@ class TrainOptions(RunOptions, BiomassOptions, SupervisedOptions):
 
 @dataclass(frozen=True)
 class EvaluateOptions(SupervisedOptions):
+    """The options of `evaluate`."""
+
     model: ModelArgument
     _: KW_ONLY
     split: Annotated[
         SomeWords | None, Option(Topic.FILTERS, "NAMES", "The task's splits to score (default: every test split).")
     ] = None
-    mask: Annotated[
-        SomePaths | None, Option(Topic.FILTERS, "PATH", "Score only where these rasters are not 0.", many=True)
-    ] = None
+    mask: MaskOption = None
     classes: ClassesOption = None
     include_training: Annotated[bool, Option(Topic.FILTERS, None, "Also score the model's training area.")] = False
     precision: PrecisionOption = None
@@ -186,10 +207,12 @@ class EvaluateOptions(SupervisedOptions):
 
 @dataclass(frozen=True)
 class CalibrateOptions(Options):
+    """The options of `calibrate`."""
+
     map: MapArgument
     _: KW_ONLY
     plots: Annotated[
-        SomePath, Option(Topic.INPUT, "FILE", "Measured biomass: a CSV, Excel or vector file, or GEDI L4A.")
+        SomeTable, Option(Topic.INPUT, "FILE", "Measured biomass: a CSV, Excel or vector file, or GEDI L4A.")
     ]
     crs: CrsOption = None
     radius: Annotated[
@@ -204,25 +227,24 @@ class CalibrateOptions(Options):
 
 @dataclass(frozen=True)
 class ReportOptions(Options):
+    """The options of `report`."""
+
     map: MapArgument
     _: KW_ONLY
     zones: Annotated[
-        SomePath, Option(Topic.INPUT, "VECTOR", "Parcels as GeoPackage, Shapefile, GeoJSON or KML, in any CRS.")
+        SomeShapes, Option(Topic.INPUT, "VECTOR", "Parcels as GeoPackage, Shapefile, GeoJSON or KML, in any CRS.")
     ]
     id_field: Annotated[str | None, Option(Topic.INPUT, "NAME", "The field that names each zone.")] = None
     roots: Annotated[
         str | float | None,
         Option(Topic.CONTENT, "RATIO", "Add roots: a ratio such as 0.24, or a forest such as boreal."),
     ] = None
-    since: Annotated[SomePath | None, Option(Topic.CONTENT, "EARLIER_MAP", "Add the change since this map.")] = None
+    since: Annotated[SomeRaster | None, Option(Topic.CONTENT, "EARLIER_MAP", "Add the change since this map.")] = None
     stable: Annotated[
-        SomePath | None,
-        Option(Topic.CONTENT, "PATH", "Forest known not to have changed (default: found from the maps)."),
+        SomeLayers | None,
+        Option(Topic.CONTENT, "PATH", "Forest known not to have changed (default: found from the maps).", many=True),
     ] = None
-    mask: Annotated[
-        SomePath | None,
-        Option(Topic.FILTERS, "PATH", "Count only ground in these polygons, or where this raster is not 0."),
-    ] = None
+    mask: MaskOption = None
     classes: ClassesOption = None
     output: Annotated[
         SomePath | None,
@@ -233,6 +255,8 @@ class ReportOptions(Options):
 
 @dataclass(frozen=True)
 class ExportOptions(Options):
+    """The options of `export`."""
+
     model: ModelArgument
     output: OutputFileOption
     _: KW_ONLY
@@ -241,6 +265,8 @@ class ExportOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportPairsOptions(BiomassOptions, PairOptions):
+    """The options of `pairs`."""
+
     size: Annotated[int, Option(Topic.CONTENT, "PIXELS", "The side of each sample.", minimum=8, maximum=4096)] = 224
     output: OutputFolderOption
     overwrite: OverwriteOption = False
@@ -252,6 +278,8 @@ class ExportPairsOptions(BiomassOptions, PairOptions):
 
 @dataclass(frozen=True)
 class DownloadOptions(Options):
+    """The options of `download`."""
+
     service: Annotated[
         Literal["hyperion", "stac"],
         Option(Topic.INPUT, "hyperion|stac", "hyperion for USGS; stac for Sentinel-2, Landsat and HLS.", argument=True),
@@ -280,7 +308,9 @@ class DownloadOptions(Options):
 
 @dataclass(frozen=True)
 class IngestOptions(SceneOptions):
-    scenes: ScenesArgument
+    """The options of `ingest`."""
+
+    scenes: Annotated[SomeScenes, _SCENES]
     output: Annotated[SomePath, Option(Topic.OUTPUT, "ARCHIVE", "The archive to make, or to add to.")]
     _: KW_ONLY
     remove: Annotated[bool, Option(Topic.INPUT, None, "Take these scenes out. Their files need not exist.")] = False
@@ -298,9 +328,11 @@ class IngestOptions(SceneOptions):
 
 @dataclass(frozen=True)
 class TaskOptions(Options):
+    """The options of `task`."""
+
     archive: ArchiveArgument
     labels: Annotated[
-        SomePaths, Option(Topic.INPUT, "PATH", "Label rasters or polygons, or folders of them.", many=True)
+        SomeLayers, Option(Topic.INPUT, "PATH", "Label rasters or polygons, or folders of them.", many=True)
     ]
     output: OutputFolderOption
     _: KW_ONLY
@@ -315,7 +347,7 @@ class TaskOptions(Options):
     ] = None
     kind: Annotated[
         TaskKind | None,
-        Option(Topic.CONTENT, "NAME", "segmentation, multilabel or regression (default: told from the labels)."),
+        Option(Topic.CONTENT, "NAME", "segmentation, multilabel or regression (default: inferred from the labels)."),
     ] = None
     classes: Annotated[
         SomePath | None, Option(Topic.LABELS, "FILE", "A table of value and name. The name ignore leaves a code out.")
@@ -335,7 +367,8 @@ class TaskOptions(Options):
         Option(Topic.FILTERS, "FRACTION", "Rarer classes are ignored (default 0.01).", minimum=0, maximum=1),
     ] = None
     max_background: Annotated[
-        float | None, Option(Topic.FILTERS, "FRACTION", "Drop cells with more unlabelled ground.", minimum=0, maximum=1)
+        float | None,
+        Option(Topic.FILTERS, "FRACTION", "Drop cells with a larger unlabelled fraction.", minimum=0, maximum=1),
     ] = None
     min_entropy: Annotated[
         float | None,
@@ -346,7 +379,7 @@ class TaskOptions(Options):
         Option(Topic.FILTERS, "FRACTION", "Drop pairs with less change (default for gfc: 0.1).", minimum=0, maximum=1),
     ] = None
     test_area: Annotated[
-        SomeArea | None, Option(Topic.SPLIT, "AREA", "The test ground: polygons, or west,south,east,north.")
+        SomeArea | None, Option(Topic.SPLIT, "AREA", "The test area: polygons, or west,south,east,north.")
     ] = None
     buffer: Annotated[
         float | None,
@@ -360,11 +393,15 @@ class TaskOptions(Options):
 
 @dataclass(frozen=True)
 class AuditOptions(Options):
+    """The options of `audit`."""
+
     task: Annotated[SomePath, Option(Topic.INPUT, "TASK", "A task's folder or table.", argument=True)]
 
 
 @dataclass(frozen=True)
 class PretrainOptions(RunOptions):
+    """The options of `pretrain`."""
+
     archive: ArchiveArgument
     output: OutputFileOption
     _: KW_ONLY
@@ -379,13 +416,15 @@ class PretrainOptions(RunOptions):
         Option(Topic.NETWORK, "NAME", "conv (default), spectralvit or lessvit, with a size as in lessvit-base."),
     ] = None
     exclude: Annotated[
-        SomePaths, Option(Topic.FILTERS, "TASK", "Leave out the ground that these tasks hold out.", many=True)
+        SomePaths, Option(Topic.FILTERS, "TASK", "Leave out the cells that these tasks hold out.", many=True)
     ] = ()
     dates: DatesOption = None
 
 
 @dataclass(frozen=True)
 class BenchmarkOptions(Options):
+    """The options of `benchmark`."""
+
     plan: Annotated[SomePath, Option(Topic.INPUT, "PLAN.toml", "The plan of comparisons.", argument=True)]
     output: Annotated[SomePath, Option(Topic.OUTPUT, "DIR", "The folder of runs and tables. Finished runs are kept.")]
     _: KW_ONLY
