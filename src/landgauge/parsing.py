@@ -20,28 +20,30 @@ Period = tuple[dt.date, dt.date]
 JOIN_FILES = "Join rasters with gdalbuildvrt, and vector files with ogrmerge."
 
 
-def path(value: SomePath) -> Path:
-    """Of one file or folder."""
+def path(value: object) -> Path:
+    """Return the path of one file or folder, and refuse a wildcard."""
     named = pattern(value)
     if "*" in str(named) and not os.path.lexists(named):
         raise LandgaugeError(f"{named} is a wildcard, where one file is taken. Name the file. {JOIN_FILES}")
     return named
 
 
-def paths(value: SomePaths) -> list[Path]:
-    is_several = isinstance(value, Iterable) and not isinstance(value, str)
-    return [pattern(each) for each in (value if is_several else [value])]  # type: ignore[union-attr]
+def paths(value: object) -> list[Path]:
+    """Return one path or several as a list, with their wildcards unmatched."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [pattern(each) for each in value]
+    return [pattern(value)]
 
 
 def pattern(value: object) -> Path:
-    """A path that may hold a wildcard, for `expanded` to match later."""
+    """Return a path with `~` expanded. It may hold a wildcard, for `expanded` to match later."""
     if not isinstance(value, str | os.PathLike):
         raise LandgaugeError(f"A {type(value).__name__} was given in place of a path. Give one file or folder's name.")
     return Path(value).expanduser()
 
 
-def expanded(value: SomePaths) -> list[Path]:
-    """Paths that exist, with the wildcards that a Windows shell leaves to the program."""
+def expanded(value: object) -> list[Path]:
+    """Return paths that exist, matching the wildcards that Python and a Windows shell leave to the program."""
     return [match for each in paths(value) for match in _matches(each)]
 
 
@@ -52,22 +54,30 @@ def _matches(named: Path) -> list[Path]:
         raise LandgaugeError(f"{named} is not a local path. Download it, and name the file or folder.")
     # Brackets are more often part of a name than a wildcard, so they are tried as written first.
     for spelling in (str(named).replace("[", "[[]"), str(named)):
-        if matches := sorted(glob.glob(spelling, recursive=True)):  # noqa: PTH207
+        matches = sorted(glob.glob(spelling, recursive=True))  # noqa: PTH207
+        if matches:
             return [Path(match) for match in matches]
     raise LandgaugeError(f"{named} does not exist. Check the path.")
 
 
 def words(value: SomeWords) -> list[str]:
-    """`"a, b"` or `["a", "b"]` as a list."""
+    """Return `"a, b"` or `["a", "b"]` as a list of words."""
     values = value.replace(";", ",").split(",") if isinstance(value, str) else value
     return [word.strip() for word in values if word.strip()]
 
 
 def numbers(value: SomeNumbers, option: str) -> list[float]:
-    values = words(value) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    """Return `1`, `"1, 2"` or `[1, 2]` as a list of finite numbers. `option` names the value in an error."""
+    values: Iterable[str | float]
+    if isinstance(value, str):
+        values = words(value)
+    elif isinstance(value, Iterable):
+        values = value
+    else:
+        values = [value]
     try:
         parsed = [float(number) for number in values]
-    except ValueError:
+    except TypeError, ValueError:
         parsed = []
     if not parsed or not all(math.isfinite(number) for number in parsed):
         raise LandgaugeError(f"{option} is {value!r}. Give numbers with a decimal point, separated by commas.")
@@ -75,28 +85,34 @@ def numbers(value: SomeNumbers, option: str) -> list[float]:
 
 
 def date(value: SomeDate, option: str) -> dt.date:
+    """Return the day of a date, a time or ISO text. `option` names the value in an error."""
     if isinstance(value, dt.date):
         return dt.date(value.year, value.month, value.day)
     try:
-        return dt.datetime.fromisoformat(value.strip()).date()
+        return dt.datetime.fromisoformat(str(value).strip()).date()
     except ValueError:
         raise LandgaugeError(f"{option} is {value!r}. Write the date as YYYY-MM-DD.") from None
 
 
-def period(value: str | tuple[SomeDate, SomeDate] | None) -> Period | None:
-    """`FROM/TO`, both included. Each end is a day, a month, a year or left open; one alone means all of it."""
+def period(value: str | int | tuple[SomeDate, SomeDate] | None) -> Period | None:
+    """Return the first and the last day of `FROM/TO`.
+
+    Each end is a day, a month, a year or left open. One alone means the whole of it.
+    """
     if value is None:
         return None
     ends = str(value).split("/") if isinstance(value, str | int) else [str(end) for end in value]
-    if len(ends) > 2:
+    if len(ends) not in (1, 2):
         raise LandgaugeError(f"--dates is {value!r}. Write it as YYYY-MM-DD/YYYY-MM-DD.")
-    start, end = _days(ends[0])[0], _days(ends[-1])[1]
+    start, _ = _days(ends[0])
+    _, end = _days(ends[-1])
     if start > end:
         raise LandgaugeError(f"--dates is {value!r}, which ends before it starts. Write the earlier date first.")
     return start, end
 
 
 def _days(text: str) -> Period:
+    """Return the first and the last day of a day, a month or a year."""
     text = text.strip()
     if text in ("", ".."):
         return dt.date.min, dt.date.max

@@ -77,8 +77,10 @@ class ClickCommand(click.Command):
         result = self._command.run(options)
         if not _is_silent_worker(options):
             _print_result(name, result, as_json=as_json)
-        if status := display.exit_status(name, result):
-            sys.exit(status)
+        if display.has_failed(result):
+            for line in display.failure_lines(name, result):
+                print(line, file=sys.stderr)
+            sys.exit(1)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Write one section of `--help` for each topic."""

@@ -241,6 +241,8 @@ def _is_of_type(value: Any, kind: Any) -> bool:
         return isinstance(value, Real) and not isinstance(value, bool)
     if origin is None or origin is os.PathLike:
         return isinstance(value, origin or kind)
+    if origin is tuple:  # the ends of a period, which are read as text
+        return isinstance(value, tuple | list)
     if origin is Mapping:
         return isinstance(value, Mapping) and all(_is_of_type(item, arguments[1]) for item in value.values())
     if isinstance(value, str | bytes | Iterator) or not isinstance(value, Iterable):

@@ -12,10 +12,10 @@ from landgauge.parsing import SomeDate, SomeNumbers, SomePath, SomeWords
 if TYPE_CHECKING:
     from geopandas import GeoDataFrame, GeoSeries
     from pandas import DataFrame
-    from pyproj import CRS as ProjCRS  # noqa: N811
+    from pyproj import CRS as ProjCRS
     from rasterio.crs import CRS
     from shapely import Geometry
-    from torch import device as TorchDevice  # noqa: N812
+    from torch import device as TorchDevice
     from xarray import DataArray
 
     from landgauge import Scene
