@@ -1,13 +1,12 @@
-"""`landgauge info`."""
+"""The `info` command: tell what a path holds, and say what is understood of it."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
-from landgauge.height.open_pairs import check_stated_scaling
 from landgauge.options.per_command import InfoOptions
 from landgauge.outputs import check_output, guarded
 from landgauge.physics.variables import INDICES
@@ -17,9 +16,24 @@ from landgauge.raster.geotiff import decoded_tag
 from landgauge.raster.grid import Grid, crs_name
 from landgauge.raster.header import require_georeferencing
 from landgauge.raster.preview import is_replaceable, signed_picture
+from landgauge.results import (
+    AllometryInfo,
+    ArchiveInfo,
+    GridInfo,
+    HeightModelInfo,
+    InfoResult,
+    MapInfo,
+    SceneInfo,
+    TaskInfo,
+    TemporalModelInfo,
+)
+from landgauge.sensors.checks import require_valid_scaling
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.scene import BROAD_BANDS_NM, Scene, bands_for
+
+if TYPE_CHECKING:
+    from landgauge.models.spec import HeightModelSpec, TemporalSpec
 
 _ARCHIVE_FILES = ("archive.json", "metadata.parquet", "dataset/metadata.parquet", "EO1H/metadata.*")
 _TASK_FILES = (
@@ -28,25 +42,41 @@ _TASK_FILES = (
     "splits/train.txt",
     *(f"*_{horizon}*.parquet" for horizon in ("static", "sh", "lh", "change", "seasonal")),
 )
+_ALLOMETRY_KEYS = (b'"a"', b'"b"', b'"covariance"')  # which come first in the file
+_STATISTICS_PREFIX = "STATISTICS_"
 
 
 @guarded
-def describe(options: InfoOptions) -> dict[str, Any]:
-    """What landgauge understands of a scene, a folder of scenes, a map, a model, an archive or a task."""
-    source = parsing.pattern(options.path)
-    if _is_safetensors(source):
-        return _model(source)
-    if source.suffix == ".parquet" or _is_task(source) or any(any(source.glob(name)) for name in _ARCHIVE_FILES):
-        if options.picture:
-            check_output(parsing.path(options.picture), overwrite=options.overwrite)
-        return _collection(source, options.picture, options.archive, overwrite=options.overwrite)
-    overrides = Overrides.parse(options.bands, options.wavelengths, options.scale, options.offset, options.date)
-    with reading():
-        scenes = open_scenes(source, overrides)
-        if len(scenes) > 1:
-            return {"kind": "scenes", "path": str(source), "scenes": [_scene(scene, overrides) for scene in scenes]}
-        file = scenes[0].bands[0].file
-        return _map(file) if "landgauge_version" in file.header.tags else _scene(scenes[0], overrides)
+def describe(options: InfoOptions) -> InfoResult:
+    """Say what landgauge understands of scenes, a map, a model, an allometry, an archive or a task."""
+    if isinstance(options.path, str | os.PathLike):
+        path = parsing.pattern(options.path)
+        if _is_safetensors(path):
+            return _describe_model(path)
+        if _is_allometry(path):
+            return _describe_allometry(path)
+        if _is_task(path) or _is_archive(path):
+            return _describe_data_set(path, options)
+    return _describe_rasters(options)
+
+
+def _is_safetensors(path: Path) -> bool:
+    """Recognise the format by its suffix, or by its start: the length of a JSON header, then that header."""
+    if path.suffix == ".safetensors":
+        return True
+    return _first_bytes(path, 10)[4:] == b'\0\0\0\0{"'
+
+
+def _is_allometry(path: Path) -> bool:
+    """Recognise what `calibrate` wrote, under any name. Other JSON may be a scene's STAC item."""
+    start = _first_bytes(path, 512)
+    return start.lstrip().startswith(b"{") and all(key in start for key in _ALLOMETRY_KEYS)
+
+
+def _first_bytes(path: Path, count: int) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(count)
+    return b""
 
 
 def _is_task(path: Path) -> bool:
@@ -58,161 +88,215 @@ def _is_task(path: Path) -> bool:
     return any(path.match(name) or any(path.glob(name)) for name in _TASK_FILES)
 
 
-def _collection(
-    path: Path, picture: parsing.SomePath | None, archive: parsing.SomePath | None, *, overwrite: bool
-) -> dict[str, Any]:
-    if picture:
-        if parsing.path(picture).suffix.lower() != ".png":
-            raise LandgaugeError(f"--picture is {picture}. End its name in .png.")
-        return _summary(path, archive, parsing.path(picture), [])
-    folder = path if path.is_dir() else path.parent
-    target = folder / "overview.png"
-    if not os.access(folder, os.W_OK):
-        return _summary(path, archive, None, [f"{folder} is read-only, so nothing was drawn. Pass --picture FILE."])
-    if not (overwrite or is_replaceable(target)):
-        note = f"{target} may be yours, so it was kept and nothing was drawn. Pass --picture FILE or --overwrite."
-        return _summary(path, archive, None, [note])
-    with signed_picture(target) as scratch:
-        summary = _summary(path, archive, scratch, [])
-    return summary | {"picture": str(target) if summary["picture"] else None}
+def _is_archive(path: Path) -> bool:
+    return path.suffix == ".parquet" or any(any(path.glob(name)) for name in _ARCHIVE_FILES)
 
 
-def _summary(path: Path, archive: parsing.SomePath | None, target: Path | None, notes: list[str]) -> dict[str, Any]:
-    if _is_task(path):
-        from landgauge.tasks.summary import summarise_task
-        from landgauge.tasks.task import Task
-
-        return {"notes": notes} | summarise_task(Task(path, archive), target)
-    from landgauge.archive.archive import Archive
-    from landgauge.archive.overview import summarise_archive
-
-    return {"notes": notes} | summarise_archive(Archive(path), target)
-
-
-def _is_safetensors(path: Path) -> bool:
-    """The format opens with the length of a JSON header, then that header."""
-    with suppress(OSError), path.open("rb") as file:
-        return path.suffix == ".safetensors" or file.read(10)[4:] == b'\0\0\0\0{"'
-    return path.suffix == ".safetensors"
+def _describe_rasters(options: InfoOptions) -> InfoResult:
+    with reading():
+        scenes = open_scenes(options.path, Overrides.parse(options))
+        if len(scenes) > 1:
+            is_path = isinstance(options.path, str | os.PathLike)
+            name = str(parsing.pattern(options.path)) if is_path else ", ".join(str(scene.path) for scene in scenes)
+            return {"kind": "scenes", "path": name, "scenes": [_describe_scene(scene) for scene in scenes]}
+        file = scenes[0].bands[0].file
+        if "landgauge_version" in file.header.tags:
+            return _describe_map(file)
+        return _describe_scene(scenes[0])
 
 
-def _scene(scene: Scene, overrides: Overrides) -> dict[str, Any]:
-    notes = list(scene.notes)
+def _describe_scene(scene: Scene) -> SceneInfo:
     present = [name for name in BROAD_BANDS_NM if scene.has(name)]
-    if missing := [name for name in BROAD_BANDS_NM if name not in present]:
-        notes.append(f"No band is known to be {', '.join(missing)}. {scene.naming_advice}")
-    if not scene.unit.is_reflectance:
-        notes.append("The values are not known to be reflectance. --scale (and --offset) would give SAVI and EVI.")
-    for check in (
-        lambda: require_georeferencing(scene.grid, scene),
-        lambda: check_stated_scaling(scene, [band.name for band in scene.bands], overrides),
-    ):
-        try:
-            check()
-        except LandgaugeError as problem:
-            notes.append(str(problem))
+    indices = [
+        index.name
+        for index in INDICES
+        if set(index.bands) <= set(present) and (scene.unit.is_reflectance or not index.needs_reflectance)
+    ]
     return {
         "kind": "scene",
         "path": str(scene.path),
         "sensor": scene.sensor,
-        "date": scene.date and scene.date.isoformat(),
+        "date": scene.date.isoformat() if scene.date else None,
         "unit": str(scene.unit),
-        **_grid(scene.grid),
+        **_describe_grid(scene.grid),
         "quality_mask": bool(scene.quality),
         "bands": [
             {"name": band.name, "wavelength_nm": band.wavelength_nm, "scale": band.scale, "offset": band.offset}
             for band in scene.bands
         ],
         "broad_bands": {name: [band.name for band in bands_for(name, scene.bands)] for name in present},
-        "variables": [
-            index.name
-            for index in INDICES
-            if scene.grid.crs
-            and set(index.bands) <= set(present)
-            and (scene.unit.is_reflectance or not index.needs_reflectance)
-        ],
-        "notes": notes,
+        "variables": indices if scene.grid.crs else [],
+        "notes": _scene_notes(scene),
     }
 
 
-def _map(file: RasterFile) -> dict[str, Any]:
+def _scene_notes(scene: Scene) -> list[str]:
+    """Return a scene's own notes, then what `map` would lack or refuse."""
+    notes = list(scene.notes)
+    missing = [name for name in BROAD_BANDS_NM if not scene.has(name)]
+    if missing:
+        notes.append(f"No band is known to be {', '.join(missing)}. {scene.naming_advice}")
+    if not scene.unit.is_reflectance:
+        notes.append("The values are not known to be reflectance. --scale (and --offset) would give SAVI and EVI.")
+    try:
+        require_georeferencing(scene.grid, scene)
+    except LandgaugeError as error:
+        notes.append(error.message)
+    try:
+        require_valid_scaling(scene, [band.name for band in scene.bands])
+    except LandgaugeError as error:
+        notes.append(error.message)
+    return notes
+
+
+def _describe_map(file: RasterFile) -> MapInfo:
     verify_map(Path(file.uri), every_tile=True)
     header = file.header
+    bands = []
+    for band in header.bands:
+        statistics = {
+            key.removeprefix(_STATISTICS_PREFIX).lower(): float(value)
+            for key, value in band.tags.items()
+            if key.startswith(_STATISTICS_PREFIX)
+        }
+        bands.append({"name": band.description, "unit": band.unit, **statistics})
     return {
         "kind": "map",
         "path": str(file),
-        **_grid(header.grid),
-        "bands": [
-            {
-                "name": band.description,
-                "unit": band.unit,
-                **{k.removeprefix("STATISTICS_").lower(): float(v) for k, v in band.tags.items() if "STATISTICS_" in k},
-            }
-            for band in header.bands
-        ],
+        **_describe_grid(header.grid),
+        "bands": bands,
         "metadata": {key: decoded_tag(value) for key, value in header.tags.items() if not key.isupper()},
     }
 
 
-def _model(path: Path) -> dict[str, Any]:
-    from landgauge.models.spec import model_kind, read_height_spec
-
-    if model_kind(path) != "calculator":
-        return _series_model(path)
-    description = read_height_spec(path)
-    split, inputs, encoding = description.split, description.inputs, description.architecture.encoding
+def _describe_grid(grid: Grid) -> GridInfo:
+    if not grid.crs:
+        return {"width": grid.width, "height": grid.height, "crs": None}
     return {
-        "kind": "model",
-        "path": str(path),
-        "format_version": description.format_version,
-        "preset": description.preset,
-        "backbone": description.architecture.backbone,
-        "baseline": description.architecture.baseline,
-        "decoder": None if description.architecture.baseline else description.architecture.decoder,
-        "learned": description.learned,
-        "heights": description.heights.model_dump(),
-        "bands": list(inputs.bands),
-        **(
-            {
-                "encoder_bands": len(encoding.sensing.bands),
-                "frames": encoding.frames,
-                "temporal": encoding.temporal and encoding.temporal.name,
-            }
-            if encoding
-            else {}
-        ),
-        "unit": str(inputs.unit),
-        "nominal_scale": inputs.nominal_scale,
-        "pixel_size_m": inputs.pixel_size_m,
-        "split": {"block_m": split.block_m, "training": len(split.training), "validation": len(split.validation)},
-        "earlier_splits": len(description.earlier_splits),
-        "coefficients": description.coefficients,
-        "training": description.training,
-        "validation": description.validation,
+        "width": grid.width,
+        "height": grid.height,
+        "crs": crs_name(grid.crs),
+        "pixel_size_m": [round(side, 3) for side in grid.pixel_size_m],
+        "bounds": list(grid.bounds),
     }
 
 
-def _series_model(path: Path) -> dict[str, Any]:
-    from landgauge.models.spec import read_seen_cells, read_temporal_spec
+def _describe_allometry(path: Path) -> AllometryInfo:
+    from landgauge.carbon.fitted_allometry import read_allometry
 
-    stated = read_temporal_spec(path).model_dump(mode="json")
-    sensing, encoder = stated.pop("sensing"), stated.pop("encoder")
-    return stated | {
+    fitted = read_allometry(path)
+    return {
+        "kind": "allometry",
+        "path": str(path),
+        "a": fitted.a,
+        "b": fitted.b,
+        "plots": fitted.plots,
+        "source": fitted.source,
+        "file": fitted.file,
+        "heights": fitted.heights,
+        "model": fitted.model,
+        "pixel_size_m": fitted.pixel_size_m,
+        "height_range_m": list(fitted.height_range_m),
+        "cross_validation": fitted.cross_validation,
+    }
+
+
+def _describe_model(path: Path) -> HeightModelInfo | TemporalModelInfo:
+    from landgauge.models.spec import read_spec
+
+    spec = read_spec(path)
+    if spec.kind == "calculator":
+        return _describe_height_model(path, spec)
+    return _describe_temporal_model(path, spec)
+
+
+def _describe_height_model(path: Path, spec: HeightModelSpec) -> HeightModelInfo:
+    architecture = spec.architecture
+    info: dict[str, Any] = {
         "kind": "model",
-        "role": stated["kind"],
+        "path": str(path),
+        "format_version": spec.format_version,
+        "preset": spec.preset,
+        "backbone": architecture.backbone,
+        "baseline": architecture.baseline,
+        "decoder": None if architecture.baseline else architecture.decoder,
+        "learned": spec.learned,
+        "heights": spec.heights.model_dump(),
+        "bands": list(spec.inputs.bands),
+    }
+    encoding = architecture.encoding
+    if encoding:
+        info["encoder_bands"] = len(encoding.sensing.bands)
+        info["frames"] = encoding.frames
+        info["temporal"] = encoding.temporal.name if encoding.temporal else None
+    split = spec.split
+    info |= {
+        "unit": str(spec.inputs.unit),
+        "nominal_scale": spec.inputs.nominal_scale,
+        "pixel_size_m": spec.inputs.pixel_size_m,
+        "split": {"block_m": split.block_m, "training": len(split.training), "validation": len(split.validation)},
+        "earlier_splits": len(spec.earlier_splits),
+        "coefficients": spec.coefficients,
+        "training": spec.training,
+        "validation": spec.validation,
+    }
+    return cast("HeightModelInfo", info)
+
+
+def _describe_temporal_model(path: Path, spec: TemporalSpec) -> TemporalModelInfo:
+    from landgauge.models.spec import read_seen_cells
+
+    info = spec.model_dump(mode="json")
+    inputs = info.pop("sensing")
+    encoder = info.pop("encoder")
+    info |= {
+        "kind": "model",
+        "role": spec.kind,
         "path": str(path),
         "backbone": encoder["name"],
         "backbone_options": encoder["options"],
-        **{key: sensing[key] for key in ("sensor", "unit", "size", "resolution")},
-        "bands": [band["name"] for band in sensing["bands"]],
-        "seen": {stage: len(rows) for stage, rows in read_seen_cells(path).items()},
+        **{key: inputs[key] for key in ("sensor", "unit", "size", "resolution")},
+        "bands": [band["name"] for band in inputs["bands"]],
+        "seen": {stage: len(cells) for stage, cells in read_seen_cells(path).items()},
     }
+    return cast("TemporalModelInfo", info)
 
 
-def _grid(grid: Grid) -> dict[str, Any]:
-    placed = (
-        {"pixel_size_m": [round(side, 3) for side in grid.pixel_size_m], "bounds": list(grid.bounds)}
-        if grid.crs
-        else {}
-    )
-    return {"width": grid.width, "height": grid.height, "crs": grid.crs and crs_name(grid.crs), **placed}
+def _describe_data_set(path: Path, options: InfoOptions) -> ArchiveInfo | TaskInfo:
+    """Describe an archive or a task, and draw it where that replaces nothing of the user's."""
+    if options.picture:
+        picture = parsing.path(options.picture)
+        check_output(picture, overwrite=options.overwrite)
+        if picture.suffix.lower() != ".png":
+            raise LandgaugeError(f"--picture is {picture}. End its name in .png.")
+        return _summarise(path, options, picture)
+
+    folder = path if path.is_dir() else path.parent
+    picture = folder / "overview.png"
+    if not os.access(folder, os.W_OK):
+        note = f"{folder} is read-only, so nothing was drawn. Pass --picture FILE."
+        return _summarise(path, options, None, note)
+    if not (options.overwrite or is_replaceable(picture)):
+        note = f"{picture} may be yours, so it was kept and nothing was drawn. Pass --picture FILE or --overwrite."
+        return _summarise(path, options, None, note)
+    with signed_picture(picture) as scratch:
+        summary = _summarise(path, options, scratch)
+    if summary["picture"]:
+        summary["picture"] = str(picture)
+    return summary
+
+
+def _summarise(path: Path, options: InfoOptions, picture: Path | None, *notes: str) -> ArchiveInfo | TaskInfo:
+    summary: ArchiveInfo | TaskInfo
+    if _is_task(path):
+        from landgauge.tasks.summary import summarise_task
+        from landgauge.tasks.task import Task
+
+        summary = summarise_task(Task(path, options.archive), picture)
+    else:
+        from landgauge.archive.archive import Archive
+        from landgauge.archive.overview import summarise_archive
+
+        summary = summarise_archive(Archive(path), picture)
+    summary["notes"] = [*notes, *summary.get("notes", ())]
+    return summary

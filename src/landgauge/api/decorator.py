@@ -4,8 +4,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
+from landgauge import objects
 from landgauge.errors import for_caller, in_python
 from landgauge.options.declaration import Options, Parameter, parameters, type_name
+from landgauge.progress import log_notes
 
 _KEYS_OF_MESSAGES = ("notes", "failed", "leaks", "reason", "error")
 _KEYS_OF_PARTS = ("scenes", "failed", "dropped", "runs")  # lists of dictionaries that hold messages too
@@ -42,8 +44,11 @@ def command[**Arguments, Group: Options, Result](
         summary, _, after_returns = (run.__doc__ or "").partition("\n\nReturns\n")
 
         def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            _require_binding(name, signature, args, kwargs)
-            return _call_from_python(run, group(*args, **kwargs))
+            arguments = _bind(name, signature, args, kwargs)
+            result: Any = objects.call(lambda staged: run(cast("Group", options_type(**staged))), arguments)
+            log_notes(result.get("notes", ()))
+            _respell_messages(result)
+            return cast("Result", result)
 
         function.__name__ = name
         function.__qualname__ = name
@@ -57,8 +62,8 @@ def command[**Arguments, Group: Options, Result](
     return decorate
 
 
-def _require_binding(name: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-    """Raise the TypeError that a plain function would. The dataclass's own would name the dataclass."""
+def _bind(name: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by name, or raise the TypeError that a plain function would."""
     for keyword in kwargs:
         if keyword not in signature.parameters:
             import difflib
@@ -67,20 +72,9 @@ def _require_binding(name: str, signature: inspect.Signature, args: tuple[Any, .
             hint = f". Did you mean {close[0]!r}?" if close else ""
             raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
     try:
-        signature.bind(*args, **kwargs)
+        return signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{name}() {error}") from None
-
-
-def _call_from_python[Group: Options, Result](run: Callable[[Group], Result], options: Group) -> Result:
-    """Run a command with objects staged as files, then log its notes and spell its messages for the caller."""
-    from landgauge import objects
-    from landgauge.progress import log_notes
-
-    result: Any = objects.call(run, options)
-    log_notes(result.get("notes", ()))
-    _respell_messages(result)
-    return cast("Result", result)
 
 
 def _respell_messages(result: dict[str, Any]) -> None:

@@ -144,11 +144,6 @@ def parameters(group: type[Options]) -> tuple[Parameter, ...]:
     return (*positional, *keywords)
 
 
-def is_given(value: object) -> bool:
-    """Tell whether an option has a value. Arrays and tables refuse to be tested for truth."""
-    return bool(value) if isinstance(value, str | list | tuple | Mapping) else value is not None
-
-
 def names_in(*groups: type[Options]) -> set[str]:
     """Return the names of the options in these groups."""
     return {parameter.name for group in groups for parameter in parameters(group)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from landgauge.errors import LandgaugeError
-from landgauge.options.declaration import Option, Options, Topic, is_given, lazy_class, names_in
+from landgauge.options.declaration import Option, Options, Topic, lazy_class, names_in
 from landgauge.parsing import SomeDate, SomeNumbers, SomePath, SomeWords
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rasterio.crs import CRS
     from shapely import Geometry
     from torch import device as TorchDevice
-    from xarray import DataArray
+    from xarray import DataArray, Dataset
 
     from landgauge import Scene
 else:
@@ -28,6 +28,7 @@ else:
     Geometry = lazy_class("shapely", "Geometry")
     TorchDevice = lazy_class("torch", "device")
     DataArray = lazy_class("xarray", "DataArray")
+    Dataset = lazy_class("xarray", "Dataset")
     Scene = lazy_class("landgauge", "Scene")
 
 MAX_STEPS = 10**9
@@ -37,17 +38,18 @@ LengthUnit = Literal["m", "dm", "cm", "mm", "ft", "us-ft"]
 Precision = Literal["float32", "bfloat16", "float16"]
 PresetName = Literal["default", "paper"]
 SomePeriod = str | int | tuple[SomeDate, SomeDate]
+# The public functions stage these objects as files before they make the options, which hold only paths and scenes.
 SomeRaster = SomePath | DataArray
 SomeTable = SomePath | DataFrame | GeoDataFrame
 SomeShapes = SomePath | GeoDataFrame | GeoSeries | Geometry | Sequence[Geometry]
 SomeArea = SomeShapes | Sequence[float]
-SomeScene = SomeRaster | Scene
+SomeScene = SomePath | Scene | DataArray | Dataset
 SomeScenes = SomeScene | Iterable[SomeScene]
 SomeHeight = SomeRaster | SomeTable
 SomeHeights = SomeHeight | Iterable[SomeHeight]
 SomeLayer = SomeRaster | GeoDataFrame | GeoSeries | Geometry
 SomeLayers = SomeLayer | Iterable[SomeLayer]
-SomeTargets = str | Sequence[str] | Mapping[str, SomeRaster | Iterable[SomeRaster]]
+SomeTargets = str | Sequence[str] | DataArray | Mapping[str, SomeRaster | Iterable[SomeRaster]]
 
 OutputFileOption = Annotated[SomePath, Option(Topic.OUTPUT, "FILE", "The file to write.")]
 OutputFolderOption = Annotated[SomePath, Option(Topic.OUTPUT, "DIR", "The folder to write.")]
@@ -151,7 +153,7 @@ class PairOptions(PointOptions, CompositeOptions):
         if self.open_canopy:
             fixed = names_in(PairOptions) - {"open_canopy", "scale", "offset", "date"}
             self.refuse({*fixed, *task_options, "target"}, "--open-canopy")
-        elif is_given(self.image) and (is_given(self.height) or other_labels):
+        elif self.image and (self.height or other_labels):
             self.refuse(task_options, "--image")
             if other_labels:
                 self.refuse(["height", "height_unit", "height_date"], "--target")

@@ -41,7 +41,7 @@ Horizon = Literal["static", "short", "long", "change"]
 Match = Literal["date", "year", "any"]
 TaskKind = Literal["segmentation", "multilabel", "regression", "change"]
 
-MapArgument = Annotated[SomeRaster, Option(Topic.INPUT, "MAP", "A map from `map`.", argument=True)]
+MapArgument = Annotated[SomePath, Option(Topic.INPUT, "MAP", "A map from `map`.", argument=True)]
 ModelArgument = Annotated[SomePath, Option(Topic.INPUT, "MODEL", "A model from `train`.", argument=True)]
 ArchiveArgument = Annotated[SomePath, Option(Topic.INPUT, "ARCHIVE", "An archive from `ingest`.", argument=True)]
 _SCENES = Option(Topic.INPUT, "SCENE...", "Scenes as delivered, or folders of them.", many=True, argument=True)
@@ -239,7 +239,7 @@ class ReportOptions(Options):
         str | float | None,
         Option(Topic.CONTENT, "RATIO", "Add roots: a ratio such as 0.24, or a forest such as boreal."),
     ] = None
-    since: Annotated[SomeRaster | None, Option(Topic.CONTENT, "EARLIER_MAP", "Add the change since this map.")] = None
+    since: Annotated[SomePath | None, Option(Topic.CONTENT, "EARLIER_MAP", "Add the change since this map.")] = None
     stable: Annotated[
         SomeLayers | None,
         Option(Topic.CONTENT, "PATH", "Forest known not to have changed (default: found from the maps).", many=True),
