@@ -1,12 +1,13 @@
 """The decorator that turns a function of an options dataclass into a public function of flat keywords."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 from landgauge import objects
 from landgauge.errors import for_caller, in_python
-from landgauge.options.declaration import Options, Parameter, parameters, type_name
+from landgauge.options.declaration import Options, Parameter, parameters
 from landgauge.progress import log_notes
 
 _KEYS_OF_MESSAGES = ("notes", "failed", "leaks", "reason", "error")
@@ -27,6 +28,13 @@ class RegisteredCommand(NamedTuple):
     summary: str
 
 
+class _ShortSignature(inspect.Signature):
+    """A signature that prints its types without their modules, which would fill the lines of `help`."""
+
+    def format(self, **layout: Any) -> str:
+        return re.sub(r"\b(?:[a-z]+\.)+(?=[A-Z])", "", super().format(**layout))
+
+
 COMMANDS: dict[str, RegisteredCommand] = {}
 
 
@@ -40,7 +48,7 @@ def command[**Arguments, Group: Options, Result](
     def decorate(run: Callable[[Group], Result]) -> Callable[Arguments, Result]:
         name = run.__name__
         returned = run.__annotations__["return"]
-        signature = inspect.Signature([_signature_parameter(each) for each in declared], return_annotation=returned)
+        signature = _ShortSignature([_signature_parameter(each) for each in declared], return_annotation=returned)
         summary, _, after_returns = (run.__doc__ or "").partition("\n\nReturns\n")
 
         def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -72,7 +80,7 @@ def _bind(name: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs
             hint = f". Did you mean {close[0]!r}?" if close else ""
             raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}{hint}")
     try:
-        return signature.bind(*args, **kwargs)
+        return signature.bind(*args, **kwargs).arguments
     except TypeError as error:
         raise TypeError(f"{name}() {error}") from None
 
@@ -102,7 +110,7 @@ def _docstring(summary: str, declared: tuple[Parameter, ...], after_returns: str
     """Put a NumPy-style list of parameters between a function's summary and its own last sections."""
     lines = [summary, "", "Parameters", "----------"]
     for parameter in declared:
-        kind = " | ".join(type_name(member) for member in parameter.alternatives)
+        kind = parameter.type_text
         if parameter.default is None:
             kind += ", optional"
         elif not parameter.required:

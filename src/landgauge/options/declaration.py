@@ -107,6 +107,15 @@ class Parameter(NamedTuple):
         return _without_objects(self.type)
 
     @property
+    def type_text(self) -> str:
+        """The option's type, as a docstring or a message states it."""
+        names = [_type_name(member) for member in self.alternatives]
+        singly = " | ".join(names[:-1])
+        if len(names) > 2 and names[-1] == f"Iterable[{singly}]":
+            return f"{singly}, or a list of them"
+        return " | ".join(names)
+
+    @property
     def label(self) -> str:
         """What a message calls the option."""
         return f"The argument {self.name}" if self.option.argument else flag(self.name)
@@ -154,16 +163,16 @@ def flag(name: str) -> str:
     return "--" + name.rstrip("_").replace("_", "-")
 
 
-def type_name(kind: Any) -> str:
+def _type_name(kind: Any) -> str:
     """Return a type as a docstring spells it, with no module before a name."""
     origin = get_origin(kind)
     if origin is Union:
-        return " | ".join(type_name(member) for member in get_args(kind))
+        return " | ".join(_type_name(member) for member in get_args(kind))
     if origin is Literal:
         return "{" + ", ".join(f'"{word}"' for word in get_args(kind)) + "}"
     if origin is None or origin is os.PathLike:
         return "None" if kind is NoneType else str((origin or kind).__name__)
-    return f"{origin.__name__}[{', '.join(type_name(argument) for argument in get_args(kind))}]"
+    return f"{origin.__name__}[{', '.join(_type_name(argument) for argument in get_args(kind))}]"
 
 
 def _checked(parameter: Parameter, value: object) -> object:
@@ -178,8 +187,7 @@ def _checked(parameter: Parameter, value: object) -> object:
         return _checked_number(parameter, value)
     if not _is_of_type(value, parameter.type):
         shown = reprlib.repr(value) if type(value).__module__ == "builtins" else f"a {type(value).__name__}"
-        expected = " | ".join(type_name(member) for member in parameter.alternatives)
-        raise LandgaugeError(f"{parameter.label} is {shown}. Give a value of type {expected}.")
+        raise LandgaugeError(f"{parameter.label} is {shown}. Give a value of type {parameter.type_text}.")
     return value
 
 

@@ -72,7 +72,7 @@ MaskOption = Annotated[
     ),
 ]
 ClassesOption = Annotated[
-    SomeNumbers | None, Option(Topic.FILTERS, "CODES", "Keep only these codes of --mask, as in 6,7.")
+    SomeNumbers | None, Option(Topic.FILTERS, "CODES", "Keep only these codes of the mask, as in 6,7.")
 ]
 TaskArchiveOption = Annotated[
     SomePath | None, Option(Topic.INPUT, "ARCHIVE", "The task's imagery, if it has been moved.")
@@ -100,7 +100,7 @@ class SceneOptions(Options):
         SomeNumbers | None,
         Option(Topic.SCENES, "NUMBER", "Reflectance = number x scale + offset. One, or one for each band."),
     ] = None
-    offset: Annotated[SomeNumbers | None, Option(Topic.SCENES, "NUMBER", "Added after --scale.")] = None
+    offset: Annotated[SomeNumbers | None, Option(Topic.SCENES, "NUMBER", "Added after the scale.")] = None
     date: Annotated[SomeDate | None, Option(Topic.SCENES, "YYYY-MM-DD", "When the scene was taken.")] = None
 
 
@@ -139,7 +139,7 @@ class PairOptions(PointOptions, CompositeOptions):
         Option(Topic.INPUT, "PATH", "Canopy heights: rasters, GEDI L2A, points, or folders of them.", many=True),
     ] = None
     open_canopy: Annotated[
-        SomePath | None, Option(Topic.INPUT, "DIR", "The Open-Canopy data set, in place of --image and --height.")
+        SomePath | None, Option(Topic.INPUT, "DIR", "The Open-Canopy data set, in place of images and heights.")
     ] = None
     height_unit: HeightUnitOption = None
     height_date: Annotated[SomeDate | None, Option(Topic.HEIGHTS, "YYYY-MM-DD", "When heights were measured.")] = None
@@ -195,10 +195,10 @@ class SupervisedOptions(PairOptions, DistributedOptions):
 
     target: Annotated[
         SomeTargets | None,
-        Option(Topic.INPUT, "NAME=RASTER", "A variable of your own, in place of --height.", many=True),
+        Option(Topic.INPUT, "NAME=RASTER", "A variable of your own, in place of heights.", many=True),
     ] = None
     task: Annotated[
-        SomePath | None, Option(Topic.INPUT, "TASK", "A task from `task`, in place of --image and --height.")
+        SomePath | None, Option(Topic.INPUT, "TASK", "A task from `task`, in place of images and heights.")
     ] = None
     archive: TaskArchiveOption = None
     frames: Annotated[
@@ -210,14 +210,18 @@ class SupervisedOptions(PairOptions, DistributedOptions):
 class RunOptions(DistributedOptions):
     """The recipe, length and seed of a training run."""
 
-    preset: Annotated[PresetName, Option(Topic.TRAINING, "NAME", "paper gives the method as published.")] = "default"
+    preset: Annotated[PresetName, Option(Topic.TRAINING, "NAME", "default, or paper for the method as published.")] = (
+        "default"
+    )
     minutes: Annotated[
         float | None,
         Option(Topic.TRAINING, "N", "Wall-clock budget (default 10 for height, 3 for a task, 5 to pretrain).", above=0),
     ] = None
     steps: Annotated[
         int | None,
-        Option(Topic.TRAINING, "N", "Train this many steps; repeatable under --seed.", above=0, maximum=MAX_STEPS),
+        Option(
+            Topic.TRAINING, "N", "Train this many steps; the same seed repeats the run.", above=0, maximum=MAX_STEPS
+        ),
     ] = None
     epochs: Annotated[
         int | None, Option(Topic.TRAINING, "N", "Train for this many passes over the data.", above=0, maximum=MAX_STEPS)

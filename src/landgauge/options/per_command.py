@@ -134,7 +134,7 @@ class TrainOptions(RunOptions, BiomassOptions, SupervisedOptions):
 
     output: OutputFileOption
     from_: Annotated[
-        SomePath | None, Option(Topic.NETWORK, "MODEL", "Adapt this model to --height, or add --target to it.")
+        SomePath | None, Option(Topic.NETWORK, "MODEL", "Adapt this model to the heights, or add the target to it.")
     ] = None
     backbone: Annotated[
         str | None, Option(Topic.NETWORK, "NAME", "An encoder's name or, for height, any timm extractor.")
@@ -248,7 +248,9 @@ class ReportOptions(Options):
     classes: ClassesOption = None
     output: Annotated[
         SomePath | None,
-        Option(Topic.OUTPUT, "FILE", "The page to write. A .csv and a .gpkg go beside it.", required_in_shell=True),
+        Option(
+            Topic.OUTPUT, "FILE", "The HTML page to write. A .csv and a .gpkg go beside it.", required_in_shell=True
+        ),
     ] = None
     overwrite: OverwriteOption = False
 
@@ -406,7 +408,8 @@ class PretrainOptions(RunOptions):
     output: OutputFileOption
     _: KW_ONLY
     stage: Annotated[
-        Literal["static", "temporal"], Option(Topic.NETWORK, "NAME", "temporal adds a temporal module to --encoder.")
+        Literal["static", "temporal"],
+        Option(Topic.NETWORK, "NAME", "static, or temporal to add a temporal module to an encoder."),
     ] = "static"
     encoder: Annotated[
         SomePath | None, Option(Topic.NETWORK, "FILE", "The encoder that the temporal stage keeps frozen.")
