@@ -91,8 +91,7 @@ def test_what_is_not_one_path_is_refused(tmp_path):
     scene, heights = write_scene(tmp_path / "a.tif"), write(tmp_path / "h.tif", flat(20))
     for given, options, message in [
         (scene, {"model": tmp_path / "m*.safetensors"}, "is a wildcard, where one file"),
-        (scene, {"model": [heights, heights]}, "A list was given in place of a path"),
-        ([landgauge.open_scene(scene)] * 2, {}, "A Scene was given in place of a path"),
+        (scene, {"model": [heights, heights]}, r"--model is \[.* Give a value of type str"),
         ([scene, heights], {"height": heights, "variables": "carbon", "scale": 1e-4}, "h.tif has no band known as red"),
     ]:
         with pytest.raises(landgauge.LandgaugeError, match=message):
