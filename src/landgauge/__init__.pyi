@@ -51,6 +51,7 @@ from .results import MapResult as MapResult
 from .results import PairsResult as PairsResult
 from .results import PretrainingScores as PretrainingScores
 from .results import PretrainResult as PretrainResult
+from .results import ReportResult as ReportResult
 from .results import SceneInfo as SceneInfo
 from .results import ScenesInfo as ScenesInfo
 from .results import SplitCounts as SplitCounts

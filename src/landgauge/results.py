@@ -1,15 +1,20 @@
 """What each command returns in Python, and prints with `--json`.
 
-Every result is a plain dictionary, and these types say which keys it has. Paths are text and dates are YYYY-MM-DD.
+Every result is a dictionary, and these types say which keys it has. Paths are text and dates are YYYY-MM-DD.
 `notes` holds what the user should know about a result, such as a guess that was made.
 """
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
+from landgauge.options.declaration import lazy_class
+
 if TYPE_CHECKING:
-    import geopandas
-    import numpy as np
+    from geopandas import GeoDataFrame
+    from numpy import ndarray
+else:
+    GeoDataFrame = lazy_class("geopandas", "GeoDataFrame")
+    ndarray = lazy_class("numpy", "ndarray")
 
 
 class VariableScores(TypedDict):
@@ -198,17 +203,20 @@ class ReportResult(dict[str, Any]):
     - `zones`: a dictionary for each zone, with the columns of the CSV. A missing value is None.
     - `total`: the same for all the zones together, in which an overlap counts once.
     - `notes`: what to know before quoting the totals.
+
+    Examples
+    --------
+    >>> result = landgauge.report("map.tif", zones="parcels.gpkg")
+    >>> print(result["total"]["carbon_t"], len(result.to_geodataframe()))
     """
 
-    def __init__(
-        self, values: Mapping[str, Any], *, columns: Mapping[str, np.ndarray], shapes: np.ndarray, crs: str
-    ) -> None:
+    def __init__(self, values: Mapping[str, Any], *, columns: Mapping[str, ndarray], shapes: ndarray, crs: str) -> None:
         super().__init__(values)
         self._columns = columns
         self._shapes = shapes
         self._crs = crs
 
-    def to_geodataframe(self) -> geopandas.GeoDataFrame:
+    def to_geodataframe(self) -> GeoDataFrame:
         """Return the table of zones with their shapes.
 
         Returns

@@ -5,9 +5,11 @@ import sys
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from rasterio.shutil import copy
 
 import landgauge
+from landgauge.api.functions import COMMANDS
 from landgauge.cli.app import ClickCommand, app
 from tests.rasters import flat, placed, read, write, write_scene
 
@@ -39,7 +41,7 @@ def test_work_with_no_model_never_loads_torch(tmp_path, model):
         assert text in run("info", path, before=no_torch).stdout
     slow_to_load = "import sys; sys.modules.update(dict.fromkeys(['pyogrio', 'scipy', 'matplotlib', 'pyarrow']))"
     assert run("map", scene, "-o", tmp_path / "indices.tif", before=slow_to_load).returncode == 0
-    assert "evaluate" in run("--help", before="import sys; sys.modules['numpy'] = None").stdout
+    assert "Reading scenes:" in run("map", "--help", before="import sys; sys.modules['numpy'] = None").stdout
 
 
 def test_info_names_the_options_for_what_it_cannot_know(tmp_path):
@@ -111,3 +113,57 @@ def test_the_demo_runs_offline_and_says_that_it_is_simulated(tmp_path):
     assert len(read(tmp_path / "landgauge-demo" / "map.tif")) == 13
     assert "Stand 1" in (tmp_path / "landgauge-demo" / "report.html").read_text("utf-8")
     assert (tmp_path / "landgauge-demo" / "map.png").stat().st_size > 100_000
+
+
+def test_a_batch_job_logs_progress_beside_its_json(tmp_path):
+    at_once = "import landgauge.progress; landgauge.progress.SECONDS_BETWEEN_LINES = 0"
+    done = run("map", write_scene(tmp_path / "a.tif"), "-o", tmp_path / "map.tif", "--json", before=at_once)
+    assert json.loads(done.stdout)["width"] == 8
+    assert "100% after" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "Carbon by parcel"),
+        ("mop", "Did you mean 'map'?"),
+        ("map -o map.tif", "Missing argument 'SCENE...'"),
+        ("report map.tif --zones parcels.gpkg", "Missing option '--output'"),
+        ("train --steps many", "--steps"),
+    ],
+)
+def test_wrong_usage_exits_with_2(line, message):
+    done = CliRunner().invoke(app, line.split())
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("train --no-pretrained", "pretrained", False),
+        ("train --freeze", "freeze", True),
+        ("train --no-freeze", "freeze", False),
+        ("train", "freeze", None),
+        ("train --from ~/m", "from_", "~/m"),
+        ("map a --aoi -3.5,-2,1,2 --offset -0.1", "aoi", "-3.5,-2,1,2"),
+        ("map --offset -0.1 a", "offset", "-0.1"),
+        ("report --mask a m --zones z", "map", "m"),
+    ],
+)
+def test_documented_spellings(line, name, value):
+    command, *words = line.split()
+    assert ClickCommand(command).make_context(command, [*words, "-o", "out"]).params[name] == value
+
+
+def test_an_interruption_exits_as_a_shell_expects(monkeypatch):
+    def interrupt(options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(COMMANDS, "audit", COMMANDS["audit"]._replace(run=interrupt))
+    assert CliRunner().invoke(app, ["audit", "task"]).exit_code == 130
+
+
+def test_a_folder_after_demo_gets_a_hint():
+    with pytest.raises(landgauge.LandgaugeError, match="a folder goes after -o"):
+        CliRunner().invoke(app, ["demo", "my-folder"], catch_exceptions=False)

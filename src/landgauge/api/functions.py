@@ -4,11 +4,8 @@ Each imports its work when called, so that the program starts quickly. The decor
 as parameters, and documents them. The text before "Returns" is also the command's `--help`.
 """
 
-from typing import TYPE_CHECKING
-
 from landgauge.api.decorator import COMMANDS as COMMANDS
 from landgauge.api.decorator import command
-from landgauge.options.declaration import lazy_class
 from landgauge.options.per_command import (
     AuditOptions,
     BenchmarkOptions,
@@ -39,14 +36,10 @@ from landgauge.results import (
     MapResult,
     PairsResult,
     PretrainResult,
+    ReportResult,
     TaskResult,
     TrainResult,
 )
-
-if TYPE_CHECKING:
-    from landgauge.carbon.report import Report
-else:
-    Report = lazy_class("landgauge", "Report")
 
 
 @command(DemoOptions)
@@ -172,12 +165,12 @@ def calibrate(options: CalibrateOptions) -> CalibrateResult:
 
 
 @command(ReportOptions)
-def report(options: ReportOptions) -> Report:
+def report(options: ReportOptions) -> ReportResult:
     """Total carbon by zone, with intervals, as a page, a CSV and a GeoPackage.
 
     Returns
     -------
-    Report
+    ReportResult
         A dictionary with a row for each of the `zones`, and their `total`. Its `to_geodataframe()` gives the rows with
         their shapes. With no `output`, no file is written.
 

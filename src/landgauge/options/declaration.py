@@ -175,12 +175,14 @@ def _type_name(kind: Any) -> str:
     return f"{origin.__name__}[{', '.join(_type_name(argument) for argument in get_args(kind))}]"
 
 
-def _checked(parameter: Parameter, value: object) -> object:
+def _checked(parameter: Parameter, value: Any) -> object:
     """Return a value in the form that the commands use, or raise if the option does not take it."""
     if value is None and not parameter.required:
         return parameter.default
     if isinstance(value, Iterator | Set):  # such as what `Path.glob` returns, which can be read only once
         value = list(value)
+    elif getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):  # a NumPy array, or a pandas Series
+        value = value.tolist()
     if parameter.choices:
         return _checked_choice(parameter, value)
     if parameter.alternatives in ((int,), (float,)):
