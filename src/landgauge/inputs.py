@@ -51,6 +51,7 @@ def suffix_of(path: parsing.SomePath) -> str:
 
 
 def is_raster(path: parsing.SomePath) -> bool:
+    """Say whether a file's suffix is that of a raster."""
     return suffix_of(path) in RASTER_SUFFIXES
 
 
@@ -75,6 +76,7 @@ def is_one_file(name: str) -> bool:
 
 
 def is_folder(path: Path) -> bool:
+    """Say whether a path is a folder of files, and not one of the formats that are stored as a folder."""
     return path.is_dir() and not is_one_file(path.name)
 
 
@@ -107,8 +109,9 @@ def find_files(value: parsing.SomePaths, kinds: Sequence[Sequence[str]], what: s
             named.append(path)
             continue
         matches = parsing.expanded(path)
+        folders = [match for match in matches if is_folder(match)]
         wanted = _first_kind([match for match in matches if not is_folder(match)], kinds)
-        named += wanted + [match for match in matches if is_folder(match)] if wanted else matches
+        named += [*wanted, *folders] if wanted else matches
 
     takes_text = any(".txt" in kind for kind in kinds) and not any(map(is_raster, named))
     files = []
@@ -163,7 +166,8 @@ def located(source: str) -> Iterator[tuple[File, str | None]]:
     path, layer = split_layer(source)
     if not path.exists():
         raise LandgaugeError(f"{path} does not exist. Check the path.")
-    if is_folder(path) and (shapefiles := list(path.glob("*.shp", case_sensitive=False))):
+    shapefiles = list(path.glob("*.shp", case_sensitive=False)) if is_folder(path) else []
+    if shapefiles:
         member, layer = _member(path, [file.name for file in shapefiles], layer)
         yield path / member, layer
         return
@@ -220,7 +224,8 @@ def _member(path: Path, names: list[str], layer: str | None) -> tuple[str, str |
 
 def _first_kind(files: Sequence[Path], kinds: Sequence[Sequence[str]]) -> list[Path]:
     for suffixes in kinds:
-        if found := [file for file in files if suffix_of(file) in suffixes]:
+        found = [file for file in files if suffix_of(file) in suffixes]
+        if found:
             return found
     return []
 
@@ -253,6 +258,7 @@ def _zipped_rasters(path: Path) -> list[Path]:
 
 
 def _without_vrt_sources(files: list[Path]) -> list[Path]:
+    """Leave out the rasters that a VRT among them already reads."""
     if len(files) < 2:
         return files
     mosaics = [RasterFile(file) for file in files if suffix_of(file) == ".vrt"]

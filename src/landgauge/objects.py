@@ -89,8 +89,8 @@ def _with_names(value: Any) -> Any:
     if isinstance(value, str):
         return host.name_objects(value)
     if isinstance(value, dict):
-        for key, item in value.items():
-            value[key] = _with_names(item)
+        for key in value.keys() - {"zones"}:  # a report's rows are many, and name no file
+            value[key] = _with_names(value[key])
     elif isinstance(value, list):
         value[:] = [_with_names(item) for item in value]
     return value

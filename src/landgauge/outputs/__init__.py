@@ -42,7 +42,7 @@ def check_output(
 ) -> None:
     """Refuse, before any work is done, an output that could not or must not be written.
 
-    Every file in the folder of one of the `data_sets` is an input too, unless it is a model. The running `command`
+    Every file in the folder of one of the `data_sets` is an input too, unless it is a model. The running command
     claims the output, and fails if one of `inputs` changes before the output is in place. `rasters` are inputs that are
     watched as they are opened, so they are listed only if the output exists.
     """
@@ -52,9 +52,8 @@ def check_output(
         if path.is_dir():
             raise LandgaugeError(f"{path} is a folder. Give -o a file name.")
         if path.exists():
-            is_data = path.suffix != ".safetensors" and any(
-                path.resolve().is_relative_to(f.resolve()) for f in data_sets
-            )
+            in_data_set = any(path.resolve().is_relative_to(folder.resolve()) for folder in data_sets)
+            is_data = in_data_set and path.suffix != ".safetensors"
             if is_data or any(source.exists() and path.samefile(source) for source in chain(inputs, rasters)):
                 raise LandgaugeError(f"{path} is one of the inputs. Give -o another name.")
             if not path.is_file():
@@ -88,12 +87,13 @@ def check_folder(
         raise LandgaugeError(f"{path} exists and is not {what}. Give -o the name of a new folder.")
     if not overwrite:
         raise LandgaugeError(f"{path} already exists. Pass --overwrite to replace it, or choose another name.")
-    for name in strays(path) if strays else ():
-        raise LandgaugeError(f"{path} also holds {name}, which --overwrite would delete. Move it out first.")
+    stray = min(strays(path), default=None) if strays else None
+    if stray:
+        raise LandgaugeError(f"{path} also holds {stray}, which --overwrite would delete. Move it out first.")
 
 
 def claim_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-    """Keep other commands from a folder that the running `command` will write with `atomic_folder`.
+    """Keep other commands from a folder that the running command will write with `atomic_folder`.
 
     Without `overwrite`, anything that is in the folder by then stops it from being replaced.
     """
@@ -105,7 +105,7 @@ def claim_folder(path: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) ->
 
 @contextmanager
 def scratch_beside(path: Path, *, locked: bool = False) -> Iterator[Path]:
-    """A hidden temporary name, for a file or a folder, on the same disk as `path`; removed afterwards.
+    """Yield a hidden temporary name for a file or a folder, on the same disk as `path`, and then remove it.
 
     Under a lock the name is always the same, so what a killed run leaves is taken over by the next. Otherwise it
     names its process, so that a later run can tell that it is abandoned.
@@ -126,7 +126,8 @@ def scratch_beside(path: Path, *, locked: bool = False) -> Iterator[Path]:
 def _remove_abandoned(folder: Path) -> None:
     remove_abandoned_locks(folder)
     for left in folder.glob(".*.partial"):
-        if owner := re.search(rf"\.{_MACHINE}-(\d{{1,9}})-\w{{8}}\.partial$", left.name):
+        owner = re.search(rf"\.{_MACHINE}-(\d{{1,9}})-\w{{8}}\.partial$", left.name)
+        if owner:
             from psutil import pid_exists
 
             if not pid_exists(int(owner[1])):
@@ -135,7 +136,10 @@ def _remove_abandoned(folder: Path) -> None:
 
 def _remove(scratch: Path) -> None:
     with suppress(OSError):
-        shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        else:
+            scratch.unlink()
 
 
 def flush(path: Path) -> None:
@@ -199,12 +203,13 @@ def atomic(path: Path, *, locked: bool = False) -> Iterator[Path]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Write a file so that it appears whole or not at all."""
     with atomic(path) as scratch:
         scratch.write_bytes(_with_objects_named(path, content))
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:
-    """All of the files or none, even if one cannot be replaced, as a table that is open in Excel cannot."""
+    """Write all of the files or none, even if one cannot be replaced, as a table that is open in Excel cannot."""
     with ExitStack() as scratches, ExitStack() as undoing:
         written = {path: scratches.enter_context(scratch_beside(path)) for path in contents}
         copies = {path: scratches.enter_context(scratch_beside(path)) for path in contents}
@@ -232,9 +237,14 @@ def _with_objects_named(path: Path, content: bytes) -> bytes:
 
 
 def _put_back(old: Path, new: Path, path: Path) -> None:
-    if not new.exists():
-        with explained(path):
-            old.replace(path) if old.exists() else path.unlink()
+    """Undo the move of `new` to `path`, if it was made."""
+    if new.exists():
+        return
+    with explained(path):
+        if old.exists():
+            old.replace(path)
+        else:
+            path.unlink()
 
 
 @contextmanager
@@ -268,8 +278,10 @@ def explained(path: Path, redirect: str | None = None) -> Iterator[None]:
             raise out_of_files_error() from error
         in_the_way = isinstance(error, FileExistsError | NotADirectoryError)
         cause = "a file stands where its folder should be" if in_the_way else error.strerror or error
-        lacks_room = error.errno in (*NO_ROOM, None)
-        is_held = isinstance(error, PermissionError) and error.filename2 is not None  # a refused rename
-        remedy = "Close it in other programs, or write" if is_held else "Write"
-        remedy = "Free some disk space, or write" if lacks_room else remedy
+        if error.errno in (*NO_ROOM, None):
+            remedy = "Free some disk space, or write"
+        elif isinstance(error, PermissionError) and error.filename2 is not None:  # a refused rename
+            remedy = "Close it in other programs, or write"
+        else:
+            remedy = "Write"
         raise LandgaugeError(f"Cannot write {path}: {cause}. {redirect or remedy} to another folder.") from error

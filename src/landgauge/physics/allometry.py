@@ -1,9 +1,4 @@
-"""MERGED: rewrite this docstring.
-
-Biomass and carbon from canopy height.
-
-Roots, and carbon as carbon dioxide.
-"""
+"""Biomass from canopy height, roots from biomass, and the constants that turn biomass into carbon and CO2."""
 
 import math
 from collections.abc import Iterable
@@ -20,6 +15,7 @@ QUANTILES = (0.05, 0.5, 0.95)
 _QUANTILE_WEIGHTS = (0.185, 0.63, 0.185)
 """The extended Pearson-Tukey rule: a mean over a distribution from three of its quantiles."""
 CO2_PER_CARBON = 44 / 12
+_MAX_ROOT_TO_SHOOT = 5
 _ROOT_TO_SHOOT = {  # IPCC 2006, volume 4, table 4.4: (up to this many t/ha above ground, ratio)
     "tropical-rainforest": ((math.inf, 0.37),),
     "tropical-mountain": ((math.inf, 0.27),),
@@ -44,27 +40,14 @@ class Allometry:
             raise LandgaugeError(f"The allometry has a = {self.a}, b = {self.b}. Give a above 0 and b from 0 to 10.")
 
     def agb(self, height_m: np.ndarray) -> np.ndarray:
+        """Return the biomass in t/ha of these heights. A negative height counts as 0."""
         with np.errstate(divide="ignore"):  # twice as fast as a power, which NumPy does not vectorise
-            return self.a * np.exp(self.b * np.log(np.maximum(height_m, 0)))
+            log_height = np.log(np.maximum(height_m, 0))
+            return self.a * np.exp(self.b * log_height)
 
     def height_m(self, agb: np.ndarray) -> np.ndarray:
         """Return the heights that have this biomass."""
         return (np.maximum(agb, 0) / self.a) ** (1 / self.b)
-
-
-def height_of_high_quantile(allometry: Allometry, agb: np.ndarray, low: np.ndarray, median: np.ndarray) -> np.ndarray:
-    """Return the high quantile of height that, with the other two, has the expected biomass `agb`."""
-    rest = expectation([allometry.agb(low), allometry.agb(median), 0])
-    return allometry.height_m((agb - rest) / _QUANTILE_WEIGHTS[-1])
-
-
-def expectation(at_quantiles: Iterable[Any]) -> np.ndarray:
-    """The mean of a quantity, given its values at `QUANTILES` of height along the first axis.
-
-    Biomass is convex in height, so the biomass of the median height would be too low.
-    """
-    low, median, high = (weight * values for weight, values in zip(_QUANTILE_WEIGHTS, at_quantiles, strict=True))
-    return low + median + high
 
 
 FOREST_TYPES = {
@@ -76,17 +59,38 @@ FOREST_TYPES = {
 """SatelliteCalculator, appendix A-C. None was fitted to field plots."""
 
 
+def height_of_high_quantile(allometry: Allometry, agb: np.ndarray, low: np.ndarray, median: np.ndarray) -> np.ndarray:
+    """Return the high quantile of height that, with the other two, has the expected biomass `agb`."""
+    rest = expectation([allometry.agb(low), allometry.agb(median), 0])
+    return allometry.height_m((agb - rest) / _QUANTILE_WEIGHTS[-1])
+
+
+def expectation(at_quantiles: Iterable[Any]) -> np.ndarray:
+    """Return the mean of a quantity, given its values at `QUANTILES` of height along the first axis.
+
+    Biomass is convex in height, so the biomass of the median height would be too low.
+    """
+    low, median, high = (weight * values for weight, values in zip(_QUANTILE_WEIGHTS, at_quantiles, strict=True))
+    return low + median + high
+
+
 @dataclass(frozen=True)
 class Roots:
+    """The ratio of biomass below the ground to that above it, which may depend on how much there is above."""
+
     source: str
     classes: tuple[tuple[float, float], ...]
+    """Pairs of an upper limit on above-ground biomass in t/ha, and the ratio below it."""
 
     @classmethod
     def parse(cls, value: str | float) -> Roots:
-        if (name := str(value).lower()) in _ROOT_TO_SHOOT:
+        """Read `--roots`: a ratio, or the name of one of the IPCC's forests."""
+        name = str(value).lower()
+        if name in _ROOT_TO_SHOOT:
             return cls(f"IPCC 2006, table 4.4, {name}", _ROOT_TO_SHOOT[name])
         with suppress(ValueError):
-            if 0 < (ratio := float(value)) <= 5:
+            ratio = float(value)
+            if 0 < ratio <= _MAX_ROOT_TO_SHOOT:
                 return cls(f"a stated ratio of {ratio:g}", ((math.inf, ratio),))
         raise LandgaugeError(
             f"--roots is {value!r}. Give a ratio with a decimal point, such as 0.24, "
@@ -94,4 +98,5 @@ class Roots:
         )
 
     def ratio(self, agb_t_ha: float) -> float:
+        """Return the ratio for a forest of this above-ground biomass."""
         return next(ratio for limit, ratio in self.classes if agb_t_ha < limit)

@@ -1,10 +1,7 @@
-"""MERGED: rewrite this docstring.
+"""The errors of mapped heights and biomass.
 
-From a network's three quantiles of height to a calibrated distribution and a 90% interval.
-
-A model's heights, held within reach of those that it learned from.
-
-How map errors hang together in space, and how to estimate that from patches of known errors.
+A network's three quantiles of height are calibrated into a distribution and a 90% interval for each pixel. Totals also
+need to know how errors are correlated in space, which is estimated from patches or points whose errors are known.
 """
 
 import datetime as dt
@@ -22,64 +19,72 @@ Z90 = NormalDist().inv_cdf(0.95)
 TREE_M = 2.0
 SAME_SEASON = dt.timedelta(days=45)
 """Dates no further apart in the year than this count as one season."""
-_MIN_REACH_M = 0.1
+_MIN_HALF_WIDTH_M = 0.1
 _MIN_PIXELS = 50
 # What a model gets wrong on ground unlike its own cannot be measured on its own ground. These two were set by
 # leaving sites and strips out of training (docs/uncertainty.md).
 TRANSFER_WIDENING = 0.5
-"""The share by which a pixel's interval grows on wholly new ground."""
+"""The fraction by which a pixel's interval grows on wholly new ground."""
 TRANSFER_BIAS = 0.75
 """The standard error of the logarithm of a total there."""
 HEIGHT_MARGIN = 1.5
 """No prediction exceeds the top of the measured heights by more than this factor."""
 _MIN_CEILING_STDS = 4
 _RANGES_PIXELS = (1, 2, 4, 8, 16, 32, 64)
-_MAX_POINTS, _MIN_PAIRS = 2000, 8
+_MAX_POINTS = 2000
+_MIN_PAIRS = 8
+_MIN_STRETCH = 0.1
 _LAG_EDGES_PIXELS = (0.5, 1.2, 2.2, 3.2, 4.5, 6.5, 9, 13, 18, 25, 35, 50, 70, 100)
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """Factors on the distance from the median to the low and to the high quantile."""
+    """Factors that calibrate the distances from the median to the low and to the high quantile."""
 
     low: float = 1.0
     high: float = 1.0
 
     def apply(self, quantiles: Any, widening: np.ndarray | float = 1.0) -> tuple[Any, Any]:
-        """Of arrays or tensors."""
-        below, above = _reaches(quantiles)
-        return (quantiles[1] - self.low * widening * below).clip(0), quantiles[1] + self.high * widening * above
+        """Return the calibrated low and high quantiles, of arrays or tensors."""
+        below, above = _half_widths(quantiles)
+        low = quantiles[1] - self.low * widening * below
+        high = quantiles[1] + self.high * widening * above
+        return low.clip(0), high
 
     def undo(self, stretched: np.ndarray, widening: np.ndarray | float = 1.0) -> np.ndarray:
-        """The network's quantiles again. A low bound that was cut off at 0 comes back a little high."""
+        """Return the network's quantiles again. A low bound that was cut off at 0 comes back a little high."""
         low, median, high = stretched
-        below, above = (median - low) / (self.low * widening), (high - median) / (self.high * widening)
-        return np.stack([median - below + _MIN_REACH_M, median, median + above - _MIN_REACH_M])
+        below = (median - low) / (self.low * widening)
+        above = (high - median) / (self.high * widening)
+        return np.stack([median - below + _MIN_HALF_WIDTH_M, median, median + above - _MIN_HALF_WIDTH_M])
 
     @classmethod
     def fit(cls, quantiles: np.ndarray, true: np.ndarray, *groups: np.ndarray) -> Stretch:
-        """The least factors that leave at most 5% of each group of pixels beyond each bound."""
-        below, above = _reaches(quantiles)
+        """Return the least factors that leave at most 5% of each group of pixels beyond each bound."""
+        below, above = _half_widths(quantiles)
         usable = [group for group in groups if group.sum() >= _MIN_PIXELS] or [np.ones(true.shape, bool)]
-        needed = (quantiles[1] - true) / below, (true - quantiles[1]) / above
-        return cls(
-            *(max(0.1, *(float(np.quantile(side[group], QUANTILES[-1])) for group in usable)) for side in needed)
-        )
+
+        def covering(needed: np.ndarray) -> float:
+            by_group = [float(np.quantile(needed[group], QUANTILES[-1])) for group in usable]
+            return max(_MIN_STRETCH, *by_group)
+
+        return cls(covering((quantiles[1] - true) / below), covering((true - quantiles[1]) / above))
 
 
 def novelty(unfamiliar: np.ndarray, remoteness: np.ndarray) -> np.ndarray:
-    """From 0 on ground like the training ground and beside it, to 1 on ground unlike it or far from it."""
+    """Return 0 for a place that is like the training area and beside it, up to 1 for one unlike it or far from it."""
     return np.maximum(unfamiliar, remoteness)
 
 
 def widening(novel: np.ndarray) -> np.ndarray:
+    """Return the factor by which an interval grows at this novelty."""
     return 1 + TRANSFER_WIDENING * novel
 
 
-def _reaches(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The quantiles are learned separately, and can cross."""
+def _half_widths(quantiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distances from the median to the other quantiles, which are learned separately and can cross."""
     low, median, high = quantiles
-    return (median - low).clip(0) + _MIN_REACH_M, (high - median).clip(0) + _MIN_REACH_M
+    return (median - low).clip(0) + _MIN_HALF_WIDTH_M, (high - median).clip(0) + _MIN_HALF_WIDTH_M
 
 
 @dataclass(frozen=True)
@@ -121,12 +126,16 @@ def height_ceiling_m(top_m: float, mean_m: float = 0.0, std_m: float = 0.0) -> f
 
 @dataclass(frozen=True)
 class Correlation:
-    """A sum of exponentials of distance. What the weights leave of 1 is independent from pixel to pixel."""
+    """The correlation of errors, as a sum of exponentials of distance.
+
+    What the weights leave of 1 is independent from pixel to pixel.
+    """
 
     ranges_m: tuple[float, ...] = ()
     weights: tuple[float, ...] = ()
 
     def __call__(self, distance_m: np.ndarray) -> np.ndarray:
+        """Return the correlation of errors this far apart."""
         total = np.zeros(np.shape(distance_m))
         for range_m, weight in zip(self.ranges_m, self.weights, strict=True):
             total += weight * np.exp(-distance_m / range_m)
@@ -135,6 +144,8 @@ class Correlation:
 
 @dataclass(frozen=True)
 class ErrorModel:
+    """What is needed to add up pixels' errors into the error of a total."""
+
     factor: float
     """Turns a pixel's nominal error into its standard deviation."""
     correlation: Correlation
@@ -143,7 +154,7 @@ class ErrorModel:
 
 
 class ErrorPatch(NamedTuple):
-    """Two-dimensional layers of the same ground, NaN where unknown."""
+    """Two-dimensional layers of the same area, NaN where unknown."""
 
     mapped: np.ndarray
     true: np.ndarray
@@ -151,18 +162,19 @@ class ErrorPatch(NamedTuple):
 
 
 def fit_errors(patches: Sequence[ErrorPatch], pixel_size_m: tuple[float, float]) -> ErrorModel | None:
-    """None if the patches hold nothing to measure an error against.
+    """Fit a model of errors to patches. Return None if they hold nothing to measure an error against.
 
     The bias is the observed offset of the total, with that offset's own jackknife error over the patches.
     """
-    known = [ErrorPatch(*np.where(np.isnan(np.sum(patch, axis=0)), 0, np.array(patch, float))) for patch in patches]
+    known = [_zero_where_unknown(patch) for patch in patches]
     totals = np.array([[patch.mapped.sum(), patch.true.sum()] for patch in known]).reshape(-1, 2)
     mapped, true = totals.sum(axis=0)
     if not (mapped > 0 and true > 0 and any(patch.nominal_error.any() for patch in known)):
         return None
     ratio = true / mapped
     others = np.maximum(totals.sum(axis=0) - totals[totals.any(axis=1)], 1e-3 * totals.sum(axis=0))
-    jackknife = (len(others) - 1) * np.var(np.log(others[:, 1] / others[:, 0]))
+    log_ratios = np.log(others[:, 1] / others[:, 0])
+    jackknife = (len(others) - 1) * np.var(log_ratios)
     bias = math.sqrt(math.log(ratio) ** 2 + jackknife)
 
     pixel_m = math.sqrt(math.prod(pixel_size_m))
@@ -172,37 +184,55 @@ def fit_errors(patches: Sequence[ErrorPatch], pixel_size_m: tuple[float, float])
     seen = np.flatnonzero(nominal[1:] > 1e-6 * nominal[0]) + 1
     if variance < 1e-12 or not len(seen):
         return ErrorModel(math.sqrt(max(variance, 0)), Correlation(), bias)
-    observed, distances = errors[seen] / nominal[seen] / variance, lags[seen] / nominal[seen]
+    observed = errors[seen] / nominal[seen] / variance
+    distances = lags[seen] / nominal[seen]
     return ErrorModel(math.sqrt(variance), _fit_exponentials(distances, observed, pixel_m), bias)
 
 
 def correlation_of_points(positions_m: np.ndarray, errors: np.ndarray, spacing_m: float) -> Correlation:
-    """From standardised errors at scattered (x, y) points, none much closer together than `spacing_m`."""
+    """Fit a correlation to standardised errors at (x, y) points, none much closer together than `spacing_m`."""
     step = math.ceil(len(errors) / _MAX_POINTS)
-    positions_m, errors = positions_m[::step], errors[::step]
+    positions_m = positions_m[::step]
+    errors = errors[::step]
     first, second = np.triu_indices(len(errors), 1)
     distances = np.linalg.norm(positions_m[first] - positions_m[second], axis=1)
-    bins = np.searchsorted(np.multiply(_LAG_EDGES_PIXELS, spacing_m), distances)
-    pairs, products, lags = (
-        np.bincount(bins, layer, len(_LAG_EDGES_PIXELS) + 1)[:-1]
-        for layer in (None, errors[first] * errors[second], distances)
-    )
+    layers = (None, errors[first] * errors[second], distances)
+    pairs, products, lags = _sums_by_lag(distances, layers, spacing_m)
     seen = pairs >= _MIN_PAIRS
     if not seen.any() or not errors.any():
         return Correlation()
-    return _fit_exponentials(lags[seen] / pairs[seen], products[seen] / pairs[seen] / np.mean(errors**2), spacing_m)
+    observed = products[seen] / pairs[seen] / np.mean(errors**2)
+    return _fit_exponentials(lags[seen] / pairs[seen], observed, spacing_m)
 
 
 def _lag_sums(errors: np.ndarray, nominal: np.ndarray, pixel_size_m: tuple[float, float]) -> np.ndarray:
-    """For each band of distances, the sums over pixel pairs of the errors' products, the nominal errors'
-    products, and those times the distance. Pixels then count by their error, as they do in a total."""
+    """Return three sums over the pairs of pixels in each band of distances.
+
+    They are of the errors' products, of the nominal errors' products, and of those times the distance. Pixels then
+    count by their error, as they do in a total.
+    """
     shape = tuple(2 * length for length in errors.shape)
-    products = [np.fft.irfft2(np.abs(np.fft.rfft2(layer, shape)) ** 2, shape).ravel() for layer in (errors, nominal)]
+    products = []
+    for layer in (errors, nominal):
+        power = np.abs(np.fft.rfft2(layer, shape)) ** 2
+        products.append(np.fft.irfft2(power, shape).ravel())
     down, across = (np.fft.fftfreq(length, 1 / length) for length in shape)
     distance = np.hypot(down[:, None] * pixel_size_m[1], across * pixel_size_m[0]).ravel()
-    bins = np.searchsorted(np.multiply(_LAG_EDGES_PIXELS, min(pixel_size_m)), distance)
     layers = (*products, products[1] * distance)
-    return np.array([np.bincount(bins, layer, len(_LAG_EDGES_PIXELS) + 1)[:-1] for layer in layers])
+    return np.array(_sums_by_lag(distance, layers, min(pixel_size_m)))
+
+
+def _sums_by_lag(distances_m: np.ndarray, layers: Sequence[np.ndarray | None], pixel_m: float) -> list[np.ndarray]:
+    """Sum each layer over the bands of distances. None counts the pairs."""
+    edges = np.multiply(_LAG_EDGES_PIXELS, pixel_m)
+    bins = np.searchsorted(edges, distances_m)
+    return [np.bincount(bins, layer, len(edges) + 1)[:-1] for layer in layers]
+
+
+def _zero_where_unknown(patch: ErrorPatch) -> ErrorPatch:
+    layers = np.array(patch, float)
+    layers[:, np.isnan(layers.sum(axis=0))] = 0
+    return ErrorPatch(*layers)
 
 
 def _fit_exponentials(distances_m: np.ndarray, observed: np.ndarray, pixel_m: float) -> Correlation:

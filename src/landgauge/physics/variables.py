@@ -1,15 +1,7 @@
-"""MERGED: rewrite this docstring.
+"""The variables that can be mapped: the five indices, the user's own formulas, and height, biomass and carbon.
 
-What a scene's values measure.
-
-The five indices. Each formula takes NumPy arrays, xarray DataArrays (lazy ones stay lazy) or torch tensors.
-
-An index is NaN where its denominator is not positive, or is so near zero that the index passes `LIMIT`.
-That happens only where reflectance is negative or, for EVI, over snow and haze.
-
-Everything that can be mapped, in the order of a map's bands.
-
-A user's own index. Its text is parsed into arithmetic on bands, and is never run as code.
+An index is NaN where its denominator is not positive, or is so near zero that the index passes `MAX_INDEX`. That
+happens only where reflectance is negative or, for EVI, over snow and haze.
 """
 
 import ast
@@ -24,7 +16,7 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 
-LIMIT = 2.0
+MAX_INDEX = 2.0
 _MIN_EVI_DENOMINATOR = 0.1  # land gives 1 or more
 MAX_CHARACTERS = 1000
 _MAX_DEPTH = 100
@@ -51,6 +43,14 @@ _Term = Callable[[Mapping[str, np.ndarray]], Any]
 
 
 class Unit(StrEnum):
+    """What a scene's values measure. Each member is also its own description in words.
+
+    Examples
+    --------
+    >>> landgauge.open_scene("scene.tif").unit.is_reflectance
+    True
+    """
+
     SURFACE = "surface reflectance"
     TOP_OF_ATMOSPHERE = "top-of-atmosphere reflectance"
     REFLECTANCE = "reflectance"
@@ -60,47 +60,132 @@ class Unit(StrEnum):
 
     @property
     def is_reflectance(self) -> bool:
+        """Whether the values are reflectance of any kind, from 0 to 1."""
         return self in (Unit.SURFACE, Unit.TOP_OF_ATMOSPHERE, Unit.REFLECTANCE)
 
     def matches(self, other: Unit) -> bool:
-        """Whether values in the two units can be mixed."""
+        """Say whether values in this unit can be mixed with those in `other`."""
         return self is other or (Unit.REFLECTANCE in (self, other) and self.is_reflectance and other.is_reflectance)
 
 
 def ndvi(*, red: Any, nir: Any) -> Any:
-    """Normalised difference vegetation index."""
+    """Compute the normalised difference vegetation index, (nir - red) / (nir + red).
+
+    Parameters
+    ----------
+    red, nir : number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        Reflectance, or any values on one scale, in the red and near-infrared bands.
+
+    Returns
+    -------
+    number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        The index, of the same kind and shape as the bands, and NaN where it is undefined. Lazy arrays stay lazy.
+
+    Examples
+    --------
+    >>> round(float(landgauge.ndvi(red=0.1, nir=0.4)), 2)
+    0.6
+    """
     return _normalised_difference(nir, red)
 
 
 def gndvi(*, green: Any, nir: Any) -> Any:
-    """Green NDVI."""
+    """Compute the green NDVI, (nir - green) / (nir + green).
+
+    Parameters
+    ----------
+    green, nir : number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        Reflectance, or any values on one scale, in the green and near-infrared bands.
+
+    Returns
+    -------
+    number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        The index, of the same kind and shape as the bands, and NaN where it is undefined. Lazy arrays stay lazy.
+
+    Examples
+    --------
+    >>> round(float(landgauge.gndvi(green=0.08, nir=0.4)), 2)
+    0.67
+    """
     return _normalised_difference(nir, green)
 
 
 def ndwi(*, green: Any, nir: Any) -> Any:
-    """McFeeters' water index, which is the negative of GNDVI."""
+    """Compute McFeeters' water index, (green - nir) / (green + nir), which is the negative of GNDVI.
+
+    Parameters
+    ----------
+    green, nir : number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        Reflectance, or any values on one scale, in the green and near-infrared bands.
+
+    Returns
+    -------
+    number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        The index, of the same kind and shape as the bands, and NaN where it is undefined. Lazy arrays stay lazy.
+
+    Examples
+    --------
+    >>> round(float(landgauge.ndwi(green=0.08, nir=0.4)), 2)
+    -0.67
+    """
     return _normalised_difference(green, nir)
 
 
 def savi(*, red: Any, nir: Any) -> Any:
-    """Soil-adjusted vegetation index with L = 0.5. It needs reflectance from 0 to 1."""
-    red, nir = _floats(red), _floats(nir)
+    """Compute the soil-adjusted vegetation index, 1.5 (nir - red) / (nir + red + 0.5).
+
+    Parameters
+    ----------
+    red, nir : number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        Reflectance from 0 to 1 in the red and near-infrared bands.
+
+    Returns
+    -------
+    number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        The index, of the same kind and shape as the bands, and NaN where it is undefined. Lazy arrays stay lazy.
+
+    Examples
+    --------
+    >>> round(float(landgauge.savi(red=0.1, nir=0.4)), 2)
+    0.45
+    """
+    red = _floats(red)
+    nir = _floats(nir)
     return _ratio(1.5 * (nir - red), nir + red + 0.5)
 
 
 def evi(*, blue: Any, red: Any, nir: Any) -> Any:
-    """Enhanced vegetation index. It needs reflectance from 0 to 1."""
-    blue, red, nir = _floats(blue), _floats(red), _floats(nir)
+    """Compute the enhanced vegetation index, 2.5 (nir - red) / (nir + 6 red - 7.5 blue + 1).
+
+    Parameters
+    ----------
+    blue, red, nir : number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        Reflectance from 0 to 1 in the blue, red and near-infrared bands.
+
+    Returns
+    -------
+    number, numpy.ndarray, xarray.DataArray or torch.Tensor
+        The index, of the same kind and shape as the bands, and NaN where it is undefined. Lazy arrays stay lazy.
+
+    Examples
+    --------
+    >>> round(float(landgauge.evi(blue=0.05, red=0.1, nir=0.4)), 2)
+    0.46
+    """
+    blue = _floats(blue)
+    red = _floats(red)
+    nir = _floats(nir)
     return _ratio(2.5 * (nir - red), nir + 6 * red - 7.5 * blue + 1, _MIN_EVI_DENOMINATOR)
 
 
 def _normalised_difference(first: Any, second: Any) -> Any:
-    first, second = _floats(first), _floats(second)
+    first = _floats(first)
+    second = _floats(second)
     return _ratio(first - second, first + second)
 
 
 def _floats(values: Any) -> Any:
-    """Integers as floats, since unsigned ones wrap when subtracted."""
+    """Return integers as floats, since unsigned ones wrap when subtracted."""
     if isinstance(values, np.ma.MaskedArray):
         return _floats(values.data) * np.where(values.mask, np.float32("nan"), np.float32(1))
     if not hasattr(values, "dtype"):
@@ -108,18 +193,21 @@ def _floats(values: Any) -> Any:
     return values if "float" in str(values.dtype) else values * 1.0
 
 
-def _ratio(numerator: Any, denominator: Any, least_denominator: float = 0.0) -> Any:
+def _ratio(numerator: Any, denominator: Any, min_denominator: float = 0.0) -> Any:
     if hasattr(denominator, "where"):  # xarray and torch
-        quotient = numerator / denominator.where(denominator > least_denominator, np.nan)
-        return quotient.where(abs(quotient) <= LIMIT, np.nan)
+        quotient = numerator / denominator.where(denominator > min_denominator, np.nan)
+        return quotient.where(abs(quotient) <= MAX_INDEX, np.nan)
     with np.errstate(divide="ignore", invalid="ignore"):
         quotient = np.asarray(numerator / denominator)
-    np.copyto(quotient, np.nan, where=(denominator <= least_denominator) | (quotient > LIMIT) | (quotient < -LIMIT))
+    is_undefined = (denominator <= min_denominator) | (quotient > MAX_INDEX) | (quotient < -MAX_INDEX)
+    np.copyto(quotient, np.nan, where=is_undefined)
     return quotient[()]
 
 
 @dataclass(frozen=True)
 class Variable:
+    """One band of a map: its name, its unit, how it is drawn, and for an index how it is computed."""
+
     name: str
     title: str
     unit: str = ""
@@ -130,6 +218,7 @@ class Variable:
     colours: str = "viridis"
 
     def compute(self, bands: Mapping[str, Any]) -> Any:
+        """Apply the formula to the bands, which are given by name."""
         assert self.formula is not None
         return self.formula(**{name: bands[name] for name in self.bands})
 
@@ -158,10 +247,14 @@ RATIO_INDICES = tuple(index for index in INDICES if not index.needs_reflectance)
 """Those that a scale common to all bands leaves unchanged."""
 CLEAR_COUNT = Variable("clear_count", "Clear observations", "count", colours="cividis")
 VARIABLES = {variable.name: variable for variable in (*INDICES, *STRUCTURE, *UNCERTAINTY)}
+"""Every built-in variable, in the order of a map's bands."""
 
 
 def parse_index(definition: str) -> Variable:
-    """`NAME=FORMULA`, such as `ndre=(nir - rededge1) / (nir + rededge1)`."""
+    """Read a user's own index, such as `ndre=(nir - rededge1) / (nir + rededge1)`.
+
+    The text is parsed into arithmetic on bands, and is never run as code.
+    """
     if len(definition) > MAX_CHARACTERS:
         raise LandgaugeError(f"--index has {len(definition)} characters; the limit is {MAX_CHARACTERS}. Shorten it.")
     name, _, text = (part.strip() for part in definition.lower().partition("="))
@@ -194,6 +287,7 @@ def parse_index(definition: str) -> Variable:
 
 
 def _compile(node: ast.expr, bands: list[str], depth: int) -> _Term:
+    """Return the function that evaluates one node of a formula, and add the bands that it names to `bands`."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"more than {_MAX_DEPTH} operations deep")
     match node:
@@ -205,9 +299,11 @@ def _compile(node: ast.expr, bands: list[str], depth: int) -> _Term:
             bands.append(band)
             return lambda values: values[band]
         case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
-            function, arguments = _OPERATORS[type(operator)], [left, right]
+            function = _OPERATORS[type(operator)]
+            arguments = [left, right]
         case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
-            function, arguments = _OPERATORS[type(sign)], [operand]
+            function = _OPERATORS[type(sign)]
+            arguments = [operand]
         case ast.Call(ast.Name(id=name), arguments, []) if (
             name in _FUNCTIONS and len(arguments) == _FUNCTIONS[name].nin
         ):

@@ -8,6 +8,7 @@ So each directory has a seal: a private tag with the directory's own offset and 
 not copy that tag to a new file, and moves any directory that it edits in place, so neither is taken for damage.
 """
 
+import math
 import struct
 import zlib
 from collections.abc import Iterator
@@ -62,11 +63,13 @@ def _is_sealed(path: Path) -> bool:
 
 
 def _checksum_of_tags(page: tifffile.TiffPage) -> int:
-    file, checksum = page.parent.filehandle, 0
+    file = page.parent.filehandle
+    checksum = 0
     for tag in page.tags:
         if tag.code not in _UNSEALED_TAGS:
             file.seek(tag.valueoffset)
-            checksum = zlib.crc32(struct.pack("<HH", tag.code, tag.dtype) + file.read(tag.valuebytecount), checksum)
+            entry = struct.pack("<HH", tag.code, tag.dtype) + file.read(tag.valuebytecount)
+            checksum = zlib.crc32(entry, checksum)
     return checksum
 
 
@@ -78,7 +81,8 @@ def _verify_tiles(page: tifffile.TiffPage, *, every_tile: bool) -> None:
     if not every_tile:
         if page.imagelength % page.tilelength == 0:
             return
-        by_row = index.reshape(page.samplesperpixel, -(-page.imagelength // page.tilelength), -1, 2)
+        tile_rows = math.ceil(page.imagelength / page.tilelength)
+        by_row = index.reshape(page.samplesperpixel, tile_rows, -1, 2)
         index = by_row[:, -1].reshape(-1, 2)
     tile_bytes = page.tilelength * page.tilewidth * page.bitspersample // 8
     for offset, count in index.tolist():

@@ -1,4 +1,4 @@
-"""One raster file: its header, and stored numbers read safely from any thread."""
+"""One raster file: its header, and its stored numbers, read safely from any thread."""
 
 import math
 import os
@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import GDAL_ERRORS, Grid, Window
 from landgauge.raster.header import Header, read_header
 
-_HUGE = 1e30
+_MAX_MAGNITUDE = 1e30
 _SHARED_LANE = 0
 _OPENING = threading.Lock()
 _MAX_HANDLES = 128
@@ -58,17 +58,19 @@ class RasterFile:
         return self.uri.removeprefix("/vsizip/").removeprefix("/vsitar/")
 
     def __getstate__(self) -> dict[str, object]:
-        """Another process may work in another folder, or on another machine with its own copy of the file."""
+        """Pickle by absolute name, since another process may work in another folder or on another machine."""
         uri = self.uri if self.uri.startswith("/vsi") else str(Path(self.uri).absolute())
         return vars(self) | {"uri": uri, "_snapshot": None}
 
     @cached_property
     def header(self) -> Header:
+        """What the file says about itself and its bands."""
         with self.dataset() as source, host.ignoring_warnings(NotGeoreferencedWarning):
             return read_header(source, self)
 
     @property
     def grid(self) -> Grid:
+        """Where its pixels lie."""
         return self.header.grid
 
     @property
@@ -77,32 +79,39 @@ class RasterFile:
         return [Path(name) for name in self.header.files]
 
     def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
-        """Stored numbers as (band, row, column). The window must lie inside the file."""
-        with self.dataset(threading.get_ident() if self._on_whole_blocks(window) else _SHARED_LANE) as source:
+        """Return stored numbers as (band, row, column). The window must lie inside the file."""
+        lane = threading.get_ident() if self._on_whole_blocks(window) else _SHARED_LANE
+        with self.dataset(lane) as source:
             dtypes = {self.header.bands[index - 1].dtype for index in indexes}
             if len(dtypes) == 1:
                 return source.read(list(indexes), window=window.ranges)
             return np.stack([source.read(index, window=window.ranges) for index in indexes])
 
     def read_whole(self) -> np.ndarray:
-        """The stored numbers of a file that has one band."""
+        """Return the stored numbers of a file that has one band."""
         with self.dataset() as source:
             return source.read(1)
 
     def read_values(self, indexes: Sequence[int], window: Window, fill: Iterable[float] = ()) -> np.ndarray:
-        """Stored numbers as floats, NaN at nodata, at `fill`, under the mask band and where not finite."""
+        """Return stored numbers as floats, NaN at nodata, at `fill`, under the mask band and where not finite."""
         stored = self.read(indexes, window)
         with np.errstate(over="ignore"):
             values = stored.astype(np.float32, copy=False)
         for layer, numbers, index in zip(values, stored, indexes, strict=True):
             nodata = self.header.bands[index - 1].nodata
-            for code in {*fill, *([] if nodata is None or math.isnan(nodata) else [nodata])}:
+            codes = set(fill)
+            if nodata is not None and not math.isnan(nodata):
+                codes.add(nodata)
+            for code in codes:
                 # A whole code is compared as an integer, which spares widening the band.
                 with np.errstate(over="ignore"):
                     np.copyto(layer, np.nan, where=numbers == (int(code) if _is_small_whole(code) else code))
             # Infinities, and fill that nobody declared.
-            if stored.dtype.kind == "f" and max(np.fmax.reduce(layer, None), -np.fmin.reduce(layer, None)) > _HUGE:
-                np.copyto(layer, np.nan, where=np.abs(layer) > _HUGE)
+            if (
+                stored.dtype.kind == "f"
+                and max(np.fmax.reduce(layer, None), -np.fmin.reduce(layer, None)) > _MAX_MAGNITUDE
+            ):
+                np.copyto(layer, np.nan, where=np.abs(layer) > _MAX_MAGNITUDE)
         if self.header.has_mask_band:
             with self.dataset() as source:
                 np.copyto(values, np.nan, where=source.read_masks(1, window=window.ranges) == 0)
@@ -110,23 +119,27 @@ class RasterFile:
 
     @property
     def is_striped(self) -> bool:
+        """Whether the file is stored in strips of its full width."""
         return self.header.block_shape[1] == self.grid.width
 
     def row_bytes(self, rows: int) -> int:
-        """Decoded size of the stored blocks that a full-width stripe of this many rows can touch."""
+        """Return the decoded size of the stored blocks that a full-width stripe of this many rows can touch."""
         pixel_bytes = sum(np.dtype(band.dtype).itemsize for band in self.header.bands)
         return (rows + self.header.block_shape[0]) * self.grid.width * pixel_bytes
 
     @contextmanager
     def dataset(self, lane: int | None = None) -> Iterator[rasterio.DatasetReader]:
-        """An open dataset for this thread alone, for the length of the block. One with a `lane` is only for pixels.
+        """Yield an open dataset for this thread alone. One with a `lane` is only for reading pixels.
 
         GDAL caches decoded blocks per handle. Reads that share blocks therefore take turns in one lane,
         and only reads of whole blocks get a lane of their own and decode in parallel.
         """
         try:
-            with _OPENING if lane == _SHARED_LANE else nullcontext():  # or each thread would open its own
-                source, lock = _open(self, lane if lane != _SHARED_LANE or self.header.driver == "GTiff" else None)
+            if lane == _SHARED_LANE:
+                with _OPENING:  # or each thread would open its own
+                    source, lock = _open(self, lane if self.header.driver == "GTiff" else None)
+            else:
+                source, lock = _open(self, lane)
             if self._snapshot:
                 self._snapshot.watch()
             with lock:
@@ -145,6 +158,7 @@ class RasterFile:
         _drop_handles(id(self))
 
     def unreadable(self, error: Exception) -> LandgaugeError:
+        """Return the error that explains a failure to read the file."""
         if host.is_out_of_files(error):
             return host.out_of_files_error()
         return LandgaugeError(
@@ -251,7 +265,8 @@ def _parts(source: rasterio.DatasetReader, seen: set[str]) -> Iterator[str]:
 
 def _files_on_disk(name: str) -> list[Path]:
     """Return the file that holds what a GDAL name refers to: itself, its archive, or the file of its subdataset."""
-    if subdataset := _SUBDATASET.fullmatch(name):
+    subdataset = _SUBDATASET.fullmatch(name)
+    if subdataset:
         name = subdataset[1]
     if not name.startswith("/vsi"):
         return [Path(name)]

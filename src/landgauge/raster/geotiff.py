@@ -33,7 +33,8 @@ _ZSTD_OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
 }
-_GDAL_METADATA, _GDAL_NODATA = 42112, 42113
+_GDAL_METADATA = 42112
+_GDAL_NODATA = 42113
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, _GDAL_METADATA, _GDAL_NODATA)
 _CODE_TYPES = ("uint8", "uint16", "int32", "uint32", "int64")
 _PALETTE_TYPES = _CODE_TYPES[:2]
@@ -45,6 +46,7 @@ type Encoded = bytes | bytearray | memoryview
 
 
 def encode_tile(tile: np.ndarray) -> Encoded:
+    """Compress one square tile of float32."""
     words = tile.view(np.uint32)
     if words[0, 0] == words[-1, -1] == words[0, -1] and words.min() == words.max():
         return _encode_constant(int(words[0, 0]))
@@ -57,7 +59,7 @@ def _encode_constant(word: int) -> Encoded:
 
 
 def _encode_words(words: np.ndarray) -> Encoded:
-    """ZSTD after TIFF's floating-point predictor, which NumPy applies several times as fast as imagecodecs."""
+    """Apply TIFF's floating-point predictor, several times as fast as imagecodecs does, and then ZSTD."""
     padded = np.zeros(TILE * TILE + 1, np.uint32)
     padded[:-1].reshape(TILE, TILE)[:] = words
     planes = np.empty((TILE, 4, TILE), np.uint8)
@@ -73,8 +75,9 @@ def _encode_words(words: np.ndarray) -> Encoded:
 
 
 def encode_codes(tile: np.ndarray, codes: np.ndarray) -> Encoded:
-    """From positions in `codes`, whose last is for nodata."""
-    return _compress(codes[np.nan_to_num(tile, nan=-1).astype(np.intp)])
+    """Compress one tile of a class map. It holds positions in `codes`, the last of which is for nodata."""
+    positions = np.nan_to_num(tile, nan=-1).astype(np.intp)
+    return _compress(codes[positions])
 
 
 def _compress(values: np.ndarray) -> Encoded:
@@ -83,12 +86,12 @@ def _compress(values: np.ndarray) -> Encoded:
 
 
 def thin(layer: np.ndarray) -> np.ndarray:
-    """Every other pixel, since classes cannot be averaged."""
+    """Return every other pixel, since classes cannot be averaged."""
     return layer[::2, ::2]
 
 
 def halve(layer: np.ndarray) -> np.ndarray:
-    """The mean of each 2 x 2 square, down and then across, skipping missing pixels at each step."""
+    """Return the mean of each 2 x 2 square, down and then across, skipping missing pixels at each step."""
     pairs = _twice_the_mean(layer[0::2], layer[1::2])
     means = _twice_the_mean(pairs[:, 0::2].copy(), pairs[:, 1::2].copy())
     means *= 0.25
@@ -96,7 +99,7 @@ def halve(layer: np.ndarray) -> np.ndarray:
 
 
 def _twice_the_mean(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """fmin and fmax skip NaN without a branch, so clouds cost nothing."""
+    """Add two layers, counting one twice where the other is NaN. fmin and fmax need no branch for that."""
     total = np.fmin(first, second)
     total += np.fmax(first, second)
     return total
@@ -104,52 +107,59 @@ def _twice_the_mean(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Moments of the valid pixels; those of separate blocks add up."""
+    """The moments and range of the valid pixels. Those of separate blocks add up."""
 
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
-    least: float = math.inf
-    most: float = -math.inf
+    minimum: float = math.inf
+    maximum: float = -math.inf
     of_classes: bool = False
     """Classes have no mean or range."""
 
     @classmethod
     def of(cls, layer: np.ndarray) -> Statistics:
+        """Measure one block."""
         values = layer.ravel()
-        least, most = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
-        if math.isnan(least):
+        minimum = float(np.fmin.reduce(values))
+        maximum = float(np.fmax.reduce(values))
+        if math.isnan(minimum):
             return cls()
         count = np.count_nonzero(values == values)
         # Measured from the minimum, which keeps float32 from cancelling and lets fmax turn NaN into 0.
-        above = values - least
+        above = values - minimum
         rows = above.reshape(len(layer), -1)
         np.fmax(rows, np.zeros_like(rows[0]), out=rows)
-        drift, spread = (float(np.vecdot(rows, other).sum(dtype=float)) for other in (np.ones_like(rows[0]), rows))
-        return cls(int(count), least * count + drift, spread + 2 * least * drift + least**2 * count, least, most)
+        total_above = float(np.vecdot(rows, np.ones_like(rows[0])).sum(dtype=float))
+        squares_above = float(np.vecdot(rows, rows).sum(dtype=float))
+        total = minimum * count + total_above
+        squares = squares_above + 2 * minimum * total_above + minimum**2 * count
+        return cls(int(count), total, squares, minimum, maximum)
 
     def __add__(self, other: Statistics) -> Statistics:
         return Statistics(
             self.count + other.count,
             self.total + other.total,
             self.squares + other.squares,
-            min(self.least, other.least),
-            max(self.most, other.most),
+            min(self.minimum, other.minimum),
+            max(self.maximum, other.maximum),
             self.of_classes,
         )
 
     def summary(self, pixels: int) -> dict[str, float]:
-        """Under GDAL's names for them."""
+        """Return the statistics of a band of this many pixels, under GDAL's names for them."""
         found = {"valid_percent": 100 * self.count / pixels}
         if self.count and not self.of_classes:
             mean = self.total / self.count
-            deviation = math.sqrt(max(self.squares / self.count - mean**2, 0))
-            found |= {"minimum": self.least, "maximum": self.most, "mean": mean, "stddev": deviation}
+            std = math.sqrt(max(self.squares / self.count - mean**2, 0))
+            found |= {"minimum": self.minimum, "maximum": self.maximum, "mean": mean, "stddev": std}
         return found
 
 
 @dataclass(frozen=True)
 class MapBand:
+    """What a file that is written says about one of its bands."""
+
     name: str
     unit: str = ""
     tags: Mapping[str, object] = field(default_factory=dict)
@@ -158,6 +168,8 @@ class MapBand:
 
 
 class MapClass(NamedTuple):
+    """One entry in a class map's legend."""
+
     code: int
     name: str
     colour: tuple[int, int, int]
@@ -175,21 +187,22 @@ class GeoTiffContainer:
 
     @property
     def dtype(self) -> str:
-        """A class map's is the narrowest that leaves its highest number for nodata."""
-        if not (codes := [each.code for each in self.classes]):
+        """The type of the pixels. A class map's is the narrowest that leaves its highest number for nodata."""
+        codes = [each.code for each in self.classes]
+        if not codes:
             return "float32"
         return next(name for name in _CODE_TYPES if np.iinfo(name).min <= min(codes) <= max(codes) < np.iinfo(name).max)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        """Rows and columns at full resolution, then of each overview down to one tile."""
+        """The rows and columns at full resolution, and then of each overview down to one tile."""
         shapes = [self.grid.shape]
         while max(shapes[-1]) > TILE:
             shapes.append((math.ceil(shapes[-1][0] / 2), math.ceil(shapes[-1][1] / 2)))
         return shapes
 
     def empty_index(self) -> list[np.ndarray]:
-        """For each level, (band, tile row, tile column) of (offset, byte count)."""
+        """Return for each level an array (band, tile row, tile column) of (offset, byte count), all zero."""
         return [
             np.zeros((len(self.bands), math.ceil(height / TILE), math.ceil(width / TILE), 2), np.int64)
             for height, width in self.shapes
@@ -198,7 +211,8 @@ class GeoTiffContainer:
     def create(self, path: Path) -> None:
         """Write every directory, with no tiles yet."""
         counts = [level[..., 0].size for level in self.empty_index()]
-        tags, colours = self._geo_tags(), self._colours()
+        tags = self._geo_tags()
+        colours = self._colours()
         with tifffile.TiffWriter(path, bigtiff=sum(counts) * TILE * TILE * 4 > _CLASSIC_TIFF_BYTES) as tiff:
             for level, (shape, count) in enumerate(zip(self.shapes, counts, strict=True)):
                 tiff.write(
@@ -218,6 +232,7 @@ class GeoTiffContainer:
                 )
 
     def write_index(self, path: Path, index: Sequence[np.ndarray]) -> None:
+        """Record where each tile lies in the file."""
         with tifffile.TiffFile(path, mode="r+") as tiff:
             for page, level in zip(tiff.pages, index, strict=True):
                 tags = page.aspage().tags
@@ -225,6 +240,7 @@ class GeoTiffContainer:
                 tags["TileByteCounts"].overwrite(level[..., 1].ravel().tolist())
 
     def write_metadata(self, path: Path) -> None:
+        """Replace the file's GDAL tags with those of this container."""
         with tifffile.TiffFile(path, mode="r+") as tiff:
             tiff.pages.first.tags[_GDAL_METADATA].overwrite(self._geo_tags()[_GDAL_METADATA][3])
 
@@ -242,10 +258,11 @@ class GeoTiffContainer:
         return colours
 
     def category_names(self) -> bytes | None:
-        """The sidecar in which GDAL and QGIS look for a class map's legend; a GeoTIFF has no place for it."""
+        """Return the sidecar in which GDAL and QGIS look for a class map's legend. A GeoTIFF has no place for it."""
         if self.dtype not in _PALETTE_TYPES:
             return None
-        names, root = {each.code: each.name for each in self.classes}, Element("PAMDataset")
+        names = {each.code: each.name for each in self.classes}
+        root = Element("PAMDataset")
         listed = SubElement(SubElement(root, "PAMRasterBand", band="1"), "CategoryNames")
         for code in range(max(names) + 1):
             SubElement(listed, "Category").text = names.get(code)
@@ -253,14 +270,15 @@ class GeoTiffContainer:
 
 
 def geo_tags(grid: Grid, bands: Sequence[MapBand], tags: Mapping[str, object], dtype: str, nodata: float) -> GeoTags:
-    """The tags that GDAL would write, by code, as tifffile takes them."""
+    """Return the tags that GDAL would write, by code, as tifffile takes them."""
     profile = {"driver": "GTiff", "height": 1, "width": 1, "count": len(bands), "dtype": dtype, "nodata": nodata}
     with MemoryFile() as memory:
         with memory.open(**profile, crs=grid.crs, transform=grid.transform, photometric="minisblack") as sample:
             sample.update_tags(**{key: _encoded_tag(value) for key, value in tags.items()})
             sample.descriptions = [band.name for band in bands]
             sample.units = [band.unit for band in bands]
-            sample.scales, sample.offsets = [band.scale for band in bands], [band.offset for band in bands]
+            sample.scales = [band.scale for band in bands]
+            sample.offsets = [band.offset for band in bands]
             for index, band in enumerate(bands, 1):
                 sample.update_tags(index, **band.tags)
         with tifffile.TiffFile(io.BytesIO(memory.read())) as tiff:
@@ -272,7 +290,7 @@ def geo_tags(grid: Grid, bands: Sequence[MapBand], tags: Mapping[str, object], d
 
 
 def decoded_tag(text: str) -> Any:
-    """A tag that holds a JSON list or object as that; any other as text."""
+    """Return the list or object in a tag that holds JSON, and any other tag as text."""
     with suppress(ValueError):
         return json.loads(text) if text.startswith(("{", "[")) else text
     return text
@@ -331,7 +349,10 @@ def small_geotiff(
 def geotiff_bytes(
     layers: np.ndarray, grid: Grid, options: Mapping[str, object], tags: Mapping[str, str], **properties: object
 ) -> bytes:
-    """`options` are rasterio's for creating a file, and `properties` its dataset's, such as `descriptions`."""
+    """Return a GeoTIFF as GDAL writes it. It is built in memory, since GDAL only logs a disk that fills as it closes.
+
+    `options` are rasterio's for creating a file, and `properties` are its dataset's, such as `descriptions`.
+    """
     with MemoryFile() as memory:
         with memory.open(
             "GTiff", grid.width, grid.height, len(layers), grid.crs, grid.transform, layers.dtype, **options

@@ -1,4 +1,4 @@
-"""A pixel grid on the ground, and integer windows into it."""
+"""A pixel grid on the Earth, and windows of whole pixels into it."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ _OUTLINE_POINTS = 9  # on each side, because straight edges bend in another CRS
 
 
 class Window(NamedTuple):
-    """A rectangle of pixels. It may reach outside its grid."""
+    """A rectangle of pixels, which may reach outside its grid. Rows come first, unlike in rasterio's `Window`."""
 
     row: int
     col: int
@@ -38,50 +38,60 @@ class Window(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The height and width."""
         return self.height, self.width
 
     @property
     def area(self) -> int:
+        """The number of pixels."""
         return self.height * self.width
 
     @property
     def ranges(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """As rasterio takes a window."""
+        """The ranges of rows and of columns, as rasterio takes a window."""
         return (self.row, self.row + self.height), (self.col, self.col + self.width)
 
     @property
     def bounds(self) -> tuple[int, int, int, int]:
-        """As shapely takes a box, in pixel coordinates."""
+        """The left, top, right and bottom, as shapely takes a box in pixel coordinates."""
         return self.col, self.row, self.col + self.width, self.row + self.height
 
     def padded(self, margin: int) -> Window:
+        """Return the window with this many more pixels on every side."""
         return Window(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
 
     def snapped(self, stride: int) -> Window:
-        """The smallest window that holds this one and has its edges on multiples of `stride`."""
-        row, col = self.row // stride * stride, self.col // stride * stride
-        bottom, right = round_up(self.row + self.height, stride), round_up(self.col + self.width, stride)
+        """Return the smallest window that holds this one and has its edges on multiples of `stride`."""
+        row = self.row // stride * stride
+        col = self.col // stride * stride
+        bottom = round_up(self.row + self.height, stride)
+        right = round_up(self.col + self.width, stride)
         return Window(row, col, bottom - row, right - col)
 
     def intersection(self, other: Window) -> Window | None:
-        row, col = max(self.row, other.row), max(self.col, other.col)
+        """Return the pixels that both windows hold, or None if there are none."""
+        row = max(self.row, other.row)
+        col = max(self.col, other.col)
         height = min(self.row + self.height, other.row + other.height) - row
         width = min(self.col + self.width, other.col + other.width) - col
         return Window(row, col, height, width) if height > 0 and width > 0 else None
 
     def union(self, other: Window) -> Window:
-        row, col = min(self.row, other.row), min(self.col, other.col)
+        """Return the smallest window that holds both."""
+        row = min(self.row, other.row)
+        col = min(self.col, other.col)
         bottom = max(self.row + self.height, other.row + other.height)
         right = max(self.col + self.width, other.col + other.width)
         return Window(row, col, bottom - row, right - col)
 
-    def view(self, array: np.ndarray, held: Window) -> np.ndarray:
-        """This window's part of an array whose last two axes hold the window `held`."""
-        row, col = self.row - held.row, self.col - held.col
+    def view(self, array: np.ndarray, outer: Window) -> np.ndarray:
+        """Return this window's part of an array whose last two axes cover the window `outer`."""
+        row = self.row - outer.row
+        col = self.col - outer.col
         return array[..., row : row + self.height, col : col + self.width]
 
     def split(self, height: int, width: int) -> list[Window]:
-        """Blocks of at most this size that cover the window, row by row."""
+        """Return blocks of at most this size that cover the window, row by row."""
         return [
             Window(self.row + row, self.col + col, min(height, self.height - row), min(width, self.width - col))
             for row in range(0, self.height, height)
@@ -90,13 +100,14 @@ class Window(NamedTuple):
 
 
 def round_up(value: int, step: int) -> int:
+    """Return the least multiple of `step` that is no less than `value`."""
     return -(-value // step) * step
 
 
 def transform_points(
     source: CRS | None, target: CRS | None, xs: np.ndarray, ys: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Coordinates in another CRS; not finite where that CRS cannot express them."""
+    """Return coordinates in another CRS. They are not finite where that CRS cannot express them."""
     if source is target or source == target:
         return xs, ys
     try:
@@ -108,7 +119,22 @@ def transform_points(
 
 @dataclass(frozen=True)
 class Grid:
-    """Where pixels lie. `transform` takes (column, row) of a pixel's outer corner to (x, y)."""
+    """Where a raster's pixels lie on the Earth.
+
+    Attributes
+    ----------
+    crs : rasterio.crs.CRS or None
+        The coordinate reference system, or None for a raster that is not georeferenced.
+    transform : affine.Affine
+        Takes the (column, row) of a pixel's outer corner to (x, y).
+    height, width : int
+        The numbers of rows and of columns.
+
+    Examples
+    --------
+    >>> grid = landgauge.open_scene("scene.tif").grid
+    >>> west, south, east, north = grid.bounds
+    """
 
     crs: CRS | None
     transform: Affine
@@ -117,52 +143,61 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The height and width, in pixels."""
         return self.height, self.width
 
     @property
     def window(self) -> Window:
+        """The window of the whole grid."""
         return Window(0, 0, self.height, self.width)
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
-        """West, south, east and north, in the grid's CRS."""
+        """The west, south, east and north, in the grid's CRS."""
         xs, ys = self.outline()
         return float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())
 
     def __getitem__(self, window: Window) -> Grid:
+        """Return the grid of a window of this one."""
         return Grid(self.crs, self.transform @ Affine.translation(window.col, window.row), *window.shape)
 
     def north_up(self) -> Grid:
+        """Return the grid with its rows reversed if they run from south to north, and otherwise itself."""
         if self.crs is None or self.transform.e <= 0 or self.transform.b or self.transform.d:
             return self
         return replace(self, transform=self.transform @ Affine(1, 0, 0, 0, -1, self.height))
 
     def rescaled(self, across: float, down: float) -> Grid:
-        """The same ground from the same corner, with pixels this many times as wide and as tall."""
-        height, width = math.ceil(self.height / down - _SAME_PIXEL), math.ceil(self.width / across - _SAME_PIXEL)
+        """Return a grid of the same area from the same corner, with pixels this many times as wide and as tall."""
+        height = math.ceil(self.height / down - _SAME_PIXEL)
+        width = math.ceil(self.width / across - _SAME_PIXEL)
         return Grid(self.crs, self.transform @ Affine.scale(across, down), max(height, 1), max(width, 1))
 
     def coordinates(self, cols: Sequence[float] | np.ndarray, rows: Sequence[float] | np.ndarray) -> np.ndarray:
-        """x and y, stacked, of positions given in pixels."""
+        """Return the x and y, stacked, of positions given in pixels."""
         return apply_affine(self.transform, np.asarray(cols, float), np.asarray(rows, float))
 
     def lonlat(self, cols: Sequence[float], rows: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
-        """Longitudes and latitudes of nearby positions, with no jump at the antimeridian."""
+        """Return the longitudes and latitudes of nearby positions in pixels, with no jump at the antimeridian."""
         lons, lats = transform_points(self.crs, LONLAT, *self.coordinates(cols, rows))
         return np.unwrap(lons, period=360), lats
 
     def outline(self) -> np.ndarray:
-        ramp, zeros = np.linspace(0, 1, _OUTLINE_POINTS), np.zeros(_OUTLINE_POINTS)
-        across, down = np.r_[ramp, zeros + 1, 1 - ramp, zeros], np.r_[zeros, ramp, zeros + 1, 1 - ramp]
+        """Return the x and y, stacked, of points around the grid's edge."""
+        ramp = np.linspace(0, 1, _OUTLINE_POINTS)
+        zeros = np.zeros(_OUTLINE_POINTS)
+        across = np.concatenate([ramp, zeros + 1, 1 - ramp, zeros])
+        down = np.concatenate([zeros, ramp, zeros + 1, 1 - ramp])
         return self.coordinates(across * self.width, down * self.height)
 
     @cached_property
     def pixel_size_m(self) -> tuple[float, float]:
-        """Width and height on the ground of the central pixel, whatever the unit of the CRS."""
+        """The width and height in metres of the central pixel, whatever the unit of the CRS."""
         assert self.crs is not None
         if not (self.crs.is_projected or self.crs.is_geographic):
             return math.hypot(self.transform.a, self.transform.d), math.hypot(self.transform.b, self.transform.e)
-        col, row = self.width / 2, self.height / 2
+        col = self.width / 2
+        row = self.height / 2
         lons, lats = self.lonlat([col, col + 1, col], [row, row, row + 1])
         flatness = 1 - _ECCENTRICITY_SQUARED * math.sin(math.radians(lats[0])) ** 2
         east = (lons[1:] - lons[0]) * math.cos(math.radians(lats[0])) / flatness**0.5
@@ -172,11 +207,11 @@ class Grid:
 
     @property
     def pixel_side_m(self) -> float:
-        """The side of a square with that pixel's area."""
+        """The side in metres of a square with the central pixel's area."""
         return math.sqrt(math.prod(self.pixel_size_m))
 
     def pixels_of(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> np.ndarray:
-        """Columns and rows, stacked, of coordinates in any CRS."""
+        """Return the columns and rows, stacked, of coordinates in any CRS."""
         xs, ys = transform_points(crs, self.crs, xs, ys)
         with np.errstate(invalid="ignore"):
             if self.crs is not None and self.crs.is_geographic:
@@ -185,20 +220,23 @@ class Grid:
             return apply_affine(~self.transform, xs, ys)
 
     def window_around(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> Window | None:
-        """The smallest window that holds the points; None if this CRS cannot express them."""
+        """Return the smallest window that holds the points, or None if this CRS cannot express them."""
         cols, rows = self.pixels_of(xs, ys, crs)
         if not (np.isfinite(cols).all() and np.isfinite(rows).all()):
             return None
-        row, col = math.floor(rows.min() + _SAME_PIXEL), math.floor(cols.min() + _SAME_PIXEL)
-        bottom, right = math.ceil(rows.max() - _SAME_PIXEL), math.ceil(cols.max() - _SAME_PIXEL)
+        row = math.floor(rows.min() + _SAME_PIXEL)
+        col = math.floor(cols.min() + _SAME_PIXEL)
+        bottom = math.ceil(rows.max() - _SAME_PIXEL)
+        right = math.ceil(cols.max() - _SAME_PIXEL)
         return Window(row, col, max(bottom - row, 1), max(right - col, 1))
 
     def window_of(self, other: Grid) -> Window | None:
+        """Return the smallest window that holds another grid, or None if this CRS cannot express it."""
         xs, ys = other.outline()
         return self.window_around(xs, ys, other.crs)
 
     def overlap(self, other: Grid) -> Window | None:
-        """The part of this grid that `other` reaches."""
+        """Return the part of this grid that `other` reaches, or None if it reaches none."""
         window = self.window_of(other)
         if window is not None:
             return window.intersection(self.window)
@@ -207,23 +245,26 @@ class Grid:
         return self.window if back and back.intersection(other.window) else None
 
     def aligned_window(self, other: Grid) -> Window | None:
-        """`other` as a window of this grid, if their pixels coincide."""
+        """Return `other` as a window of this grid if their pixels coincide, and otherwise None."""
         if other.crs is not self.crs and other.crs != self.crs:
             return None
         step = ~self.transform @ other.transform
-        row, col = round(step.f), round(step.c)
+        row = round(step.f)
+        col = round(step.c)
         drift = max(abs(step.a - 1), abs(step.e - 1), abs(step.b), abs(step.d)) * max(other.shape)
         if max(drift, abs(step.f - row), abs(step.c - col)) > _SAME_PIXEL:
             return None
         return Window(row, col, *other.shape)
 
     def describe(self) -> str:
+        """Return the bounds and the CRS in words, for a message."""
         west, south, east, north = self.bounds
         return f"x {west:.9g} to {east:.9g}, y {south:.9g} to {north:.9g} in {crs_name(self.crs)}"
 
 
 @lru_cache
 def crs_name(crs: CRS | None) -> str:
+    """Return a CRS's code, or failing that a short description."""
     if crs is None:
         return "no CRS"
     authority = crs.to_authority()
@@ -231,6 +272,7 @@ def crs_name(crs: CRS | None) -> str:
 
 
 def apply_affine(transform: Affine, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
-    return np.stack(
-        [transform.a * xs + transform.b * ys + transform.c, transform.d * xs + transform.e * ys + transform.f]
-    )
+    """Return the x and y, stacked, of points under an affine transform."""
+    new_xs = transform.a * xs + transform.b * ys + transform.c
+    new_ys = transform.d * xs + transform.e * ys + transform.f
+    return np.stack([new_xs, new_ys])

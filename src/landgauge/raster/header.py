@@ -30,11 +30,14 @@ class BandHeader:
 
     @property
     def is_alpha(self) -> bool:
+        """Whether the band is transparency."""
         return self.colour == "alpha"
 
 
 @dataclass(frozen=True)
 class Header:
+    """What a raster file says about itself, short of its pixels."""
+
     driver: str
     grid: Grid
     bands: tuple[BandHeader, ...]
@@ -86,6 +89,7 @@ def read_header(source: rasterio.DatasetReader, name: object) -> Header:
 
 
 def require_georeferencing(grid: Grid, name: object) -> None:
+    """Refuse a raster that does not say where it lies."""
     if grid.crs is None:
         raise LandgaugeError(
             f"{name} is not on a map grid: it has no CRS or no pixel size. Assign them (gdal_edit, or a world file "
@@ -114,7 +118,7 @@ def _sidecar_crs(source: rasterio.DatasetReader) -> CRS | None:
 
 
 def _stored_block_shape(source: rasterio.DatasetReader) -> tuple[int, int]:
-    """A VRT's own blocks say nothing of what must be decoded; its first source's do."""
+    """Return the shape of what must be decoded at once. For a VRT, that is its first source's block."""
     sources = [name for name in source.files[1:] if name.lower().endswith((".tif", ".tiff", ".jp2"))]
     if source.driver == "VRT" and sources and Path(sources[0]).is_file():
         with rasterio.open(sources[0]) as first:

@@ -1,9 +1,4 @@
-"""MERGED: rewrite this docstring.
-
-The one threaded loop over blocks.
-
-Where the block loop's work runs: on its own threads, or on the workers of a Dask cluster.
-"""
+"""The one loop over blocks. Its work runs on threads, or through them on the workers of a Dask cluster."""
 
 import os
 from collections import deque
@@ -29,6 +24,7 @@ _CONNECT_SECONDS = 10
 
 
 def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -85,6 +81,8 @@ def _one_blas_thread() -> AbstractContextManager[object]:
 
 @dataclass(frozen=True)
 class BlockExecutor[Block, Result]:
+    """The function that `run_blocks` calls for each block, wherever that then does the work."""
+
     work: Callable[[Block], Result]
     threads: int | None = None
     """How many blocks to keep in flight, if not the loop's usual number."""
@@ -94,7 +92,7 @@ class BlockExecutor[Block, Result]:
 def block_executor[Block, Result](
     work: Callable[[Block], Result], scheduler: str | None
 ) -> Iterator[BlockExecutor[Block, Result]]:
-    """With a scheduler, each of the loop's threads hands its block to a worker and waits for it.
+    """Yield `work` as it is, or with a scheduler a function that hands each block to a worker and waits for it.
 
     The work goes to the cluster once, as a task's result and not as data, so Dask remakes it if a worker dies.
     """
@@ -125,7 +123,7 @@ def block_executor[Block, Result](
 
 
 class _Opaque:
-    """Dask would otherwise look inside a value for tasks."""
+    """A wrapper that keeps Dask from looking inside a value for tasks."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

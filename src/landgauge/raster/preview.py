@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Pictures of maps: their bands side by side in one PNG, with colour bars and units.
 
-A map's bands side by side in one PNG, with colour bars and units.
-
-A picture that is drawn unasked replaces only an untouched one of its own kind.
+A picture that is drawn unasked is signed, so that it replaces only an untouched one of its own kind.
 """
 
 import math
@@ -19,6 +17,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from landgauge.host import name_objects
 from landgauge.outputs import atomic, scratch_beside, write_whole
 from landgauge.physics.variables import CLEAR_COUNT, UNCERTAINTY, VARIABLES, Variable
 from landgauge.raster.file import RasterFile
@@ -31,18 +30,21 @@ _END_BYTES = 12  # the IEND chunk that closes every PNG
 
 
 def draw_map(source: Path, target: Path, title: str) -> None:
-    """The bands that describe uncertainty are drawn only if the map has no others."""
+    """Draw a map as a PNG. The bands that describe uncertainty are drawn only if it has no others."""
     file = RasterFile(source)
-    grid, further = file.grid, {variable.name for variable in UNCERTAINTY}
-    bands = [band for band in file.header.bands if band.description not in further] or list(file.header.bands)
+    grid = file.grid
+    uncertainty = {variable.name for variable in UNCERTAINTY}
+    bands = [band for band in file.header.bands if band.description not in uncertainty] or list(file.header.bands)
     layers, _ = read_overview(file, [band.index for band in bands], grid.window)
 
     rows = math.ceil(len(bands) / 4)
     cols = math.ceil(len(bands) / rows)
     width_km, height_km = np.multiply(grid.pixel_size_m, (grid.width, grid.height)) / 1000
-    tallness = min(max(height_km / width_km, 0.4), 2)
-    figure = Figure(figsize=(max(3.6 * cols, 6), (2.8 * tallness + 0.4) * rows + 0.7), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    aspect = min(max(height_km / width_km, 0.4), 2)
+    width_inches = max(3.6 * cols, 6)
+    height_inches = (2.8 * aspect + 0.4) * rows + 0.7
+    figure = Figure(figsize=(width_inches, height_inches), layout="constrained")
+    figure.suptitle(name_objects(title), parse_math=False)
     figure.supxlabel(f"{width_km:.3g} km by {height_km:.3g} km. Grey: no data, or masked as cloud.", fontsize="small")
     known = VARIABLES | {CLEAR_COUNT.name: CLEAR_COUNT}
     for position, (band, layer) in enumerate(zip(bands, layers, strict=True), 1):
@@ -59,31 +61,33 @@ def _draw_classes(axes: Axes, layer: np.ndarray, file: RasterFile) -> None:
     names = {int(code): name for code, name in decoded_tag(file.header.tags["classes"]).items()}
     with file.dataset() as dataset:
         table = dataset.colormap(1) if dataset.colorinterp[0].name == "palette" else {}
-    picture, entries = np.full((*layer.shape, 3), float(_NO_DATA_COLOUR)), []
+    picture = np.full((*layer.shape, 3), float(_NO_DATA_COLOUR))
+    patches = []
+    labels = []
     for position, (code, name) in enumerate(names.items()):
         colour = np.divide(table[code][:3], 255) if table else colormaps["tab20"](position % 20)[:3]
         picture[layer == np.float32(code)] = colour
-        entries.append((Patch(color=to_hex((colour[0], colour[1], colour[2]))), name.replace("$", r"\$")))
+        patches.append(Patch(color=to_hex((colour[0], colour[1], colour[2]))))
+        labels.append(name.replace("$", r"\$"))
     axes.imshow(picture, interpolation="nearest")
     axes.set(xticks=[], yticks=[])
-    axes.legend(*zip(*entries, strict=True), loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+    axes.legend(patches, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
 
 
 def read_overview(file: RasterFile, indexes: Sequence[int], window: Window) -> tuple[np.ndarray, Grid]:
-    """A window at no more pixels than a picture shows, and the grid of those pixels."""
+    """Read a window at no more pixels than a picture shows, and return also the grid of those pixels."""
     shrink = max(*window.shape, _PANEL_PIXELS) / _PANEL_PIXELS
     height, width = (math.ceil(side / shrink) for side in window.shape)
     with file.dataset() as dataset:
         layers = dataset.read(list(indexes), window=window.ranges, out_shape=(len(indexes), height, width), masked=True)
-    return layers.astype(np.float32).filled(np.nan), file.grid[window].rescaled(
-        window.width / width, window.height / height
-    )
+    grid = file.grid[window].rescaled(window.width / width, window.height / height)
+    return layers.astype(np.float32).filled(np.nan), grid
 
 
 def draw_layer(
     axes: Axes, layer: np.ndarray, variable: Variable, grid: Grid, window: Window, *, centred: bool = False
 ) -> None:
-    """The axes take the grid's pixel coordinates, so that outlines can be drawn over them."""
+    """Draw one band with its colour bar. The axes take the grid's pixel coordinates, for outlines drawn over it."""
     valid = layer[np.isfinite(layer)]
     low, high = np.percentile(valid, [1, 99]) if valid.size else (0, 1)
     if variable.unit:
@@ -113,7 +117,9 @@ def is_replaceable(path: Path) -> bool:
         content = path.read_bytes()
     except OSError:
         return False
-    return content == _signed(content[: -len(_signed(bytes(_END_BYTES)))] + content[-_END_BYTES:])
+    signature_and_end = len(_signed(bytes(_END_BYTES)))
+    unsigned = content[:-signature_and_end] + content[-_END_BYTES:]
+    return content == _signed(unsigned)
 
 
 @contextmanager
@@ -126,7 +132,8 @@ def signed_picture(path: Path) -> Iterator[Path]:
 
 
 def _signed(png: bytes) -> bytes:
-    body, end = png[:-_END_BYTES], png[-_END_BYTES:]
+    body = png[:-_END_BYTES]
+    end = png[-_END_BYTES:]
     text = f"landgauge\0{zlib.crc32(body):08x}".encode()
     chunk = b"tEXt" + text
     return body + struct.pack(">I", len(text)) + chunk + struct.pack(">I", zlib.crc32(chunk)) + end

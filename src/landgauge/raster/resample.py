@@ -1,8 +1,7 @@
-"""MERGED: rewrite this docstring.
+"""Moving values from one grid to another, with NaN for missing ones. Fill never leaks into a result.
 
-Bilinear interpolation from one grid to another. GDAL's warper takes longer to set up than this takes to finish.
-
-Moving values from one grid to another, with NaN for missing ones. Fill never leaks into a result.
+Averaging goes through GDAL's warper. Bilinear interpolation does not, since the warper takes longer to set up than
+the interpolation here takes to finish.
 """
 
 import math
@@ -22,83 +21,19 @@ _NUDGE = 1e-6  # settles centres that fall exactly on an edge the same way in ev
 Reader = Callable[[Window], np.ndarray]
 """Gives float (layer, row, column) values of a window that lies inside the source grid."""
 _MAX_SOURCE_PIXELS = 1 << 22  # read at once, however much finer the source is
-_MIN_COVER = 0.5
-
-
-class Interpolation:
-    """The source reaches past the target on every side."""
-
-    def __init__(self, source: Grid, target: Grid) -> None:
-        self._shape, self._source = target.shape, source
-        step = ~source.transform @ target.transform
-        self._keeps_rows = not (step.b or step.d) and source.crs == target.crs
-        down, across = (np.arange(length) + 0.5 for length in target.shape)
-        if self._keeps_rows:
-            self._rows, self._cols = step.f + step.e * down[:, None], step.c + step.a * across
-        else:
-            knots = [np.linspace(0, length, length // _LATTICE + 2) for length in target.shape]
-            rows, cols = np.meshgrid(*knots, indexing="ij")
-            xs, ys = target.coordinates(cols.ravel(), rows.ravel())
-            exact = source.pixels_of(xs, ys, target.crs)
-            exact = np.nan_to_num(exact, posinf=0, neginf=0).reshape(2, *rows.shape)
-            self._cols, self._rows = _hats(down, knots[0]) @ exact @ _hats(across, knots[1]).T
-
-    def under_centres(self, layer: np.ndarray) -> np.ndarray:
-        rows, cols = ((at + _NUDGE).astype(np.intp) for at in (self._rows, self._cols))
-        return layer.take(rows * self._source.width + cols, mode="clip")
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        (above, down), (left, across) = _before(self._rows), _before(self._cols)
-        moved = np.empty((len(values), *self._shape), np.float32)
-        width, group = self._source.width, max(_CACHED_VALUES // self._source.window.area, 1)
-        for first in range(0, len(values), group):
-            layers = values[first : first + group].astype(np.float32, copy=False)
-            if self._keeps_rows:
-                upper, lower = _runs(above[:, 0])
-                rows = _blend(layers[:, upper], layers[:, lower], down)
-                sides = [rows[..., run] for run in _runs(left)]
-            else:
-                flat, corner = layers.reshape(len(layers), -1), above * width + left
-                near = [flat.take(corner + step, axis=1, mode="clip") for step in (0, 1, width, width + 1)]
-                sides = [_blend(near[side], near[side + 2], down) for side in (0, 1)]
-            _blend(sides[0], sides[1], across, moved[first : first + group])
-        return moved
-
-
-def _hats(positions: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """The weight of each of these evenly spaced knots at each position."""
-    return np.maximum(1 - np.abs(positions[:, None] - knots) / knots[1], 0)
-
-
-def _before(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pixel whose centre comes before each position, and the weight of the one after."""
-    before = np.floor(positions - 0.5)
-    return before.astype(np.intp), (positions - 0.5 - before).astype(np.float32)
-
-
-def _runs(before: np.ndarray) -> tuple[slice, slice] | tuple[np.ndarray, np.ndarray]:
-    """Consecutive pixels are taken as a view, with no copy."""
-    if (np.diff(before) == 1).all():
-        return slice(before[0], before[-1] + 1), slice(before[0] + 1, before[-1] + 2)
-    return before, before + 1
-
-
-def _blend(first: np.ndarray, second: np.ndarray, weights: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    blended = np.subtract(second, first, out=out)
-    blended *= weights
-    blended += first
-    return blended
+_MIN_VALID_FRACTION = 0.5
 
 
 def resample(
     read: Reader, layers: int, source: Grid, target: Grid, method: Literal["nearest", "smooth"] = "smooth"
 ) -> np.ndarray:
-    """Values on `target`, reading only the part of `source` that it covers.
+    """Return values on `target`, reading only the part of `source` that it covers.
 
     `nearest` is for classes and flags. `smooth` averages a finer source by area, where at least half of a pixel
     is valid, and interpolates a coarser one bilinearly, where the pixel under the centre is valid.
     """
-    if aligned := source.aligned_window(target):
+    aligned = source.aligned_window(target)
+    if aligned:
         return read_padded(read, layers, source, aligned)
     needed = source.window_of(target)
     inside = needed.padded(1).intersection(source.window) if needed else None
@@ -112,33 +47,37 @@ def resample(
 
     if method == "nearest":
         return _nearest(read(inside), source[inside], target)
-    held = needed.padded(2)
-    values = read_padded(read, layers, source, held)
+    padded = needed.padded(2)
+    values = read_padded(read, layers, source, padded)
     valid = ~np.logical_or.reduce(np.isnan(values))
-    return smooth(values, valid, source[held], target, finer=is_finer(source, target))[0]
+    return smooth(values, valid, source[padded], target, finer=is_finer(source, target))[0]
 
 
 def is_finer(source: Grid, target: Grid) -> bool:
+    """Say whether the source's pixels are so much smaller than the target's that they should be averaged."""
     return math.prod(source.pixel_size_m) < 0.8 * math.prod(target.pixel_size_m)
 
 
 def smooth(
     values: np.ndarray, valid: np.ndarray, source: Grid, target: Grid, *, finer: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Values of any type, held two pixels past `target` on every side, as floats on it; and where they are valid."""
+    """Return values of any type as floats on `target`, and where they are valid.
+
+    The values must reach two pixels past `target` on every side.
+    """
     interpolation = None if finer else Interpolation(source, target)
     move = interpolation or partial(_warp, source=source, target=target, resampling=Resampling.average)
     if valid.all():
         return move(values), np.ones(target.shape, bool)
     cover = move(valid[None])[0]
-    usable = interpolation.under_centres(valid) if interpolation else cover >= _MIN_COVER - 1e-4
+    usable = interpolation.under_centres(valid) if interpolation else cover >= _MIN_VALID_FRACTION - 1e-4
     moved = move(np.where(valid, values, 0))
     moved /= np.where(usable, cover, np.nan)
     return moved, usable
 
 
 def read_padded(read: Reader, layers: int, source: Grid, window: Window) -> np.ndarray:
-    """Read a window that may reach outside the grid; NaN there."""
+    """Read a window that may reach outside the grid, with NaN there."""
     inside = window.intersection(source.window)
     if inside == window:
         return read(window)
@@ -149,19 +88,21 @@ def read_padded(read: Reader, layers: int, source: Grid, window: Window) -> np.n
 
 
 def read_mirrored(read: Reader, source: Grid, window: Window) -> np.ndarray:
-    """Read a window that may reach outside the grid, mirroring the ground at its edges."""
+    """Read a window that may reach outside the grid, mirroring the pixels at its edges."""
     inside = window.intersection(source.window)
     assert inside is not None
     values = read(inside)
     if inside == window:
         return values
-    top, left = inside.row - window.row, inside.col - window.col
-    padding = (top, window.height - inside.height - top), (left, window.width - inside.width - left)
-    return np.pad(values, ((0, 0), *padding), mode="symmetric")
+    top = inside.row - window.row
+    left = inside.col - window.col
+    bottom = window.height - inside.height - top
+    right = window.width - inside.width - left
+    return np.pad(values, ((0, 0), (top, bottom), (left, right)), mode="symmetric")
 
 
 def mirror_into_gaps(values: np.ndarray, deciding: int | None = None) -> np.ndarray:
-    """Fill clouds and nodata with the ground beside them, mirrored at their edge.
+    """Fill clouds and nodata with the pixels beside them, mirrored at their edge.
 
     A network takes a blank for bare ground, and would lower the trees around it. Only the first `deciding` layers
     say where the gaps are.
@@ -184,9 +125,8 @@ def _nearest(values: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     step = ~source.transform @ target.transform
     if step.b or step.d or source.crs != target.crs:
         return _warp(values, source, target, Resampling.nearest)
-    # The nudge settles centres that fall exactly on an edge the same way in every block.
-    rows = np.floor(step.f + step.e * (np.arange(target.height) + 0.5) + 1e-6).astype(np.intp)
-    cols = np.floor(step.c + step.a * (np.arange(target.width) + 0.5) + 1e-6).astype(np.intp)
+    rows = np.floor(step.f + step.e * (np.arange(target.height) + 0.5) + _NUDGE).astype(np.intp)
+    cols = np.floor(step.c + step.a * (np.arange(target.width) + 0.5) + _NUDGE).astype(np.intp)
     taken = values.take(cols, axis=2, mode="clip").take(rows, axis=1, mode="clip")
     taken[:, (rows < 0) | (rows >= source.height)] = np.nan
     taken[:, :, (cols < 0) | (cols >= source.width)] = np.nan
@@ -209,3 +149,77 @@ def _warp(values: np.ndarray, source: Grid, target: Grid, resampling: Resampling
         YSCALE=1,
     )
     return warped
+
+
+class Interpolation:
+    """Bilinear interpolation onto a target grid, from a source that reaches past it on every side."""
+
+    def __init__(self, source: Grid, target: Grid) -> None:
+        self._shape = target.shape
+        self._source = source
+        step = ~source.transform @ target.transform
+        self._keeps_rows = not (step.b or step.d) and source.crs == target.crs
+        down = np.arange(target.height) + 0.5
+        across = np.arange(target.width) + 0.5
+        if self._keeps_rows:
+            self._rows = step.f + step.e * down[:, None]
+            self._cols = step.c + step.a * across
+        else:
+            knots = [np.linspace(0, length, length // _LATTICE + 2) for length in target.shape]
+            rows, cols = np.meshgrid(*knots, indexing="ij")
+            xs, ys = target.coordinates(cols.ravel(), rows.ravel())
+            exact = source.pixels_of(xs, ys, target.crs)
+            exact = np.nan_to_num(exact, posinf=0, neginf=0).reshape(2, *rows.shape)
+            self._cols, self._rows = _knot_weights(down, knots[0]) @ exact @ _knot_weights(across, knots[1]).T
+
+    def under_centres(self, layer: np.ndarray) -> np.ndarray:
+        """Return the source's pixel under the centre of each of the target's."""
+        rows = (self._rows + _NUDGE).astype(np.intp)
+        cols = (self._cols + _NUDGE).astype(np.intp)
+        return layer.take(rows * self._source.width + cols, mode="clip")
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Interpolate (layer, row, column) values of the source."""
+        above, down = _before(self._rows)
+        left, across = _before(self._cols)
+        moved = np.empty((len(values), *self._shape), np.float32)
+        width = self._source.width
+        group = max(_CACHED_VALUES // self._source.window.area, 1)
+        for first in range(0, len(values), group):
+            layers = values[first : first + group].astype(np.float32, copy=False)
+            if self._keeps_rows:
+                upper, lower = _runs(above[:, 0])
+                rows = _blend(layers[:, upper], layers[:, lower], down)
+                sides = [rows[..., run] for run in _runs(left)]
+            else:
+                flat = layers.reshape(len(layers), -1)
+                corner = above * width + left
+                near = [flat.take(corner + step, axis=1, mode="clip") for step in (0, 1, width, width + 1)]
+                sides = [_blend(near[side], near[side + 2], down) for side in (0, 1)]
+            _blend(sides[0], sides[1], across, moved[first : first + group])
+        return moved
+
+
+def _knot_weights(positions: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Return the weight of each of these evenly spaced knots at each position."""
+    return np.maximum(1 - np.abs(positions[:, None] - knots) / knots[1], 0)
+
+
+def _before(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pixel whose centre comes before each position, and the weight of the one after."""
+    before = np.floor(positions - 0.5)
+    return before.astype(np.intp), (positions - 0.5 - before).astype(np.float32)
+
+
+def _runs(before: np.ndarray) -> tuple[slice, slice] | tuple[np.ndarray, np.ndarray]:
+    """Return indexes of these pixels and of those after them. Consecutive ones are slices, which spare a copy."""
+    if (np.diff(before) == 1).all():
+        return slice(before[0], before[-1] + 1), slice(before[0] + 1, before[-1] + 2)
+    return before, before + 1
+
+
+def _blend(first: np.ndarray, second: np.ndarray, weights: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    blended = np.subtract(second, first, out=out)
+    blended *= weights
+    blended += first
+    return blended

@@ -35,6 +35,7 @@ class MapWriter:
         self._waiting: dict[tuple[int, int, int], _Quarters] = {}
 
     def write(self, window: Window, layers: Sequence[np.ndarray]) -> None:
+        """Compress one block, append its tiles, and pass it on to the overviews."""
         statistics = [Statistics.of(layer) for layer in layers]
         with self._lock:
             self.statistics = [old + new for old, new in zip(self.statistics, statistics, strict=True)]
@@ -60,7 +61,8 @@ class MapWriter:
 
     def _pass_up(self, level: int, row: int, col: int, quarter: list[np.ndarray]) -> None:
         """Hand a halved tile to its overview tile, and write that one once it has all of its quarters."""
-        top, left = row // 2, col // 2
+        top = row // 2
+        left = col // 2
         siblings = self.index[level][0, 2 * top : 2 * top + 2, 2 * left : 2 * left + 2, 0].size
         with self._lock:
             quarters = self._waiting.setdefault((level, top, left), {})
@@ -95,17 +97,20 @@ def write_map(path: Path, container: GeoTiffContainer, *, cog: bool = False) -> 
         seal(finished)
     # QGIS would lay the old map's statistics and overviews over this one.
     path.with_name(f"{path.name}.ovr").unlink(missing_ok=True)
-    if names := container.category_names():
-        write_whole(path.with_name(f"{path.name}.aux.xml"), names)
+    sidecar = path.with_name(f"{path.name}.aux.xml")
+    legend = container.category_names()
+    if legend:
+        write_whole(sidecar, legend)
     else:
-        path.with_name(f"{path.name}.aux.xml").unlink(missing_ok=True)
+        sidecar.unlink(missing_ok=True)
 
 
 def _with_statistics(container: GeoTiffContainer, statistics: Sequence[Statistics]) -> GeoTiffContainer:
     bands = []
     for band, found in zip(container.bands, statistics, strict=True):
         summary = found.summary(container.grid.window.area)
-        bands.append(replace(band, tags={**band.tags, **{f"STATISTICS_{k.upper()}": v for k, v in summary.items()}}))
+        tags = {f"STATISTICS_{name.upper()}": value for name, value in summary.items()}
+        bands.append(replace(band, tags={**band.tags, **tags}))
     return replace(container, bands=bands)
 
 
@@ -127,4 +132,6 @@ def _square(layer: np.ndarray, row: int, col: int, side: int) -> np.ndarray:
 def _whole_tiles(layer: np.ndarray) -> np.ndarray:
     layer = np.ascontiguousarray(layer, np.float32)
     padding = [(0, round_up(length, TILE) - length) for length in layer.shape]
-    return np.pad(layer, padding, constant_values=np.nan) if any(after for _, after in padding) else layer
+    if not any(after for _, after in padding):
+        return layer
+    return np.pad(layer, padding, constant_values=np.nan)
