@@ -18,7 +18,8 @@ with atheris.instrument_imports(include=["landgauge"]):
     from landgauge.experiments.plan import read_plan
     from landgauge.measurements.coordinates import Extent
     from landgauge.measurements.field_plots import read_plots
-    from landgauge.measurements.height_points import HeightOptions, read_height_points
+    from landgauge.measurements.height_points import read_height_points
+    from landgauge.options.groups import PairOptions
     from landgauge.physics.variables import parse_index
     from tests.sensors import products
 
@@ -66,7 +67,7 @@ def table(folder):
         (path := folder / "a.csv").write_bytes(data)
         with suppress(LandgaugeError):
             read_plots(str(path), map_crs=UTM, bounds=BOUNDS)
-        read_height_points([str(path)], Extent({UTM: BOUNDS}), HeightOptions())
+        read_height_points([str(path)], Extent({UTM: BOUNDS}), PairOptions())
 
     return parse, [
         b"plot,lon,lat,agb_t_ha,radius_m,height\nA,3.01,45.1,120.5,15,7\nB,3.02,45.12,88,15,9\n",

@@ -1,4 +1,8 @@
-"""A user's table, as text or as a workbook, split into headings, rows and numbers."""
+"""The one reader of users' tables, and the writer of CSV.
+
+A text file or a workbook is split into headings, rows and numbers as people really save them: with any separator or
+decimal mark, titles above the headings, a row of units below them, and totals at the end.
+"""
 
 import codecs
 import csv
@@ -6,18 +10,21 @@ import io
 import itertools
 import math
 import re
+import statistics
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import WORKBOOK_SUFFIXES, File, decode, located, size_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".psv", "")
-MAX_ROWS, MAX_MEGABYTES, MAX_TITLE_ROWS = 200_000, 100, 100
-Cell = str | float
+MAX_ROWS = 200_000
+MAX_MEGABYTES = 100
+MAX_TITLE_ROWS = 100
+CellValue = str | float
 IsHeader = Callable[[list[str]], bool]
 _MISSING = re.compile(r"|#?n[/.]?[ad]\.?|nan|null|<null>|<na>|none|no ?data|missing|\\n|[-\u2013\u2014.?]+", re.I)
 _UNIT = re.compile(r"[(\[]?(\w+[/ ._·]+(per )?)?(ha|c?m|ft|ac|acre|kg|t|deg|degrees)(\W?[12¹²])?[)\]]?")
@@ -25,58 +32,93 @@ _SPELLINGS = {  # by decimal mark; the other mark, a space or an apostrophe may 
     mark: re.compile(rf"[-+]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}' ]\d{{3}})+)([{mark}]\d*)?(e[-+]?\d+)?", re.I)
     for mark, other in (".,", ",.")
 }
+_SUMMARY_LABEL = re.compile(
+    r"((grand |sub-?)?totals?|mean|average|median|st(andar)?d?\.? ?dev(iation)?\.?):?", re.IGNORECASE
+)
+# These are also states, countries, sites and surveyors, so the row's numbers decide.
+_DOUBTFUL_LABEL = re.compile(r"(sd|std|se|sem|min|minimum|max|maximum|sum|avg)[.:]?", re.IGNORECASE)
 TableRecord = dict[str, Any]
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _CSV_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 class Row(NamedTuple):
-    place: str  # "line 7", or "feature 7"
-    cells: list[Cell]
+    """The cells of one row, and what messages call it."""
 
-    def cell(self, column: int) -> Cell:
+    place: str  # "line 7", or "feature 7"
+    cells: list[CellValue]
+
+    def cell(self, column: int) -> CellValue:
+        """Return a cell, which is empty if the row ends before it."""
         return self.cells[column] if column < len(self.cells) else ""
 
     def text(self, column: int) -> str:
-        cell = self.cell(column)
-        return as_text(cell)
+        """Return a cell as the user would write it."""
+        return as_text(self.cell(column))
 
 
 @dataclass(frozen=True)
 class Table:
+    """The headings and rows of one text file or sheet."""
+
     source: str
     headings: list[str]
     rows: list[Row]
     separator: str = ""
 
     def numbers(self, column: int) -> list[float]:
-        """NaN where missing. `1,234` follows the decimal mark of its column, or else of the table."""
-        found = [readings(row.cell(column)) for row in self.rows]
-        marks = _marks(found)
+        """Return a column's numbers, NaN where missing. `1,234` follows the column's decimal mark, or the table's."""
+        column_readings = [readings(row.cell(column)) for row in self.rows]
+        column_marks = _marks(column_readings)
         values = []
-        for row, each in zip(self.rows, found, strict=True):
-            if len(set(each.values())) > 1:
-                if len(marks := marks or self._table_marks) != 1:
-                    low, high = sorted(each.values(), key=abs)
-                    remedy = f"Write it as {row.text(column)}0 if it has decimals, or else as {high:.0f}"
-                    raise self.error(row, column, f"which could be {low:g} or {high:.0f}. {remedy}")
-                each = {mark: each[mark] for mark in marks}
-            if not each and not is_missing(row.cell(column)):
+        for row, by_mark in zip(self.rows, column_readings, strict=True):
+            if not by_mark and not is_missing(row.cell(column)):
                 raise self.error(row, column, "which is not a number. Write a plain decimal number, or leave it empty")
-            values.append(next(iter(each.values()), math.nan))
+            if len(set(by_mark.values())) < 2:
+                values.append(next(iter(by_mark.values()), math.nan))
+                continue
+            marks = column_marks or self._table_marks
+            if len(marks) != 1:
+                low, high = sorted(by_mark.values(), key=abs)
+                remedy = f"Write it as {row.text(column)}0 if it has decimals, or else as {high:.0f}"
+                raise self.error(row, column, f"which could be {low:g} or {high:.0f}. {remedy}")
+            (mark,) = marks
+            values.append(by_mark[mark])
         return values
 
+    def columns_named(self, name: str) -> list[int]:
+        """Return the columns with exactly this heading, or else those that differ only in case and punctuation."""
+        exact = [column for column, heading in enumerate(self.headings) if heading == name]
+        return exact or matching_columns(self.headings, re.escape(normalise_heading(name).replace(" ", "")))
+
+    def only_column(self, columns: list[int], meaning: str, remedy: str = "Rename or remove all but one") -> int:
+        """Return the one column among these that holds `meaning`, and refuse to choose among several."""
+        if len(columns) > 1:
+            named = " and ".join(repr(self.headings[column]) for column in columns)
+            raise LandgaugeError(f"{self.source}: {named} could each be {meaning}. {remedy}.")
+        return columns[0]
+
+    def missing_column_error(self, name: str | None, example: str, remedy: str) -> LandgaugeError:
+        """Return the error for a table that lacks the column `name`, or else any column like `example`."""
+        wanted = f"named {name!r}" if name else f"of {example}"
+        listed = ", ".join(heading for heading in self.headings[:40] if heading) or "none"
+        return LandgaugeError(f"{self.source} has no column {wanted} (it has {listed}). Name the column of {remedy}.")
+
     def error(self, row: Row, column: int, problem: str) -> LandgaugeError:
+        """Return the error for one cell, which names its place, its heading and its value."""
         value = row.text(column)[:40]
         return LandgaugeError(f"{self.source}, {row.place}: {self.headings[column]} is {value!r}, {problem}.")
 
     @cached_property
     def _table_marks(self) -> set[str]:
-        return _marks(readings(cell) for row in self.rows for cell in row.cells) or set("." * (self.separator == ","))
+        marks = _marks(readings(cell) for row in self.rows for cell in row.cells)
+        if not marks and self.separator == ",":
+            return {"."}
+        return marks
 
 
-def readings(cell: Cell) -> dict[str, float]:
-    """The number that a cell holds under each decimal mark with which it can be read."""
+def readings(cell: CellValue) -> dict[str, float]:
+    """Return the number that a cell holds under each decimal mark with which it can be read."""
     if not isinstance(cell, str):
         return dict.fromkeys(".,", cell) if math.isfinite(cell) else {}
     text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").replace("\u2019", "'").strip("'° ")
@@ -88,18 +130,27 @@ def readings(cell: Cell) -> dict[str, float]:
     return {mark: value for mark, value in values.items() if math.isfinite(value)}
 
 
-def is_missing(cell: Cell) -> bool:
+def is_missing(cell: CellValue) -> bool:
+    """Return whether a cell is empty, or holds one of the usual marks for no value, such as NA."""
     return bool(_MISSING.fullmatch(str(cell)))
 
 
+def matching_columns(headings: Sequence[str], pattern: str) -> list[int]:
+    """Return the columns whose headings match a pattern, which is written in lower case and with no spaces."""
+    squeezed = [normalise_heading(heading).replace(" ", "") for heading in headings]
+    return [column for column, heading in enumerate(squeezed) if re.fullmatch(pattern, heading)]
+
+
 def normalise_heading(heading: str) -> str:
-    """Lower-case letters and digits, with one space for whatever lay between them."""
+    """Return a heading's letters and digits in lower case, with one space for whatever lay between them."""
     return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", heading[:200]).lower()))
 
 
-def as_cell(value: object) -> Cell:
-    """Integers become text, which keeps every digit of a long identifier."""
-    return value if isinstance(value, float) else "" if value is None else str(value).strip()
+def as_cell(value: object) -> CellValue:
+    """Return a value as a cell. Integers become text, which keeps every digit of a long identifier."""
+    if isinstance(value, float):
+        return value
+    return "" if value is None else str(value).strip()
 
 
 def as_text(value: object) -> str:
@@ -131,11 +182,13 @@ def read_tables(source: object, is_header: IsHeader) -> dict[str, Table]:
 
 
 def check_length(source: object, rows: int) -> None:
+    """Refuse a table of more than `MAX_ROWS` rows."""
     if rows > MAX_ROWS:
         raise LandgaugeError(f"{source} has more than {MAX_ROWS:,} rows. Keep only those in the mapped area.")
 
 
 def _marks(found: Iterable[dict[str, float]]) -> set[str]:
+    """Return the decimal marks of the numbers that can be read in only one way."""
     return {mark for each in found if len(each) == 1 for mark in each}
 
 
@@ -148,7 +201,8 @@ def _text(path: File, is_header: IsHeader) -> dict[str, Table]:
         )
     check_length(path, text.count("\n") - 1)
     for separator in "\t;,| ":
-        if table := _table(str(path), split_records(text, separator), is_header, separator):
+        table = _table(str(path), split_records(text, separator), is_header, separator)
+        if table:
             for row in table.rows:
                 _check_alignment(table, row)
             return {"": table}
@@ -160,7 +214,8 @@ def split_records(text: str, separator: str) -> Iterator[Row]:
     lines: Iterable[str] = io.StringIO(text)
     if separator == " ":  # a unit in brackets stays with its heading
         lines = (re.sub(r" (?=[(\[])", "", " ".join(line.split())).removeprefix("# ") for line in lines)
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = 1
     for cells in reader:
         yield Row(f"line {start}", [cell.strip() for cell in cells])
         start = reader.line_num + 1
@@ -191,7 +246,8 @@ def _sheets(path: File, is_header: IsHeader) -> dict[str, Table]:
                     skip_empty_area=False, nrows=MAX_ROWS + 2
                 )
                 rows = (Row(f"line {line}", [as_cell(each) for each in cells]) for line, cells in enumerate(sheet, 1))
-                if table := _table(f"{path} (sheet {name})", rows, is_header):
+                table = _table(f"{path} (sheet {name})", rows, is_header)
+                if table:
                     check_length(table.source, len(sheet) - 1)
                     tables[name] = table
     except CalamineError as error:
@@ -202,8 +258,10 @@ def _sheets(path: File, is_header: IsHeader) -> dict[str, Table]:
 
 
 def _table(source: str, rows: Iterator[Row], is_header: IsHeader, separator: str = "") -> Table | None:
+    """Return the table under the first header, without empty rows, comments and repeats of the header."""
     for header in itertools.islice(rows, MAX_TITLE_ROWS + 1):
-        if is_header(headings := [" ".join(str(cell).split()) for cell in header.cells]):
+        headings = [" ".join(str(cell).split()) for cell in header.cells]
+        if is_header(headings):
             break
     else:
         return None
@@ -222,11 +280,82 @@ def _table(source: str, rows: Iterator[Row], is_header: IsHeader, separator: str
 
 
 def _with_unit(heading: str, unit: str) -> str:
-    return (
-        heading
-        if f" {normalise_heading(heading)}".endswith(f" {normalise_heading(unit)}")
-        else f"{heading} {unit}".strip()
-    )
+    if f" {normalise_heading(heading)}".endswith(f" {normalise_heading(unit)}"):
+        return heading
+    return f"{heading} {unit}".strip()
+
+
+def summary_rows(table: Table, label_columns: list[int], number_columns: list[int]) -> set[str]:
+    """Return the places of the rows that are totals, means and other statistics of the rest.
+
+    A row labelled SD, Max or the like is one only if its numbers are that statistic, either of all the data rows or
+    of the group of them just above it.
+    """
+    summaries = set()
+    doubtful = []
+    data_rows: list[Row] = []
+    group = (0, 0)
+    for row in table.rows:
+        labels = [row.text(column) for column in label_columns]
+        is_summary = any(map(_SUMMARY_LABEL.fullmatch, labels))
+        doubtful_label = next(filter(None, map(_DOUBTFUL_LABEL.fullmatch, labels)), None)
+        if not (is_summary or doubtful_label):
+            data_rows.append(row)
+            continue
+        if len(data_rows) > group[1]:
+            group = (group[1], len(data_rows))
+        if is_summary:
+            summaries.add(row.place)
+        elif doubtful_label:
+            doubtful.append((row, doubtful_label[1].lower(), group))
+
+    @cache
+    def expected(label: str, start: int, end: int) -> list[list[float]]:
+        rows = data_rows[start:end]
+        return [_statistic(label, [_smallest_reading(row, column) for row in rows]) for column in number_columns]
+
+    for row, label, group in doubtful:
+        for start, end in {group, (0, len(data_rows))}:
+            if end > start and _agrees(row, number_columns, expected(label, start, end)):
+                summaries.add(row.place)
+    return summaries
+
+
+def _statistic(label: str, values: list[float]) -> list[float]:
+    """Return the results that a spreadsheet may give for the statistic with this label."""
+    values = [value for value in values if not math.isnan(value)]
+    if not values:
+        return []
+    sample_std = statistics.stdev(values) if len(values) > 1 else 0.0
+    match label:
+        case "sd" | "std":
+            return [statistics.pstdev(values), sample_std]
+        case "se" | "sem":
+            return [sample_std / math.sqrt(len(values))]
+        case "min" | "minimum":
+            return [min(values)]
+        case "max" | "maximum":
+            return [max(values)]
+        case "sum":
+            return [math.fsum(values)]
+        case _:
+            return [statistics.fmean(values)]
+
+
+def _agrees(row: Row, columns: list[int], expected: list[list[float]]) -> bool:
+    """Say whether each number in the row is one of those expected, to the decimals with which it is written."""
+    for column, candidates in zip(columns, expected, strict=True):
+        written = _smallest_reading(row, column)
+        decimals = re.search(r"[.,](\d+)$", row.text(column))
+        places = len(decimals[1]) if decimals else 0
+        tolerance = 0.51 * 10.0**-places + 1e-9 * abs(written)
+        if not math.isnan(written) and not any(abs(written - value) <= tolerance for value in candidates):
+            return False
+    return True
+
+
+def _smallest_reading(row: Row, column: int) -> float:
+    return min(readings(row.cell(column)).values(), key=abs, default=math.nan)
 
 
 def format_number(value: float, digits: int = 3) -> str:

@@ -1,4 +1,6 @@
+import copy
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -210,3 +212,25 @@ def test_real_zone_files_open_as_they_are(tmp_path, name, count):
     hectares = shapely.area(shapely.transform(features.shapes, to.transform, interleaved=False)) / 1e4
     assert len(rows) == count
     assert [row["carbon_t"] for row in rows] == pytest.approx(2 * hectares, rel=1e-3)
+
+
+def test_the_table_as_a_geodataframe_with_no_files(tmp_path, monkeypatch):
+    source = carbon_map(tmp_path / "map.tif", np.full((10, 10), 50))
+    shapes = moved([square(0, 0, 10, 4), square(500, 0, 10)], "EPSG:4326")
+    zones = write_shapes(tmp_path / "zones.gpkg", shapes, "EPSG:4326", {"name": ["mapped", "elsewhere"]})
+    monkeypatch.chdir(tmp_path)
+    result = landgauge.report(source, zones=zones)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["map.tif", "zones.gpkg"]
+    assert json.loads(json.dumps(result)) == result
+    assert (result["output"], result["csv"], result["geopackage"]) == (None, None, None)
+
+    frame = result.to_geodataframe()
+    assert list(frame.columns) == [*result["total"], "geometry"]
+    assert (frame.crs.to_epsg(), frame.geometry.tolist()) == (4326, shapes)
+    assert frame["zone"].tolist() == ["mapped", "elsewhere"]
+    np.testing.assert_allclose(frame["carbon_t"], [50 * 0.4 * UTM_HECTARE, np.nan], rtol=1e-5)
+    frame.loc[0, "carbon_t"] = 0
+    assert copy.deepcopy(result).to_geodataframe()["carbon_t"][0] == result["zones"][0]["carbon_t"]
+
+    written = landgauge.report(source, zones=zones, output="report.html")
+    assert written.to_geodataframe().equals(result.to_geodataframe())

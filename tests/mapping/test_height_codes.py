@@ -5,8 +5,9 @@ import pytest
 from rasterio.warp import Resampling, reproject
 
 from landgauge import LandgaugeError
-from landgauge.carbon.biomass import StatedCoefficients
+from landgauge.carbon.biomass import Biomass
 from landgauge.measurements.rasters import HeightRaster
+from landgauge.options.groups import BiomassOptions
 from tests.mosaics import write_vrt
 from tests.rasters import UTM, flat, placed, write
 
@@ -16,7 +17,7 @@ IN_FEET = "EPSG:6430+6360"
 
 def heights_of(path, unit=None):
     raster = HeightRaster(path, unit)
-    heights = raster.read_onto(raster.grid, StatedCoefficients().resolve())["height"]
+    heights = raster.read_onto(raster.grid, Biomass.from_options(BiomassOptions()))["height"]
     raster.verify()
     return heights
 
@@ -118,3 +119,31 @@ def test_metres_are_not_assumed_on_a_grid_in_feet(tmp_path):
     with pytest.raises(LandgaugeError, match=r"coordinates are in feet.*--height-unit"):
         heights_of(path)
     assert (heights_of(path, "m") == 40).all()
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype"), [(-1, "float32"), (-1, "int16"), (-9, "float32"), (99, "uint8"), (88, "float32")]
+)
+@pytest.mark.parametrize("pixels", [20, 2900])
+def test_one_value_in_bulk_and_apart_from_the_rest_is_fill(tmp_path, code, dtype, pixels):
+    stored = np.random.default_rng(0).uniform(-0.3, 36, (60, 60)).astype(dtype)
+    stored.flat[:pixels] = code
+    path = write(tmp_path / "chm.tif", stored)
+    np.testing.assert_array_equal(heights_of(path, "m"), np.where(stored == code, np.nan, stored.clip(0)))
+    assert f"holds {code}, taken as fill" in HeightRaster(path, "m").notes[-1]
+
+
+def test_several_codes_are_all_fill(tmp_path):
+    stored = np.random.default_rng(0).uniform(0, 36, (60, 60)).astype("float32")
+    codes = (-2, -1, 98, 99)
+    stored[:4] = np.array(codes)[:, None]
+    heights = heights_of(write(tmp_path / "chm.tif", stored))
+    np.testing.assert_array_equal(heights, np.where(np.isin(stored, codes), np.nan, stored))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_the_errors_of_a_terrain_model_are_ground(tmp_path, dtype):
+    stored = np.random.default_rng(0).normal(0, 0.8, (60, 60)).clip(-2 if dtype == "int16" else -1)
+    stored = (stored.round() if dtype == "int16" else stored).astype(dtype)
+    assert (stored == -1).sum() > 300
+    np.testing.assert_array_equal(heights_of(write(tmp_path / "chm.tif", stored)), stored.clip(0))

@@ -238,3 +238,41 @@ def test_too_many_features(read, monkeypatch):
     feature = {"type": "Feature", "geometry": shapely.Point(3, 45.1).__geo_interface__, "properties": {"agb": 1}}
     with pytest.raises(LandgaugeError, match="more than 2 rows"):
         read(json.dumps({"type": "FeatureCollection", "features": [feature] * 3}), "plots.geojson")
+
+
+@pytest.mark.parametrize(("heading", "factor"), [("agb", 1), ("agb_kg_ha", 1000)])
+@pytest.mark.parametrize("code", ["999", "999.9", "-999", "9999"])
+def test_codes_for_a_missing_biomass(read, heading, factor, code):
+    values = [120 * factor, code, 310 * factor, code]
+    plots = read(f"lon,lat,{heading}\n" + "".join(f"3.0{row},45.1,{value}\n" for row, value in enumerate(values)))
+    assert plots.agb.tolist() == [120, 310]
+    assert [name for name, _ in plots.dropped] == ["line 3", "line 5"]
+
+
+def test_999_among_plots_as_heavy_is_a_measurement(read):
+    assert read(CLEAN.replace("120.5", "999")).agb.tolist() == [999, 0, 1034]
+
+
+def test_999_is_no_radius(read):
+    plots = read(CLEAN.replace("11.3", "999"))
+    assert plots.dropped == [("A3", "no plot size")]
+    assert "radius is 999 in 1 of 3 rows" in plots.notes[-1]
+
+
+def earth_engine_table(*shapes):
+    cells = [json.dumps(shape).replace('"', '""') for shape in shapes]
+    return "system:index,agb,.geo\n" + "".join(f'{row},{10 * row},"{cell}"\n' for row, cell in enumerate(cells))
+
+
+def test_an_earth_engine_export(read):
+    ring = [[3, 45.1], [3.001, 45.1], [3.001, 45.101], [3, 45.1]]
+    point = {"type": "Point", "coordinates": [3.02, 45.11]}
+    polygon = {"geodesic": False, "type": "Polygon", "coordinates": [ring]}
+    plots = read(earth_engine_table(point, polygon, {"type": "MultiPoint", "coordinates": []}))
+    assert plots.shapes.tolist() == [shapely.Point(3.02, 45.11), shapely.Polygon(ring)]
+    assert (plots.crs, plots.agb.tolist(), len(plots.dropped)) == (CRS.from_epsg(4326), [0, 10], 1)
+
+    utm = {"type": "name", "properties": {"name": "EPSG:32631"}}
+    assert read(earth_engine_table({**point, "coordinates": [500_000, 4_994_000], "crs": utm})).crs == MAP["map_crs"]
+    with pytest.raises(LandgaugeError, match=r"line 2: \.geo .* not a GeoJSON geometry"):
+        read(earth_engine_table({"type": "Point"}))

@@ -84,3 +84,19 @@ def test_long_outlines_get_a_bounded_number_of_points(monkeypatch):
     monkeypatch.setattr(features, "_MAX_ADDED_POINTS", 1000)
     moved = reproject(np.array([shapely.box(-10, 0, 10, 60)] * 5), LONLAT, CRS.from_string(UTM))
     assert 1000 <= shapely.get_num_coordinates(moved).sum() <= 1000 + 5 * 5
+
+
+@pytest.mark.parametrize(
+    ("others", "area_m2"),
+    [
+        ([square(0, 0, 10).exterior], 10_000),
+        ([square(0, 0, 10).exterior.reverse()], 10_000),
+        ([square(0, 0, 10).exterior.segmentize(7)], 10_000),
+        ([square(0.1, 0.1, 10).exterior], 20_000 - 99**2),  # walked twice
+        ([square(2, 2, 5).exterior, square(2, 2, 5).exterior, square(3, 3, 1).exterior], 10_000 - 2500 + 100),
+    ],
+)
+def test_a_ring_that_is_drawn_twice_counts_once(tmp_path, others, area_m2):
+    lines = shapely.MultiLineString([ring.coords for ring in (square(0, 0, 10).exterior, *others)])
+    (shape,) = read_polygons(str(write_shapes(tmp_path / "walk.gpkg", [lines]))).shapes
+    assert shape.area == pytest.approx(area_m2)

@@ -25,7 +25,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.inputs import decode
 from landgauge.measurements.coordinates import Extent, with_decimal_degrees
 from landgauge.measurements.field_plots import read_plots
-from landgauge.measurements.height_points import HeightOptions, read_height_points
+from landgauge.measurements.height_points import read_height_points
+from landgauge.options.groups import PairOptions
 from landgauge.raster.grid import LONLAT
 from landgauge.tables import Row, Table, as_csv
 from landgauge.vector.features import read_polygons
@@ -317,7 +318,7 @@ def test_exported_gedi_shots_are_filtered(tmp_path, name, flags):
     assert (found.agb.tolist(), found.kind) == ([20], "GEDI L4A")
     assert [reason.split()[0] for _, reason in found.dropped] == ["L4A", "degraded", "sensitivity"]
     source = write_shots(tmp_path / f"h{name}", {"height": [20, 900, 30, 40], "quality_flag": flags, **FLAGS})
-    (points,) = read_height_points([source], Extent({CRS.from_epsg(4326): WORLD["bounds"]}), HeightOptions())
+    (points,) = read_height_points([source], Extent({CRS.from_epsg(4326): WORLD["bounds"]}), PairOptions())
     assert points.heights_m.tolist() == [20]
 
 

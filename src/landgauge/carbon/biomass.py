@@ -39,8 +39,6 @@ class Biomass:
         """Return the coefficients that the user chose. The rest are a model's `recorded` ones, or else the paper's."""
         base = cls.from_record(recorded) if recorded else cls({"general": FOREST_TYPES["general"]})
         fraction = base.carbon_fraction if options.carbon_fraction is None else options.carbon_fraction
-        if not 0 < fraction <= 1:
-            raise LandgaugeError(f"--carbon-fraction is {fraction}. Give a fraction from 0 to 1, such as 0.47.")
         forest_codes = options.forest_codes if isinstance(options, MapOptions) else None
         has_own_formula = options.agb_a is not None or options.agb_b is not None
 

@@ -14,13 +14,13 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import HDF5_SUFFIXES, find_files, is_folder, is_hidden
-from landgauge.measurements import columns
 from landgauge.measurements.coordinates import Extent, numbers
 from landgauge.outputs import NO_ROOM
 from landgauge.raster.grid import LONLAT
-from landgauge.tables import Table, normalise_heading
+from landgauge.tables import Table, matching_columns, normalise_heading
 
-MAX_SHOTS, MAX_UNPACKED_GIGABYTES = 1_000_000, 20
+MAX_SHOTS = 1_000_000
+MAX_UNPACKED_GIGABYTES = 20
 RADIUS_M = 12.5
 _BLOCK = 1 << 18  # shots read at once
 MIN_SENSITIVITY = 0.95
@@ -30,6 +30,8 @@ _SHOT = np.dtype([("number", "u8"), ("lon", "f8"), ("lat", "f8"), ("value", "f8"
 
 
 class GediProduct(NamedTuple):
+    """One of GEDI's products of footprints, and where its granules keep their values."""
+
     level: str
     prefix: str
     holds: str
@@ -44,6 +46,8 @@ L4A = GediProduct("L4A", "GEDI04_A", "biomass", "agbd", ("l4_quality_flag", "l4a
 
 
 class Granule(NamedTuple):
+    """One HDF5 file, on disk or inside a zip."""
+
     path: Path
     member: str = ""  # of a zip
 
@@ -52,14 +56,15 @@ class Granule(NamedTuple):
 
 
 def find_granules(path: Path, product: GediProduct) -> list[Granule]:
-    """The HDF5 files that a path is or holds. GEDI's other products are passed over if there is anything else."""
+    """List the HDF5 files that a path is or holds. GEDI's other products are left out if there is anything else."""
     granules = []
     is_searched = is_folder(path) and not any(path.glob("*.shp", case_sensitive=False))
-    for file in find_files(path, ((*HDF5_SUFFIXES, ".zip"),), "GEDI granules") if is_searched else [path]:
+    files = find_files(path, ((*HDF5_SUFFIXES, ".zip"),), "GEDI granules") if is_searched else [path]
+    for file in files:
         if file.suffix.lower() in HDF5_SUFFIXES:
             granules.append(Granule(file))
         elif file.suffix.lower() == ".zip" and file.is_file():
-            with _reading(file), zipfile.ZipFile(file) as archive:
+            with _explaining_errors(file), zipfile.ZipFile(file) as archive:
                 names = [name for name in sorted(archive.namelist()) if not any(map(is_hidden, Path(name).parts))]
             granules += [Granule(file, name) for name in names if name.lower().endswith(HDF5_SUFFIXES)]
     other = re.compile(rf"(?!{product.prefix})GEDI0\d_[A-Z]")
@@ -67,17 +72,19 @@ def find_granules(path: Path, product: GediProduct) -> list[Granule]:
 
 
 def read_shots(source: object, granules: list[Granule], product: GediProduct, extent: Extent) -> np.ndarray:
-    """A record for each shot in the extent; there is at least one. Its `fault` is empty if it can be used."""
+    """Return a record for each shot in the extent; there is at least one. Its `fault` is empty if it can be used."""
     import h5py
 
-    blocks, count = [], 0
+    blocks = []
+    count = 0
     for granule in granules:
-        with _reading(granule), _unpacked(granule) as opened, h5py.File(opened, "r", locking=False) as file:
+        with _explaining_errors(granule), _unpacked(granule) as opened, h5py.File(opened, "r", locking=False) as file:
             beams = [file[name] for name in file if name.startswith("BEAM") and isinstance(file[name], h5py.Group)]
-            for beam in _holding(product, granule, beams):
+            for beam in _beams_with_values(product, granule, beams):
                 for start in range(0, len(_dataset(granule, beam, "lat_lowestmode")), _BLOCK):
-                    blocks.append(_block(granule, beam, slice(start, start + _BLOCK), product, extent))
-                    if (count := count + len(blocks[-1])) > MAX_SHOTS:
+                    blocks.append(_read_block(granule, beam, slice(start, start + _BLOCK), product, extent))
+                    count += len(blocks[-1])
+                    if count > MAX_SHOTS:
                         raise LandgaugeError(
                             f"{granule} brings the shots on {extent.name} to over {MAX_SHOTS:,}. Give fewer granules."
                         )
@@ -85,7 +92,8 @@ def read_shots(source: object, granules: list[Granule], product: GediProduct, ex
         raise LandgaugeError(f"{source} has no GEDI shots on {extent.name}. Give granules that cross it.")
     shots = np.concatenate(blocks)
     usable = np.flatnonzero(shots["fault"] == "")
-    shots["fault"][np.delete(usable, np.unique(shots["number"][usable], return_index=True)[1])] = "repeated shot"
+    _, firsts = np.unique(shots["number"][usable], return_index=True)
+    shots["fault"][np.delete(usable, firsts)] = "repeated shot"
     return shots
 
 
@@ -95,12 +103,12 @@ def table_faults(table: Table, product: GediProduct, value_column: int) -> dict[
     def read(name: str) -> np.ndarray | None:
         # A Shapefile cuts the names of its columns short.
         for spelling in (name, name[:_SHAPEFILE_NAME_LENGTH]):
-            for column in columns.matching(table.headings, "(geolocation)?" + spelling.replace("_", "")):
-                return _flags(table, column)
+            for column in matching_columns(table.headings, "(geolocation)?" + spelling.replace("_", "")):
+                return _read_flags(table, column)
         return None
 
     faults = _quality_faults(product, read)
-    has_own_column = columns.matching(table.headings, r"shotnumber?|(lat|lon)lowest(mode)?|degrade\w+|l[24]a?quali\w+")
+    has_own_column = matching_columns(table.headings, r"shotnumber?|(lat|lon)lowest(mode)?|degrade\w+|l[24]a?quali\w+")
     has_own_values = re.match(rf"{product.dataset} ?\d*\b", normalise_heading(table.headings[value_column]))
     # Field crews also write agbd and quality_flag, but never sensitivity.
     if has_own_column or (has_own_values and (product is L2A or read("sensitivity") is not None)):
@@ -108,7 +116,7 @@ def table_faults(table: Table, product: GediProduct, value_column: int) -> dict[
     return None
 
 
-def _flags(table: Table, column: int) -> np.ndarray:
+def _read_flags(table: Table, column: int) -> np.ndarray:
     texts = np.array([row.text(column).lower() for row in table.rows])
     is_boolean = np.isin(texts, ("true", "false"))
     return np.where(is_boolean, texts == "true", np.nan) if is_boolean.any() else numbers(table, column)
@@ -127,13 +135,16 @@ def _quality_faults(product: GediProduct, read: Callable[[str], np.ndarray | Non
     faults = {}
     for fault, names, lowest, highest in tests:
         for name in names:
-            if fault not in faults and (values := read(name)) is not None:
+            values = None if fault in faults else read(name)
+            if values is not None:
                 faults[fault] = ~((values >= lowest) & (values <= highest))
     return faults
 
 
-def _holding(product: GediProduct, granule: Granule, beams: list[Any]) -> list[Any]:
-    if found := [beam for beam in beams if product.dataset in beam]:
+def _beams_with_values(product: GediProduct, granule: Granule, beams: list[Any]) -> list[Any]:
+    """Return the beams that hold the product's values, and refuse a granule that has none."""
+    found = [beam for beam in beams if product.dataset in beam]
+    if found:
         return found
     cause = f"has no BEAM group with {product.holds} ({product.dataset})"
     for other in (L2A, L4A):
@@ -142,26 +153,31 @@ def _holding(product: GediProduct, granule: Granule, beams: list[Any]) -> list[A
     raise LandgaugeError(f"{granule} {cause}. Give GEDI {product.level} files, whose names begin {product.prefix}.")
 
 
-def _block(granule: Granule, beam: Any, block: slice, product: GediProduct, extent: Extent) -> np.ndarray:
-    lon, lat = (_dataset(granule, beam, name)[block] for name in ("lon_lowestmode", "lat_lowestmode"))
+def _read_block(granule: Granule, beam: Any, block: slice, product: GediProduct, extent: Extent) -> np.ndarray:
+    """Return the records of those shots in one run of a beam that lie in the extent."""
+    lon = _dataset(granule, beam, "lon_lowestmode")[block]
+    lat = _dataset(granule, beam, "lat_lowestmode")[block]
     chosen = np.flatnonzero(extent.holds(LONLAT, lon, lat))
     shots = np.empty(len(chosen), _SHOT)
     if not len(chosen):
         return shots
 
     def read(*names: str) -> np.ndarray:
-        return _dataset(granule, beam, *names)[block.start + chosen[0] : block.start + chosen[-1] + 1][
-            chosen - chosen[0]
-        ]
+        span = _dataset(granule, beam, *names)[block.start + chosen[0] : block.start + chosen[-1] + 1]
+        return span[chosen - chosen[0]]
 
     for names in (product.flags, ("degrade_flag", "degrade_include_flag"), ("sensitivity",)):
         _dataset(granule, beam, *names)  # a granule must have these
     values = read(product.dataset)
     if product.percentile is not None:  # a low percentile can lie below the ground's mean
-        values = np.where(values[:, product.percentile] > -100, values[:, product.percentile].clip(0), np.nan)
+        values = values[:, product.percentile]
+        values = np.where(values > -100, values.clip(0), np.nan)
     faults = _quality_faults(product, lambda name: read(name) if name in beam else None)
     faults[f"no {product.holds}"] = ~(np.isfinite(values) & (values >= 0))
-    shots["number"], shots["lon"], shots["lat"], shots["value"] = read("shot_number"), lon[chosen], lat[chosen], values
+    shots["number"] = read("shot_number")
+    shots["lon"] = lon[chosen]
+    shots["lat"] = lat[chosen]
+    shots["value"] = values
     shots["day"] = _EPOCH + read("delta_time").astype("m8[s]") if "delta_time" in beam else "NaT"
     shots["fault"] = np.select(list(faults.values()), list(faults), "")
     return shots
@@ -178,7 +194,7 @@ def _dataset(granule: Granule, beam: Any, *names: str) -> Any:
 
 @contextmanager
 def _unpacked(granule: Granule) -> Iterator[Path | IO[bytes]]:
-    """HDF5 is read by seeking back and forth, which is very slow inside a zip."""
+    """Yield a granule outside its zip. HDF5 is read by seeking back and forth, which is very slow inside one."""
     if not granule.member:
         yield granule.path
         return
@@ -191,7 +207,7 @@ def _unpacked(granule: Granule) -> Iterator[Path | IO[bytes]]:
 
 
 @contextmanager
-def _reading(source: object) -> Iterator[None]:
+def _explaining_errors(source: object) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, LookupError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:

@@ -1,18 +1,15 @@
-"""MERGED: rewrite this docstring.
-
-Measured canopy heights, in metres on any grid, with the biomass that they imply.
-
-The rasters of `--target NAME=RASTER`: measurements of a variable that landgauge does not know.
-"""
+"""Rasters of reference measurements, read onto any grid: canopy heights in metres, and `--target` variables."""
 
 import datetime as dt
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import is_points
 from landgauge.measurements.height_values import (
@@ -21,10 +18,14 @@ from landgauge.measurements.height_values import (
     TALLEST_M,
     TREE_SIZED_CODES,
     CodeCounts,
+    RangeCounts,
+    could_be_code,
     height_unit,
+    isolated_codes,
     require_canopy,
     screen_heights,
 )
+from landgauge.options.groups import SomeTargets
 from landgauge.physics.variables import CLEAR_COUNT, VARIABLES
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import Reader, resample
@@ -32,8 +33,8 @@ from landgauge.raster.single_band import MeasurementRaster, outlying_codes
 from landgauge.sensors.dates import find_date
 
 _MIN_PIXELS_TO_JUDGE = 1 << 20
-_RANGE_COUNTS = 3  # those of `screened`, which come before those of the codes
-SomeTargets = str | list[str] | dict[str, str | Path]
+_MIN_FILL_PIXELS = 16
+_RANGE_COUNTS = len(RangeCounts._fields)  # in an array of counts, these come before those of the codes
 
 
 class BiomassFormula(Protocol):
@@ -44,21 +45,26 @@ class BiomassFormula(Protocol):
 
 
 class HeightFile(MeasurementRaster):
-    """The band of heights, and its unit."""
+    """A raster's band of heights, with its unit and its undeclared fill."""
 
     def __init__(self, path: Path, unit: str | None) -> None:
         super().__init__(path, "canopy heights", "height")
         self.unit = height_unit(self, self.band, unit)
 
     def in_metres(self, stored: np.ndarray) -> np.ndarray:
+        """Return the heights that these stored numbers stand for."""
         return stored * (self.band.scale * self.unit.metres) + self.band.offset * self.unit.metres
 
     def _choose_fill(self, values: np.ndarray) -> set[int]:
-        """An outlying code that no tree could measure is fill, whatever other nodata the file declares."""
+        """Add the codes that no tree could measure and those that stand apart, whatever nodata the file declares."""
         codes = np.array(sorted(outlying_codes(values, are_classes=False)), int)
         heights = self.in_metres(codes)
         impossible = codes[(heights > TALLEST_M) | (heights < LOWEST_M)]
-        return super()._choose_fill(values).union(impossible.tolist())
+        fill = super()._choose_fill(values).union(impossible.tolist())
+        if could_be_code(values, self.in_metres(values)).any():  # only then is the sample read again, for its counts
+            sample = np.concatenate([self.read_declared(window).ravel() for window in self.sample_windows()])
+            fill.update(isolated_codes(sample[~np.isin(sample, list(fill))], self.in_metres, _MIN_FILL_PIXELS))
+        return fill
 
 
 class HeightRaster:
@@ -88,6 +94,7 @@ class HeightRaster:
 
     @property
     def paths(self) -> list[Path]:
+        """The files that the raster is read from."""
         return self.file.paths
 
     @property
@@ -96,7 +103,8 @@ class HeightRaster:
         notes = [self.file.unit.note] if self.file.unit.note else []
         notes += self.file.notes
         counts = CodeCounts(self._sample_counts.array + self._counts[_RANGE_COUNTS:])
-        if codes := [str(code) for code in counts.pixels if code in self._codes and code not in self.file.fill]:
+        codes = [str(code) for code in counts.pixels if code in self._codes and code not in self.file.fill]
+        if codes:
             notes.append(
                 f"{self} holds {', '.join(codes)}, taken as codes for water, snow or no data and not as trees. "
                 "That ground has no height."
@@ -119,11 +127,12 @@ class HeightRaster:
         counts = self._counts if counts is None else counts
         unit = self.file.unit
         remedy = "correct the unit in the file (gdal_edit -units)" if unit.is_declared else "pass --height-unit"
-        require_canopy(counts[:_RANGE_COUNTS].tolist(), self, unit.name, remedy, unit_is_stated=unit.is_stated)
+        ranges = RangeCounts(*counts[:_RANGE_COUNTS].tolist())
+        require_canopy(ranges, self, unit.name, remedy, unit_is_given=unit.is_given)
         CodeCounts(self._sample_counts.array + counts[_RANGE_COUNTS:]).require_unblended(self, self._codes)
-        total, _, low = counts[:_RANGE_COUNTS]
-        if total and not unit.is_stated:
-            CodeCounts(counts[_RANGE_COUNTS:]).require_no_stray_giants(self, self.grid.pixel_side_m, 1 - low / total)
+        if ranges.total and not unit.is_given:
+            tall_fraction = 1 - ranges.low / ranges.total
+            CodeCounts(counts[_RANGE_COUNTS:]).require_no_stray_giants(self, self.grid.pixel_side_m, tall_fraction)
 
     @property
     def _codes(self) -> tuple[int, ...]:
@@ -139,7 +148,10 @@ class HeightRaster:
         parts = [self.file.in_metres(self.file.read_declared(window)) for window in self.file.sample_windows()]
 
         def count(codes: tuple[int, ...]) -> CodeCounts:
-            return CodeCounts(sum((CodeCounts.of(part, codes)[0].array for part in parts), CodeCounts().array))
+            total = CodeCounts()
+            for part in parts:
+                total.array += CodeCounts.of(part, codes)[0].array
+            return total
 
         codes: tuple[int, ...] = () if count(()).reaches_codes else TREE_SIZED_CODES
         # With no possible height beside it, 250 is more likely to be decimetres.
@@ -161,24 +173,27 @@ class HeightRaster:
 
 
 def parse_target(target: SomeTargets) -> tuple[str, list[str]]:
-    """The variable's name, and its files, folders or wildcards."""
-    if isinstance(target, dict):
-        target = [f"{name}={path}" for name, path in target.items()]
-    names, paths = set(), []
+    """Return the name of the variable that `--target` defines, and its files, folders or wildcards."""
+    if isinstance(target, Mapping):
+        target = [f"{name}={path}" for name, files in target.items() for path in parsing.paths(files)]
+    names = set()
+    paths = []
     for definition in [target] if isinstance(target, str) else target:
-        if not (parts := re.fullmatch(r"([A-Za-z]\w*)=(.+)", definition, re.ASCII)):
+        parts = re.fullmatch(r"([A-Za-z]\w*)=(.+)", definition, re.ASCII)
+        if not parts:
             raise LandgaugeError(f"--target is {definition!r}. Write NAME=RASTER, as in cover=cover.tif.")
         names.add(parts[1].lower())
         paths.append(parts[2])
     if len(names) > 1:
         raise LandgaugeError(f"--target names {' and '.join(sorted(names))}. Give one variable at a time.")
-    if (name := names.pop()) in (*VARIABLES, CLEAR_COUNT.name, "image"):
+    name = names.pop()
+    if name in (*VARIABLES, CLEAR_COUNT.name, "image"):
         raise LandgaugeError(f"--target {name} has a built-in name. Choose another, or pass heights as --height.")
     return name, paths
 
 
 class TargetRaster:
-    """Stands where a `HeightRaster` would in a pair."""
+    """A raster of a variable that landgauge does not know, which stands where a `HeightRaster` would in a pair."""
 
     def __init__(self, path: Path, name: str) -> None:
         if is_points(path):
@@ -195,9 +210,11 @@ class TargetRaster:
 
     @property
     def notes(self) -> list[str]:
+        """The guesses made about the file."""
         return self.file.notes
 
     def read_onto(self, grid: Grid, biomass: BiomassFormula) -> dict[str, np.ndarray]:
+        """Return the variable on any grid. It implies no biomass."""
         return {self.name: resample(self.file.read_scaled, 1, self.grid, grid)[0]}
 
     def verify(self) -> None:

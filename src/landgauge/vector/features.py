@@ -75,7 +75,7 @@ def read_features(
     if not layers:
         raise LandgaugeError(f"{source} holds no features with a geometry. Give a layer that has some.")
     shapes = np.concatenate([layer.shapes for layer in layers if layer.shapes is not None])
-    crs = _require_crs(source, layers[0].crs, shapes)
+    crs = require_crs(source, layers[0].crs, shapes)
     notes = [note for layer in layers for note in layer.notes]
     closed = 0
     for position in np.flatnonzero(shapely.get_dimensions(shapes) == 1):
@@ -142,7 +142,7 @@ def _gap(line: shapely.LineString) -> float:
     return float(np.hypot(*(points[0] - points[-1]))) / line.length
 
 
-def _require_crs(source: str, declared: str | None, shapes: np.ndarray) -> CRS:
+def require_crs(source: str, declared: str | None, shapes: np.ndarray) -> CRS:
     """Return the declared CRS, if there is one and the coordinates can be in it."""
     try:
         crs = CRS.from_user_input(declared) if declared else None
