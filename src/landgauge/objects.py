@@ -312,9 +312,9 @@ def _require_accepted(kind: ObjectKind, name: str, parameter: str) -> None:
 
 
 def _require_coordinates(headings: list[str], name: str) -> None:
-    from landgauge.measurements import columns
+    from landgauge.measurements.coordinates import has_coordinates
 
-    if not columns.is_header(headings):
+    if not has_coordinates(headings):
         raise LandgaugeError(f"{name} has no columns named lon and lat, or x and y. Rename them, or give it shapes.")
 
 
