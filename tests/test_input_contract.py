@@ -56,7 +56,7 @@ def open_scene(scene, folder, **options):
 def info(scene, folder, **options):
     result = landgauge.info(scene, **options)
     # It describes even a scene that the others refuse, and gives their reason as a note.
-    if reasons := [note for note in result["notes"] if "reflectance runs from 0 to 1" in note]:
+    if reasons := [note for note in result["notes"] if "reflectance runs from 0 to 1" in note or "bias" in note]:
         raise LandgaugeError(reasons[0])
     scales = [band["scale"] for band in result["bands"]]
     return {"scales": scales, "day": dt.date.fromisoformat(result["date"]).toordinal()}, result["notes"]
@@ -147,6 +147,11 @@ def test_fill_scale_and_date_mean_the_same_however_they_are_given(run):
         "0 in every band": run(options=stated, name="1999-01-01.tif", scale=0.01, unit="W/m2/sr/um"),
         "masked by the band ALPHA": run(lambda counts: with_band(counts, 0, 65535), names=(*BGRN, "alpha"), scale=1e-4),
         "Sentinel-2": run(lambda counts: with_band(counts, 0, 4), names=("B2", "B3", "B4", "B8", "SCL")),
+        "saturated in all": run(lambda counts: np.where(is_fill(counts), 65535, counts), scale=1e-4),
+        "masked by the band SCL": run(
+            lambda counts: (with_band(counts, 9, 4) / 10000).astype("float32"),
+            names=[f"T31TCH_{name}" for name in ("B2", "B3", "B4", "B8", "SCL")],
+        ),
     }
     for reported, (found, notes) in awkward.items():
         assert reported in " ".join(notes)
@@ -160,3 +165,11 @@ def test_a_wrong_scale_is_refused(run):
         run(lambda counts: (counts * 1e-4).astype("float32"), {"scale": 1e-4})
     with pytest.raises(LandgaugeError, match=r"typical values.*--scale"):
         run(options={"scale": 1e-3})
+
+
+def test_an_offset_that_was_left_in_is_never_mapped(run):
+    def landsat_counts(counts):
+        return with_band(np.rint((counts * 1e-4 + 0.2) / 2.75e-5).astype("uint16"), 1, 21824)
+
+    with pytest.raises(LandgaugeError, match=r"offset would bias every index.*-0\.2"):
+        run(landsat_counts, {"scale": 2.75e-5}, names=(*BGRN, "QA_PIXEL"))

@@ -144,6 +144,118 @@ def test_a_quality_band_is_a_mask(tmp_path, names, numbers, clear, cloud, dtype)
         assert_allclose(red[0], [np.nan] * 4 + [0.1] * 4, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("names", "numbers", "clear", "cloud", "scale", "offset"),
+    [
+        ("B2 B3 B4 B8 SCL", COUNTS, 4, 9, 1e-4, 0),
+        ("B2 B3 B4 B8 QA60", COUNTS, 0, 1024, 1e-4, 0),
+        ("B2_median B3_median B4_median B8_median SCL_median", COUNTS, 4.5, 9, 1e-4, 0),
+        ("blue green red nir Fmask", COUNTS, 64, 66, 1e-4, 0),
+        ("SR_B2 SR_B3 SR_B4 SR_B5 QA_PIXEL", LANDSAT, 21824, 22280, 2.75e-5, -0.2),
+        ("blue green red nir pixel_qa", REFLECTANCE, 21824, 21762, 1, 0),  # Collection 2's dilated cloud
+        ("blue green red nir pixel_qa", REFLECTANCE, 322, 480, 1, 0),  # Collection 1, where that bit means clear
+    ],
+)
+def test_a_quality_band_masks_when_scaled_with_the_image(tmp_path, names, numbers, clear, cloud, scale, offset):
+    values = flat(*numbers, clear, dtype="float64", shape=(200, 200))
+    values[4, 0, :4] = cloud  # which no sample of the image finds
+    values[4, 100:] = int(clear)  # some medians lie between two classes, but not all
+    path = write(tmp_path / "a.tif", (values * scale + offset).astype("float32"), names=names.split())
+    assert_allclose(open_scene(path).read("red")[0, :8], [np.nan] * 4 + [0.1] * 4, atol=2e-5)
+
+
+def test_a_quality_band_that_cannot_be_used_is_refused_or_named(tmp_path):
+    with pytest.raises(LandgaugeError, match=r"Band 5 .* fractions"):
+        open_scene(stack(tmp_path, "B2 B3 B4 B8 SCL", [*REFLECTANCE, 4 / 255], "float32"))
+    notes = means(stack(tmp_path, "blue green red nir BQA", [*COUNTS, 2720]))[1]
+    assert "the codes of the band bqa are unknown" in notes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "code"), [("uint16", 65535), ("int16", 32767), ("uint16", 4095), ("uint8", 255), ("float32", -0.2)]
+)
+def test_a_collar_that_is_saturated_in_every_band_is_fill(tmp_path, dtype, code):
+    values = flat(5, 8, 10, 40, dtype=dtype)
+    values[:, :, :4] = code
+    values[2:, :, 4] = code  # a bright pixel, since blue and green have values
+    scene = open_scene(write(tmp_path / "a.tif", values, names=BGRN))
+    for bands in (["red"], ["red", "nir"], ["red", "blue", "green", "nir"]):
+        assert_allclose(scene.read(bands)[0, 0, 3:6], [np.nan, code, 10])
+
+
+def test_a_white_roof_is_not_a_collar(tmp_path):
+    values = flat(90, 120, 70, dtype="uint8")
+    values[:, 2:6, 2:6] = 255
+    assert open_scene(write(tmp_path / "a.tif", values, photometric="RGB")).read("red")[3, 3] == 255
+
+
+FOREST = np.array([0.02, 0.045, 0.025, 0.35])
+S2_FOREST = (FOREST + 0.1) * 1e4
+LANDSAT_FOREST = (FOREST + 0.2) / 2.75e-5
+
+
+@pytest.mark.parametrize(
+    ("names", "numbers", "options"),
+    [
+        ("B2 B3 B4 B8 SCL", [*S2_FOREST / 1e4, 4], {}),
+        ("B2 B3 B4 B8 SCL", [*S2_FOREST / 1e4, 4e-4], {}),
+        ("blue green red nir SCL", [*S2_FOREST, 4], {}),
+        ("blue green red nir SCL", [*S2_FOREST, 4], {"scale": 1e-4}),
+        ("SR_B2 SR_B3 SR_B4 SR_B5", LANDSAT_FOREST / 1e4, {"bands": BGRN}),
+    ],
+)
+def test_an_offset_is_removed_from_divided_or_renamed_counts(tmp_path, names, numbers, options):
+    scene = open_scene(stack(tmp_path, names, numbers, "float32"), **options)
+    assert_allclose(scene.read(BGRN)[:, 0, 0], FOREST, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("names", "numbers", "scale", "offset"),
+    [
+        ("B2 B3 B4 B8", S2_FOREST / 1e4, 1, -0.1),
+        ("blue green red nir", S2_FOREST, 0.0001, -0.1),
+        ("blue green red nir", S2_FOREST / 1e4, 1, -0.1),
+        ("blue green red nir", LANDSAT_FOREST, 0.0000275, -0.2),
+        ("blue green red nir", LANDSAT_FOREST / 1e4, 0.275, -0.2),
+        ("SR_B2 SR_B3 SR_B4 SR_B5", LANDSAT_FOREST * 2.75e-5, 1, -0.2),
+        ("blue green red nir QA_PIXEL", [*LANDSAT_FOREST, 21824], 0.0000275, -0.2),
+    ],
+)
+def test_an_offset_that_only_the_pixels_show_is_asked_for(tmp_path, names, numbers, scale, offset):
+    path = stack(tmp_path, names, numbers, "float32")
+    for options in ({}, {"scale": scale}):
+        with pytest.raises(
+            LandgaugeError, match=f"--scale {np.format_float_positional(scale, trim='-')} --offset {offset}"
+        ):
+            means(path, **options)
+    assert_allclose(open_scene(path, scale=scale, offset=offset).read(BGRN)[:, 0, 0], FOREST, atol=1e-6)
+
+
+@pytest.mark.parametrize("names", ["B2 B3 B4 B8", "blue green red nir"])
+@pytest.mark.parametrize(
+    "reflectance",
+    [FOREST, [0.15, 0.22, 0.3, 0.35], [0.15, 0.13, 0.11, 0.35], [0.11, 0.13, 0.14, 0.36], [0.9, 0.9, 0.88, 0.8]],
+    ids=["forest", "desert", "haze", "dry grass", "snow"],
+)
+def test_ordinary_reflectance_is_taken_as_stored(tmp_path, names, reflectance):
+    path = stack(tmp_path, names, reflectance, "float32", size=10)
+    assert_allclose(open_scene(path).read(BGRN)[:, 0, 0], reflectance, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "names", "numbers", "day"),
+    [
+        ("20221005T115411_20221005T115410_T29UNU_", "B2 B3 B4 B8 SCL", [*COUNTS, 4], "2022-10-05"),
+        ("LC08_008059_20191201_", "SR_B2 SR_B3 SR_B4 SR_B5", LANDSAT, "2019-12-01"),
+        ("0_", "B2 B3 B4 B8", COUNTS, "None"),
+    ],
+)
+def test_the_prefix_of_to_bands_is_dropped_and_gives_the_date(tmp_path, prefix, names, numbers, day):
+    scene = open_scene(stack(tmp_path, " ".join(prefix + name for name in names.split()), numbers))
+    assert_allclose(scene.read(BGRN)[:, 0, 0], REFLECTANCE, atol=2e-5)
+    assert str(scene.date) == day
+
+
 @pytest.mark.parametrize("flags", [{"photometric": "RGB", "alpha": "YES"}, {"photometric": "MINISBLACK"}])
 @pytest.mark.parametrize("shape", [(8, 8), (200, 200)])
 def test_a_true_alpha_is_a_mask_and_never_near_infrared(tmp_path, flags, shape):

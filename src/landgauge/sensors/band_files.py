@@ -30,7 +30,7 @@ _COLOURS = {
 }
 """How programs spell each colour, in order of wavelength."""
 _NUMBERED = r"(s[rt]_)?b(and)?\d\d?|b8a|rededge[123]|swir(1|2|16|22)"
-_MASKS = r"scl|qa60|qa_pixel|fmask|datamask"
+_MASKS = r"scl|qa60|qa_pixel|pixel_qa|fmask|datamask"
 # Red edge is tried before red, and each label must be a whole word. JPEG 2000 files are left to their product.
 _LABEL = re.compile(
     rf"(?<![a-z\d])({_NUMBERED}|{_MASKS}|{'|'.join(reversed(_COLOURS.values()))})(?![a-z\d])", re.IGNORECASE

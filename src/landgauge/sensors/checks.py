@@ -17,7 +17,7 @@ from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.sensors.composite import Imagery, scenes_of
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
-from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for, common_name, spread
+from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for, common_name, evenly_spaced
 
 ENOUGH_SPOTS = 4
 MAX_REFLECTANCE = 2.0
@@ -92,7 +92,7 @@ def typical_value(scene: Scene, names: Sequence[str]) -> float | None:
 def judged_bands(scene: Scene) -> dict[str, Band]:
     """Return the bands by which a scene's scale is judged, whichever a command reads."""
     broad = {name: group[0] for name in BROAD_BANDS_NM if (group := bands_for(name, scene.bands))}
-    return broad or {band.name: band for band in spread(scene.bands, len(BROAD_BANDS_NM))}
+    return broad or {band.name: band for band in evenly_spaced(scene.bands, len(BROAD_BANDS_NM))}
 
 
 def require_stated_scaling(scene: Scene, names: Sequence[str], overrides: object, *, ratios_only: bool = False) -> None:
@@ -165,7 +165,7 @@ def require_like_training(
     Some dates of a `seasonal` series may be snow or cloud throughout, so it is judged by its middle scene.
     """
     # Bands are calibrated in groups, such as a detector's, so a spread of them is compared.
-    compared = spread(range(len(names)), _MAX_COMPARED_BANDS)
+    compared = evenly_spaced(range(len(names)), _MAX_COMPARED_BANDS)
     looks = []
     for scene in scenes:
         groups = [bands_for(names[position], scene.bands) for position in compared]

@@ -1,23 +1,28 @@
 """What the band names of Sentinel-2 and Landsat mean in a stack that has lost its metadata, as an export has.
 
 The same number is a different colour on each sensor, so a name counts only once other names, the file's name or the
-pixels show which sensor it is. Every conclusion goes into the scene's notes.
+pixels show which sensor it is. Both sensors also store reflectance with an offset, which biases every index if it
+stays in. Every conclusion goes into the scene's notes, and a doubt about the offset becomes its `scaling_question`.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from landgauge.physics.variables import Unit
-from landgauge.sensors.checks import ENOUGH_SPOTS, MAX_REFLECTANCE, sample_spots
-from landgauge.sensors.quality import MASK_BANDS, QualityBand
+from landgauge.sensors.checks import ENOUGH_SPOTS, MAX_REFLECTANCE, sample_spots, spot_windows
+from landgauge.sensors.quality import MASK_BANDS, Flagged, QualityBand
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene
 
 
 class Sensor(StrEnum):
+    """A family of instruments that number their bands alike."""
+
     SENTINEL2 = "Sentinel-2"
     OLI = "Landsat 8 or 9"
     TM = "Landsat 4 to 7"
@@ -34,9 +39,12 @@ _BROAD_NAMES = {
 }
 # Earth Engine's reducers add a suffix, as in B4_median.
 _NUMBERED = re.compile(r"(?:sr_)?b0?(8a|[1-9]\d?)(?:_(?:median|mean|p\d\d?|first|last|min|max))?")
+_RENAMED = re.compile(r"coastal|aerosol|blue|green|red|red_?edge_?\d?|re\d|nir\w*|swir\w*|cirrus|water_?vapou?r")
+_REDUCED = re.compile(r"_(median|mode|first|last)$")
+_LIKE_A_MASK = re.compile(r"(\w+_)?(b?qa|quality|c?fmask|cloud_?mask|clouds?|udm2?|mask)(_\w+)?")
 _ANCILLARY = re.compile(r"aot|wvp|tci_[rgb]|msk_\w+|qa\d\d|qa_\w+|s[rt]_(?!b\d)\w+|[sv][az]a")
 _TELLING_BANDS = {
-    Sensor.SENTINEL2: r"b8a(_\w+)?|scl|qa60|msk_\w+|tci_[rgb]",
+    Sensor.SENTINEL2: r"(b8a|scl|qa60)(_\w+)?|msk_\w+|tci_[rgb]",
     Sensor.OLI: r"(sr_b6|st_b10|sr_qa_aerosol)(_\w+)?",
     Sensor.TM: r"(st_b6|b6_vcid|sr_atmos_opacity|sr_cloud_qa)(_\w+)?",
 }
@@ -56,7 +64,27 @@ _MIN_SHIFTED_LAND_COUNT = 900
 _MIN_COUNT = 50  # in the brightest band; even clear water is above this
 _SENTINEL2_PIXELS_M = (5, 12)  # Landsat has no pixels this fine
 _MIN_TELLING_FRACTION = 0.1
+_MIN_OVERCORRECTED = -0.03  # the reflectance that correcting for the atmosphere may give to shadow and water
+_MAX_OFFSET_SPOTS = 12
 _CIRRUS_CONFIDENCE = 1 << 14  # the bits of QA_PIXEL from here up are set only by Landsat 8 and 9
+
+
+class _Shift(NamedTuple):
+    """A way in which an export may hold reflectance with a sensor's offset still in it."""
+
+    sensor: str
+    scale: float
+    offset: float
+
+
+_SENTINEL2_SHIFTS = (
+    _Shift("Sentinel-2", _SENTINEL2_SCALE, _SENTINEL2_OFFSET),
+    _Shift("Sentinel-2", 1, _SENTINEL2_OFFSET),
+)
+_LANDSAT_DIVIDED = _Shift("Landsat", 0.275, _LANDSAT_OFFSET)  # its counts, divided by 10,000
+_LANDSAT_MULTIPLIED = _Shift("Landsat", 1, _LANDSAT_OFFSET)
+_LANDSAT_SHIFTS = (_Shift("Landsat", _LANDSAT_SCALE, _LANDSAT_OFFSET), _LANDSAT_DIVIDED, _LANDSAT_MULTIPLIED)
+_LANDSAT_LEVEL1_SHIFT = _Shift("Landsat", 2e-5, -0.1)
 
 
 def interpret(scene: Scene, name: str = "") -> Scene:
@@ -66,6 +94,34 @@ def interpret(scene: Scene, name: str = "") -> Scene:
     """
     labelled = {band.name: band for band in scene.bands}
     scene = _with_masks(scene)
+    if {"red", "nir"} <= labelled.keys():
+        scene = _interpret_renamed(scene, labelled, name)
+    else:
+        scene = _interpret_numbered(scene, labelled, name)
+    return _ask_about_offset(_note_unused_masks(scene), name)
+
+
+def _interpret_renamed(scene: Scene, labelled: dict[str, Band], name: str) -> Scene:
+    """Scale bands that have been given colours for names, if a quality band still shows their sensor."""
+    masks = {_REDUCED.sub("", label) for label in labelled}
+    is_sentinel2 = any(re.fullmatch(_TELLING_BANDS[Sensor.SENTINEL2], label) for label in masks)
+    is_landsat = bool(masks & {"qa_pixel", "pixel_qa"})
+    spectral = {
+        band.name: band for band in scene.bands if _RENAMED.fullmatch(band.name) or _NUMBERED.fullmatch(band.name)
+    }
+    if is_sentinel2 == is_landsat or not _is_unscaled(scene, spectral):
+        return scene
+    numbers = _BROAD_NAMES[Sensor.SENTINEL2 if is_sentinel2 else Sensor.OLI]
+    pixels = _sample(scene, {number: labelled[colour] for number, colour in numbers.items() if colour in labelled})
+    if not pixels:
+        return scene
+    if is_landsat:
+        return _scale_landsat_of_any_level(scene, pixels)
+    return _scale_sentinel2(scene, spectral, pixels, name, is_surface="scl" in masks)
+
+
+def _interpret_numbered(scene: Scene, labelled: dict[str, Band], name: str) -> Scene:
+    """Scale and name bands that are numbered as a sensor's, such as B4 or SR_B4."""
     numbered = {match[1]: band for band in scene.bands if (match := _NUMBERED.fullmatch(band.name))}
     if len(numbered) < 2:
         return scene
@@ -77,13 +133,13 @@ def interpret(scene: Scene, name: str = "") -> Scene:
     sensor = _named_sensor(labelled, name, is_level2) or _evident_sensor(scene, labelled, numbered, pixels, is_level2)
     if sensor or is_level2:
         scene = replace(scene, bands=tuple(band for band in scene.bands if not _ANCILLARY.fullmatch(band.name)))
-    if pixels and scene.unit is Unit.UNCALIBRATED and all(band.scale == 1 for band in numbered.values()):
+    if pixels and _is_unscaled(scene, numbered):
         if is_level2:
             scene = _scale_landsat_level2(scene, numbered, pixels)
         elif sensor is Sensor.SENTINEL2:
             scene = _scale_sentinel2(scene, numbered, pixels, name, is_surface="scl" in labelled)
         elif sensor:
-            scene = _scale_landsat_level1(scene, pixels)
+            scene = _scale_landsat_of_any_level(scene, pixels)
     return _with_colours(scene, numbered, sensor)
 
 
@@ -91,14 +147,36 @@ def _noted(scene: Scene, note: str) -> Scene:
     return replace(scene, notes=(*scene.notes, note))
 
 
+def _is_unscaled(scene: Scene, bands: dict[str, Band]) -> bool:
+    return scene.unit is Unit.UNCALIBRATED and all(band.scale == 1 for band in bands.values())
+
+
 def _with_masks(scene: Scene) -> Scene:
-    masks = [band for band in scene.bands if band.name in MASK_BANDS]
+    """Turn the quality bands among a scene's bands into its masks."""
+    masks = [band for band in scene.bands if _REDUCED.sub("", band.name) in MASK_BANDS]
     if not masks or len(masks) == len(scene.bands):
         return scene
-    layers = [QualityBand(band.file, band.index, *MASK_BANDS[band.name]) for band in masks]
     bands = tuple(band for band in scene.bands if band not in masks)
-    scene = replace(scene, bands=bands, quality=(*scene.quality, *layers))
+    scene = replace(scene, bands=bands, quality=(*scene.quality, *map(_quality_band, masks)))
     return _noted(scene, f"Pixels are masked by the band {' and '.join(band.name.upper() for band in masks)}.")
+
+
+def _quality_band(band: Band) -> QualityBand:
+    """Return a band as a mask. Its codes may have been scaled with the image, as by `.divide(10000)`."""
+    missing, cloud = MASK_BANDS[_REDUCED.sub("", band.name)]
+    layer = QualityBand(band.file, band.index, missing, cloud)
+    if cloud == Flagged() or "float" not in band.file.header.bands[band.index - 1].dtype:
+        return layer
+    spots = [band.file.read_values([band.index], spot).ravel() for spot in spot_windows(band.file.grid)]
+    return replace(layer, scaling=layer.find_scaling(np.concatenate(spots)))
+
+
+def _note_unused_masks(scene: Scene) -> Scene:
+    unused = [band.name for band in scene.bands if _LIKE_A_MASK.fullmatch(band.name)]
+    if not unused or scene.masks_clouds or len(unused) == len(scene.bands):
+        return scene
+    note = f"Clouds are not masked, because the codes of the band {unused[0]} are unknown."
+    return scene if note in scene.notes else _noted(scene, note)
 
 
 def _sample(scene: Scene, numbered: dict[str, Band]) -> dict[str, np.ndarray]:
@@ -133,7 +211,7 @@ def _evident_sensor(
     scene: Scene, labelled: dict[str, Band], numbered: dict[str, Band], pixels: dict[str, np.ndarray], is_level2: bool
 ) -> Sensor | None:
     """Return the sensor that the set of bands and their pixels show, or None if they leave a doubt."""
-    if is_level2 or "qa_pixel" in labelled:
+    if is_level2 or {"qa_pixel", "pixel_qa"} & labelled.keys():
         if is_level2 and {"1", "5", "7"} <= numbered.keys():  # band 6 is thermal there, so it is not an SR band
             return Sensor.TM
         return _landsat_by_flags(scene, labelled.get("qa_pixel")) or _landsat_by_red_edge(pixels, is_level2)
@@ -215,7 +293,17 @@ def _scaled(scene: Scene, numbered: dict[str, Band], unit: Unit, scale: float, o
     return _noted(replace(scene, bands=tuple(bands), unit=unit), note)
 
 
+def _are_divided_landsat_counts(pixels: dict[str, np.ndarray]) -> bool:
+    """Return whether Landsat's counts were divided by 10,000. Only snow is as bright, and it is nearly white."""
+    darkest = min(float(np.median(values)) for values in pixels.values())
+    brightest = _brightest(pixels)
+    return darkest >= _MIN_LANDSAT_COUNT / 1e4 and max(1.15, 1.25 * darkest) < brightest < 6.6
+
+
 def _scale_landsat_level2(scene: Scene, numbered: dict[str, Band], pixels: dict[str, np.ndarray]) -> Scene:
+    if _are_divided_landsat_counts(pixels):
+        reason = "in Landsat Level 2 that was divided by 10,000"
+        return _scaled(scene, numbered, Unit.SURFACE, _LANDSAT_DIVIDED.scale, _LANDSAT_OFFSET, reason)
     if not _are_counts(pixels):
         return _scaled(scene, numbered, Unit.SURFACE, 1, 0, "the SR bands run from 0 to 1")
     if _have_landsat_offset(pixels):
@@ -223,16 +311,23 @@ def _scale_landsat_level2(scene: Scene, numbered: dict[str, Band], pixels: dict[
     return _noted(scene, "The SR bands are too low to be Landsat Level 2's own numbers, so its scale is not used.")
 
 
-def _scale_landsat_level1(scene: Scene, pixels: dict[str, np.ndarray]) -> Scene:
-    if not _are_counts(pixels):
+def _scale_landsat_of_any_level(scene: Scene, pixels: dict[str, np.ndarray]) -> Scene:
+    """Without `SR_` in the names, nothing says which level the counts are, and each level has its own scale."""
+    if _are_divided_landsat_counts(pixels):
+        level2, level1 = "0.275", "0.2"
+    elif not _are_counts(pixels):
         return _scaled(scene, {}, Unit.REFLECTANCE, 1, 0, "the Landsat bands run from 0 to 1")
-    if not _have_landsat_offset(pixels):
+    elif _have_landsat_offset(pixels):
+        level2, level1 = "0.0000275", "0.00002"
+    else:
         return scene
     question = (
-        f"{scene} seems to hold Landsat's own numbers, whose offset would bias every index. Pass --scale 0.0000275 "
-        "--offset -0.2 for Level 2, or --scale 0.00002 --offset -0.1 for Level 1 of Landsat 8 or 9."
+        f"{scene} seems to hold Landsat's own numbers, whose offset would bias every index. Pass --scale {level2} "
+        f"--offset -0.2 for Level 2, or --scale {level1} --offset -0.1 for Level 1 of Landsat 8 or 9."
     )
-    return replace(scene, scaling_question=question)
+    # Snow, stored as reflectance x 10,000, is as bright. A stated scale is enough to say that it is.
+    is_white = _brightest(pixels) < 1.25 * min(float(np.median(values)) for values in pixels.values())
+    return replace(scene, scaling_question=question, needs_offset=not is_white)
 
 
 def _scale_sentinel2(
@@ -241,19 +336,25 @@ def _scale_sentinel2(
     """Since 2022 the products add 1000 to each number. Harmonised collections take it off again, and do not say so."""
     unit = Unit.SURFACE if is_surface else Unit.REFLECTANCE
     dtypes = {band.file.header.bands[band.index - 1].dtype for band in numbered.values()}
-    if not _are_counts(pixels) and all("float" in dtype for dtype in dtypes):
-        return _scaled(scene, numbered, unit, 1, 0, "the Sentinel-2 bands run from 0 to 1")
-    if _brightest(pixels) < _MIN_COUNT or "uint8" in dtypes:
+    is_divided = not _are_counts(pixels) and all("float" in dtype for dtype in dtypes)
+    if not is_divided and (_brightest(pixels) < _MIN_COUNT or "uint8" in dtypes):
         return scene
-    if "harmoni" in name.lower() or _is_too_dark_for_offset(scene, list(numbered.values())):
+    scale = 1 if is_divided else _SENTINEL2_SCALE
+    is_harmonised = "harmoni" in name.lower() or _is_too_dark_for_offset(scene, list(numbered.values()), scale)
+    if is_surface and not is_harmonised:
+        # Dense vegetation reflects under 0.05 of red light, so at the surface it is this bright only with the offset.
+        red = pixels.get("4")
+        nir = pixels.get("8", pixels.get("8a"))
+        if red is not None and nir is not None:
+            darkest = np.min(list(pixels.values()), axis=0)
+            dense = (red * scale < 0.15) & ((nir - red) * scale > 0.2) & (darkest * scale > 0.1)
+            if dense.mean() >= _MIN_TELLING_FRACTION:
+                reason = f"in Sentinel-2 since 2022: even vegetation is stored above {0.1 / scale:g}"
+                return _scaled(scene, numbered, unit, scale, _SENTINEL2_OFFSET, reason)
+    if is_divided:
+        return _scaled(scene, numbered, unit, 1, 0, "the Sentinel-2 bands run from 0 to 1")
+    if is_harmonised:
         return _scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in harmonised Sentinel-2")
-    # Dense vegetation reflects under 0.05 of red light, so at the surface it cannot be this bright without the offset.
-    red, nir = pixels.get("4"), pixels.get("8", pixels.get("8a"))
-    if is_surface and red is not None and nir is not None:
-        dense = (red < 1500) & (nir > red + 2000) & (np.min(list(pixels.values()), axis=0) > 1000)
-        if dense.mean() >= _MIN_TELLING_FRACTION:
-            reason = "in Sentinel-2 since 2022: even vegetation is stored above 1000"
-            return _scaled(scene, numbered, unit, _SENTINEL2_SCALE, _SENTINEL2_OFFSET, reason)
     question = (
         f"{scene} has too few dark pixels to show whether its Sentinel-2 numbers include the 1000 added since 2022. "
         "Pass --offset 0 if it is older or from a harmonised collection (S2_SR_HARMONIZED), and --offset -0.1 if not."
@@ -261,18 +362,78 @@ def _scale_sentinel2(
     return replace(_scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in Sentinel-2"), scaling_question=question)
 
 
-def _is_too_dark_for_offset(scene: Scene, bands: list[Band]) -> bool:
+def _is_too_dark_for_offset(scene: Scene, bands: list[Band], scale: float) -> bool:
     """Return whether the offset would make many clear pixels negative. With none clear, it cannot matter."""
     spots = sample_spots(scene, bands)
     found: list[np.ndarray] = []
     while more := list(islice(spots, ENOUGH_SPOTS)):
         found += more
-        numbers = np.concatenate(found, axis=1)
+        numbers = np.concatenate(found, axis=1) * (scale / _SENTINEL2_SCALE)
         darkest = np.fmin.reduce(numbers)
         dark_land = (darkest < _MIN_SHIFTED_LAND_COUNT) & (np.fmax.reduce(numbers) > 2500)
         if np.mean(darkest < _MIN_SHIFTED_COUNT) > 0.05 or dark_land.mean() > 0.2:
             return True
     return not found
+
+
+def _ask_about_offset(scene: Scene, name: str) -> Scene:
+    """Ask for the offset of a scene that has none, if its vegetation looks as it does with one left in.
+
+    This is the last resort, for exports whose names or scale hid the offset from the rules above.
+    """
+    colours = {band.name: band for band in scene.bands if band.name in BROAD_BANDS_NM}
+    if not {"red", "nir"} <= colours.keys() or any(band.offset for band in colours.values()):
+        return scene
+    if "harmoni" in name.lower() or not scene.grid.crs or scene.grid.pixel_side_m < _SENTINEL2_PIXELS_M[0]:
+        return scene
+    shift = _find_shift(scene, list(colours.values()))
+    if shift is None:
+        return scene
+    if scene.scaling_question:
+        return replace(scene, needs_offset=True)
+    scale = np.format_float_positional(shift.scale * colours["red"].scale, 6, fractional=False, trim="-")
+    question = (
+        f"The vegetation of {scene} is as bright as it is with {shift.sensor}'s offset left in, which would bias every "
+        f"index. Pass --scale {scale} --offset {shift.offset:g} to take it off, or --offset 0 if there is none."
+    )
+    if shift.sensor == "Landsat":
+        question += " For Level 1 counts of Landsat 8 or 9, pass --scale 0.00002 --offset -0.1."
+    return replace(scene, scaling_question=question, needs_offset=True)
+
+
+def _find_shift(scene: Scene, bands: Sequence[Band]) -> _Shift | None:
+    """Return the offset that leaves hardly a pixel negative, and turns a good part of them into dense vegetation."""
+    shifts = [*_LANDSAT_SHIFTS, _LANDSAT_LEVEL1_SHIFT, *_SENTINEL2_SHIFTS]
+    scales = np.array([[band.scale] for band in bands])
+    values = np.empty((len(bands), 0))
+    for spot in islice(sample_spots(scene, bands), _MAX_OFFSET_SPOTS):
+        values = np.concatenate([values, spot * scales], axis=1)
+        shifts = [shift for shift in shifts if _may_be_shifted(values, shift)]
+        if not shifts:  # as the first spot shows of most scenes
+            return None
+    layers = {band.name: layer for band, layer in zip(bands, values, strict=True)}
+    return next((shift for shift in shifts if values.size and _is_vegetation(layers, shift)), None)
+
+
+def _may_be_shifted(values: np.ndarray, shift: _Shift) -> bool:
+    darkest = np.fmin.reduce(values) * shift.scale + shift.offset
+    return bool(np.mean(darkest < _MIN_OVERCORRECTED) <= 0.05 and np.median(darkest) < MAX_REFLECTANCE)
+
+
+def _is_vegetation(layers: dict[str, np.ndarray], shift: _Shift) -> bool:
+    """Return whether enough pixels are dense vegetation once the offset is off, and nothing that is real with it on."""
+    reflectance = {name: layer * shift.scale + shift.offset for name, layer in layers.items()}
+    red = reflectance["red"]
+    nir = reflectance["nir"]
+    dense = (np.min(list(reflectance.values()), axis=0) > 0) & (nir > red + 0.2) & (nir < 0.75)
+    if shift.scale < 1 and shift.sensor == "Landsat":  # read as they are, these numbers would be brighter than snow
+        dense &= red < 0.1
+    elif {"blue", "green"} <= reflectance.keys():
+        # Haze lifts blue above green, and the soil under sparse plants lifts red above it.
+        dense &= (red < 0.05) & (reflectance["green"] > np.maximum(red, reflectance["blue"]))
+    else:
+        dense &= (red < 0.05) & (nir > red + 0.3)
+    return bool(dense.mean() >= _MIN_TELLING_FRACTION)
 
 
 def _with_colours(scene: Scene, numbered: dict[str, Band], sensor: Sensor | None) -> Scene:

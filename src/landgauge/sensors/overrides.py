@@ -108,9 +108,12 @@ class Overrides:
         if replaces:
             first = scene.bands[0]
             notes.append(f"The options replace the scene's own calibration: x {first.scale:g} + {first.offset:g}.")
-        if scene.scaling_question and not self.offset:
-            notes.append("The numbers are high enough to include an offset. If they do, pass --offset too.")
         question = ""
+        if scene.scaling_question and not self.offset:
+            if scene.needs_offset:
+                question = scene.scaling_question
+            else:
+                notes.append("The numbers are high enough to include an offset. If they do, pass --offset too.")
         if any(self.offset) and not scene.unit.is_reflectance:
             question = f"--offset is added after scaling, and {scene} has no scale. Pass --scale too."
         return replace(scene, notes=tuple(notes), vendor_calibrated=False, scaling_question=question)

@@ -14,13 +14,14 @@ from landgauge.raster.header import BandHeader
 from landgauge.raster.single_band import UNDECLARED_FILL
 from landgauge.sensors.checks import alpha_mask, judged_bands, sample_values
 from landgauge.sensors.conventions import GUESSED_BANDS, interpret
-from landgauge.sensors.dates import find_date
+from landgauge.sensors.dates import date_in_text, find_date
 from landgauge.sensors.filesystem import file_name
 from landgauge.sensors.scene import PLAIN, Band, Scene, common_name
 
 _MAX_NAMED_BANDS = 40
 _MAX_NAME_LENGTH = 32
 _NEGATIVE_FILL = tuple(code for code in UNDECLARED_FILL if code < 0)  # no sensor measures these
+_PREFIXED = re.compile(r"(\w*?\d\w*?_)((sr_)?b\d\d?|b8a|blue|green|red|nir)", re.IGNORECASE)
 _RGB = {"red", "green", "blue"}
 _MIN_RADIANCE = 12  # above snow's reflectance with a scale ten times too large, which is refused instead
 _MAX_COUNT = 65535
@@ -28,7 +29,7 @@ _MAX_COUNT = 65535
 
 def open_plain(file: RasterFile, path: Path) -> Scene:
     """Open one raster as a scene, with all that its tags and the names of its bands imply."""
-    scene = interpret(open_layers(file, path), file_name(file))
+    scene = interpret(open_layers(file, path), f"{file_name(file)} {_image_id(file.header.bands)}")
     if _is_scaled_to_another_unit(scene):
         note = "The file's scale gives values far outside 0 to 1, so they are not taken as reflectance."
         return replace(scene, unit=Unit.UNCALIBRATED, notes=(*scene.notes, note))
@@ -44,8 +45,11 @@ def open_layers(file: RasterFile, path: Path) -> Scene:
     if alpha:
         notes.append(f"Band {alpha.index} is transparency (alpha), so it is used as a mask.")
     elif len(layers) > 1 and layers[0].nodata is None and not header.has_mask_band:
-        notes.append("No nodata value is declared. Pixels that are 0 in every band are taken as fill.")
-    names = band_names([layer.description for layer in layers])
+        notes.append(
+            "No nodata value is declared. Pixels that are 0 in every band, or saturated in all, are taken as fill."
+        )
+    image_id = _image_id(layers)
+    names = band_names([layer.description.removeprefix(image_id) for layer in layers])
     colours = [layer.colour for layer in layers]
     # GDAL tags any four 8-bit bands as red, green, blue and alpha, so those tags count only with a true alpha.
     is_tagged = (len(colours) == 3 and set(colours) == _RGB) or {"red", "nir"} <= set(colours)
@@ -72,11 +76,20 @@ def open_layers(file: RasterFile, path: Path) -> Scene:
         header.grid.north_up(),
         bands,
         stated_unit(layers),
-        find_date(file_name(file), header.tags),
+        find_date(file_name(file), header.tags) or date_in_text(image_id),
         quality=(alpha,) if alpha else (),
         notes=tuple(notes),
         vendor_calibrated=False,
     )
+
+
+def _image_id(layers: Sequence[BandHeader]) -> str:
+    """Return the prefix that Earth Engine's `toBands()` puts before every band's name, or nothing."""
+    labels = [layer.description for layer in layers]
+    match = next(filter(None, map(_PREFIXED.fullmatch, labels)), None)
+    if match and all(label.startswith(match[1]) for label in labels):
+        return match[1]
+    return ""
 
 
 def _is_scaled_to_another_unit(scene: Scene) -> bool:
@@ -125,6 +138,8 @@ def _tagged(layer: BandHeader, key: str) -> float | None:
 
 def stated_unit(layers: Sequence[BandHeader]) -> Unit:
     stated = " ".join(layer.unit.lower() for layer in layers)
+    if layers[0].unit in (Unit.SURFACE, Unit.TOP_OF_ATMOSPHERE) and "float" in layers[0].dtype:
+        return Unit(layers[0].unit)
     if re.search(r"radiance|\bm?w\b", stated):
         return Unit.RADIANCE
     if any(layer.scale != 1 for layer in layers) or ("reflectance" in stated and "float" in layers[0].dtype):

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import read_padded, resample
-from landgauge.sensors.quality import CLEAR, CLOUD, Flagged, QualityBand, QualityLayer, dilate
+from landgauge.sensors.quality import CLEAR, CLOUD, COLLAR_CODES, FILL_CODES, Flagged, QualityBand, QualityLayer, dilate
 
 PLAIN = "raster"
 ENVI = "ENVI"
@@ -37,7 +37,9 @@ _SYNONYMS = {
     "nearir": "nir",
     **{name: name for name in BROAD_BANDS_NM},
 }
-_MAX_FILL_BANDS = 12  # a pixel that is 0 in this many bands is not tested in the rest
+_MAX_FILL_BANDS = 12  # a pixel that has a fill code in this many bands is not tested in the rest
+_CORNER_SIDE = 4
+_FILL_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def common_name(label: str) -> str:
     return _SYNONYMS.get("".join(parts), name)
 
 
-def spread[Item](items: Sequence[Item], count: int) -> list[Item]:
+def evenly_spaced[Item](items: Sequence[Item], count: int) -> list[Item]:
     """Return at most `count` of the items, evenly spaced from the first to the last."""
     positions = np.linspace(0, len(items) - 1, min(max(count, 0), len(items)))
     return [items[round(position)] for position in positions]
@@ -116,6 +118,8 @@ class Scene:
     """Whether the scales come from a vendor's product. Others are checked against the pixels."""
     scaling_question: str = ""
     """Why the values cannot be used until a scale or an offset is stated."""
+    needs_offset: bool = False
+    """Whether the pixels show an offset, so that a stated scale alone does not answer `scaling_question`."""
     naming_hint: str = ""
     """How to name this file's bands, where their labels leave a choice."""
 
@@ -222,29 +226,67 @@ class Scene:
         if unusable is not None and unusable.all():
             return np.full((len(bands), *window.shape), np.nan, np.float32)
         values = self._stored(bands, self.grid[window])
-        self._blank_zero_fill(bands, window, values)
+        self._blank_fill(bands, window, values)
         if unusable is not None:
             np.copyto(values, np.nan, where=unusable)
         return values
 
-    def _blank_zero_fill(self, bands: Sequence[Band], window: Window, values: np.ndarray) -> None:
-        """Set to NaN the pixels that are 0 in every band of the scene, which is how fill goes undeclared."""
-        if len(self.bands) == 1 or not (zero := values == 0).any():
+    def _blank_fill(self, bands: Sequence[Band], window: Window, values: np.ndarray) -> None:
+        """Set to NaN the pixels that are 0 or saturated in every band, which is how fill goes undeclared."""
+        if len(self.bands) == 1:
             return
-        fill = zero.any(axis=0) & (zero | np.isnan(values)).all(axis=0)
+        zero = values == 0
+        if zero.any():
+            self._blank_code(0, zero.any(axis=0) & (zero | np.isnan(values)).all(axis=0), bands, window, values)
+        if self.is_product and self.vendor_calibrated:
+            return  # its reader knows its fill
+        first = values[0]
+        lowest = np.fmin.reduce(first, axis=None)
+        highest = np.fmax.reduce(first, axis=None)
+        for code in FILL_CODES + COLLAR_CODES:
+            if not lowest - _FILL_TOLERANCE <= code <= highest + _FILL_TOLERANCE:
+                continue
+            fill = _equals(first, code)
+            if fill.any():
+                candidates = values[:, fill]
+                fill[fill] = (_equals(candidates, code) | np.isnan(candidates)).all(axis=0)
+                if fill.any() and (code in FILL_CODES or code in self._corner_codes):
+                    self._blank_code(code, fill, bands, window, values)
+
+    def _blank_code(
+        self, code: float, fill: np.ndarray, bands: Sequence[Band], window: Window, values: np.ndarray
+    ) -> None:
+        """Set to NaN those pixels of `fill` that have the code in the scene's other bands too."""
         if not fill.any():
             return
-        # The other bands tell a dark pixel from fill. They are read only around the pixels in doubt.
         read = {(band.file, band.index) for band in bands}
         unread = [band for band in self.bands if (band.file, band.index) not in read]
+        others = evenly_spaced(unread, _MAX_FILL_BANDS - len(read))
         # A band that is a zipped file of its own is too slow to open for this.
-        if not self.detectors and (others := spread(unread, _MAX_FILL_BANDS - len(read))):
+        if others and not self.detectors:
             rows = np.flatnonzero(fill.any(axis=1)).tolist()
             cols = np.flatnonzero(fill.any(axis=0)).tolist()
             part = Window(window.row + rows[0], window.col + cols[0], rows[-1] - rows[0] + 1, cols[-1] - cols[0] + 1)
-            has_data = (np.abs(self._stored(others, self.grid[part])) > 0).any(axis=0)
+            numbers = self._stored(others, self.grid[part])
+            has_data = ~(_equals(numbers, code) | np.isnan(numbers)).all(axis=0)
             part.view(fill, window)[has_data] = False
         np.copyto(values, np.nan, where=fill)
+
+    @cached_property
+    def _corner_codes(self) -> set[float]:
+        """The numbers that cover an unmasked corner of the scene in every band, as an undeclared collar does."""
+        height = min(_CORNER_SIDE, self.grid.height)
+        width = min(_CORNER_SIDE, self.grid.width)
+        bands = evenly_spaced(self.bands, _MAX_FILL_BANDS)
+        codes = set()
+        for row in (0, self.grid.height - height):
+            for col in (0, self.grid.width - width):
+                corner = Window(row, col, height, width)
+                numbers = self._stored(bands, self.grid[corner])
+                masked = self._unusable(corner, 0)
+                if numbers.min() == numbers.max() and (masked is None or not masked.any()):
+                    codes.add(float(numbers.min()))
+        return codes
 
     def _stored(self, bands: Sequence[Band], grid: Grid) -> np.ndarray:
         """Stored numbers, with one read for each file. A coarser band repeats its pixels."""
@@ -271,3 +313,10 @@ class Scene:
             if cloud_buffer:
                 unusable |= dilate(states == CLOUD, cloud_buffer)
         return unusable
+
+
+def _equals(numbers: np.ndarray, code: float) -> np.ndarray:
+    """Compare with a fill code. One that was scaled in float32 may be off in its last digit."""
+    if code == round(code):
+        return np.equal(numbers, code)
+    return np.abs(numbers - code) < _FILL_TOLERANCE
