@@ -343,11 +343,12 @@ def _scale_sentinel2(
     is_harmonised = "harmoni" in name.lower() or _is_too_dark_for_offset(scene, list(numbered.values()), scale)
     if is_surface and not is_harmonised:
         # Dense vegetation reflects under 0.05 of red light, so at the surface it is this bright only with the offset.
-        red = pixels.get("4")
-        nir = pixels.get("8", pixels.get("8a"))
+        counts = {number: values * (scale / _SENTINEL2_SCALE) for number, values in pixels.items()}
+        red = counts.get("4")
+        nir = counts.get("8", counts.get("8a"))
         if red is not None and nir is not None:
-            darkest = np.min(list(pixels.values()), axis=0)
-            dense = (red * scale < 0.15) & ((nir - red) * scale > 0.2) & (darkest * scale > 0.1)
+            darkest = np.min(list(counts.values()), axis=0)
+            dense = (red < 1500) & (nir > red + 2000) & (darkest > 1000)
             if dense.mean() >= _MIN_TELLING_FRACTION:
                 reason = f"in Sentinel-2 since 2022: even vegetation is stored above {0.1 / scale:g}"
                 return _scaled(scene, numbered, unit, scale, _SENTINEL2_OFFSET, reason)
@@ -384,7 +385,9 @@ def _ask_about_offset(scene: Scene, name: str) -> Scene:
     colours = {band.name: band for band in scene.bands if band.name in BROAD_BANDS_NM}
     if not {"red", "nir"} <= colours.keys() or any(band.offset for band in colours.values()):
         return scene
-    if "harmoni" in name.lower() or not scene.grid.crs or scene.grid.pixel_side_m < _SENTINEL2_PIXELS_M[0]:
+    layer = colours["red"].file.header.bands[colours["red"].index - 1]
+    is_declared = "harmoni" in name.lower() or ("reflectance" in layer.unit.lower() and "float" in layer.dtype)
+    if is_declared or not scene.grid.crs or scene.grid.pixel_side_m < _SENTINEL2_PIXELS_M[0]:
         return scene
     shift = _find_shift(scene, list(colours.values()))
     if shift is None:

@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Which scenes a file, a folder or an archive holds, and what to say of an input that is not imagery.
 
-What to say of an input that is not imagery, and belongs to another option.
-
-Which scenes a file, a folder or an archive holds.
+Each file is offered to the vendors' readers, then to the STAC items beside it, and is otherwise a plain raster.
 """
 
 import re
@@ -16,18 +14,25 @@ from typing import TYPE_CHECKING, Any
 
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import HDF5_SUFFIXES, NETCDF_SUFFIXES, RASTER_SUFFIXES, TABLE_SUFFIXES, VECTOR_SUFFIXES, is_folder
-from landgauge.sensors import cubes
-from landgauge.sensors.band_files import BandFiles, group_band_files, without_pictures
+from landgauge.raster.file import RasterFile
 from landgauge.sensors.filesystem import File, Folder, file_name, is_archive, open_archive
-from landgauge.sensors.plain import open_plain
+from landgauge.sensors.plain import (
+    BandFiles,
+    CubeFile,
+    group_band_files,
+    is_cube,
+    is_zarr,
+    open_plain,
+    without_pictures,
+)
 from landgauge.sensors.product import NoImageError, VendorProduct
 from landgauge.sensors.scene import PLAIN, Scene
-from landgauge.sensors.vendors import READERS, envi, planetscope
+from landgauge.sensors.vendors import READERS, envi, planet
 
 if TYPE_CHECKING:
     from landgauge.sensors.stac_item import StacItem
 
-USES_OF_VECTORS = "areas go to `map --aoi` or `report --zones`, and points to `train --height` or `calibrate --plots`"
+_USES_OF_VECTORS = "areas go to `map --aoi` or `report --zones`, and points to `train --height` or `calibrate --plots`"
 _USES_OF_TABLES = (
     "heights go to `train --height`, biomass plots to `calibrate --plots`, and band centres to --wavelengths"
 )
@@ -37,48 +42,17 @@ _GEDI = {
 }
 _USES_OF_HDF5 = "GEDI L2A goes to `train --height`, and L4A to `calibrate --plots`; export imagery as a GeoTIFF"
 _MAY_BE_RASTERS = {
-    **dict.fromkeys((".gpkg", ".kmz"), ("a vector file", USES_OF_VECTORS)),
+    **dict.fromkeys((".gpkg", ".kmz"), ("a vector file", _USES_OF_VECTORS)),
     **dict.fromkeys(HDF5_SUFFIXES, ("an HDF5 file", _USES_OF_HDF5)),
     ".txt": ("text", f"if it is a table, {_USES_OF_TABLES}"),
 }
-DEEPEST = 6
+MAX_DEPTH = 6
 """Levels of folders searched below the one named."""
 _BAND_FILE = re.compile(r"(.*[_.-])?(b\d\d?|b8a|scl|blue|green|red|nir)(_\d\dm)?\.(tiff?|jp2)", re.I)
 _INSIDE_SAFE = re.compile(r".*_(b\d\d|b8a|scl)(_\d\dm)?\.jp2|mtd_tl\.xml|manifest\.safe", re.I)
 _SAFE_LEVELS = 5
 _MAX_EXPLAINED = 100
 _PATTERNS = [(reader, re.compile(reader.pattern, re.I)) for reader in READERS]
-
-
-def explain_wrong_input(file: File) -> LandgaugeError | None:
-    """None if the file may be a raster."""
-    if not (found := _kind(file)):
-        return None
-    return LandgaugeError(f"{file} is {found[0]}, not a scene: {found[1]}.")
-
-
-def is_companion(path: Path) -> bool:
-    """Say whether a file is a vector file, a granule or an order's list of contents."""
-    name = path.name.lower()
-    return name.endswith((*VECTOR_SUFFIXES, *HDF5_SUFFIXES, "manifest.json", "collection.json"))
-
-
-def _kind(file: File) -> tuple[str, str] | None:
-    if file.suffix in TABLE_SUFFIXES:  # GDAL would open evenly spaced points as a raster
-        return "a table", _USES_OF_TABLES
-    if file.suffix == ".onnx":
-        return "an exported model", "landgauge reads the safetensors file that it came from"
-    if file.suffix in (*VECTOR_SUFFIXES, ".shx", ".dbf") and file.suffix not in _MAY_BE_RASTERS:
-        return "a vector file", USES_OF_VECTORS
-    if file.suffix not in _MAY_BE_RASTERS:
-        return None
-    for prefix, kind in _GEDI.items():
-        if prefix in file.name.upper() and file.suffix in HDF5_SUFFIXES:
-            return kind
-    with suppress(LandgaugeError):
-        if file.raster.header:
-            return None
-    return _MAY_BE_RASTERS[file.suffix]
 
 
 type Place = Folder | File | BandFiles
@@ -93,18 +67,18 @@ class FolderContents:
     rasters: dict[int, list[File]] = field(default_factory=lambda: defaultdict(list))
     """By how many folders down they lie."""
     others: list[File] = field(default_factory=list)
-    doubts: list[LandgaugeError] = field(default_factory=list)
-    """Faults in files that may belong to no scene. They explain a search that finds nothing."""
+    errors: list[LandgaugeError] = field(default_factory=list)
+    """Faults in files that may belong to no scene. They explain a search that contents nothing."""
 
 
 class SceneSearch:
-    """Lists each folder and opens each product once, however many of its files are named."""
+    """A search that lists each folder and opens each product once, however many of its files are named."""
 
     def __init__(self) -> None:
         self._disk = Folder(Path())
         self._products: dict[Folder, dict[File, VendorProduct]] = {}
         self._items: dict[Folder, FolderContents] = {}
-        self._listers: dict[File, StacItem] = {}
+        self._item_by_file: dict[File, StacItem] = {}
         self._open_product = cache(VendorProduct.open)
         self._open_item = cache(_open_item)
         self.left_out: dict[str, NoImageError] = {}
@@ -127,7 +101,7 @@ class SceneSearch:
     def _locate(self, path: Path) -> Folder | File:
         if not path.is_dir() and is_archive(path.name):
             return open_archive(path)
-        directory = path if is_folder(path) and not cubes.is_zarr(path) else path.parent
+        directory = path if is_folder(path) and not is_zarr(path) else path.parent
         folder = self._disk.at(directory)
         if directory is path:
             return folder
@@ -159,18 +133,19 @@ class SceneSearch:
             try:
                 return self._open_product(product)
             except NoImageError as error:
-                if not planetscope.is_composited(product):
-                    self.left_out[str(error)] = error
+                if not planet.is_composited(product):
+                    self.left_out[error.message] = error
                 return None
 
-        return self._opened(open_one, products)
+        return self._open_each(open_one, products)
 
     def _of_file(self, file: File) -> Scene:
         if file.suffix == ".json":
-            if not (item := _read_item(file)):
+            item = _read_item(file)
+            if item is None:
                 raise LandgaugeError(
                     f"{file} is neither one STAC item nor a product's metadata. Name the product. "
-                    f"If it is GeoJSON: {USES_OF_VECTORS}."
+                    f"If it is GeoJSON: {_USES_OF_VECTORS}."
                 )
             item.require_local()
             product = self._product_listed_by(item)
@@ -183,79 +158,87 @@ class SceneSearch:
 
     def _item_of(self, file: File) -> StacItem | None:
         """Return the STAC item beside a band's file that lists it."""
-        return self._listers.get(file) if _is_band_file(file) and self._items_in(file.folder).items else None
+        if _is_band_file(file) and self._items_in(file.folder).items:
+            return self._item_by_file.get(file)
+        return None
 
     def _in_folder(self, folder: Folder) -> list[Scene]:
-        finds = FolderContents()
+        """Open a folder's products and STAC items, and the plain rasters of its highest level that has an image."""
+        contents = FolderContents()
         left_out_before = len(self.left_out)
-        self._collect(folder, 0, finds)
-        listed = _files_listed(finds.items)
-        scenes = [*self._of_products(finds.products), *self._opened(_open_item, finds.items)]
-        for _, files in sorted(finds.rasters.items()):
+        self._collect(folder, 0, contents)
+        listed = _files_listed(contents.items)
+        scenes = [*self._of_products(contents.products), *self._open_each(_open_item, contents.items)]
+        for _, files in sorted(contents.rasters.items()):
             unlisted = [file for file in files if not listed or file.path.resolve() not in listed]
             groups = group_band_files(unlisted)
-            rasters = self._opened(BandFiles.open, list(dict.fromkeys(groups.values())))
-            rasters += self._opened(_open_raster, [file for file in unlisted if file not in groups])
+            rasters = self._open_each(BandFiles.open, list(dict.fromkeys(groups.values())))
+            rasters += self._open_each(_open_raster, [file for file in unlisted if file not in groups])
             rasters = [scene for scene in rasters if not _is_map(scene)]
             scenes += rasters
             if any(map(_is_image, rasters)):
                 break
         scenes = without_twins(scenes)
-        if images := [scene for scene in scenes if _is_image(scene)]:
+        images = [scene for scene in scenes if _is_image(scene)]
+        if images:
             return images
-        if self._accounts_for(folder) or len(self.left_out) > left_out_before:
+        if self._has_other_results(folder) or len(self.left_out) > left_out_before:
             return []
-        if finds.doubts:
-            raise finds.doubts[0]
+        if contents.errors:
+            raise contents.errors[0]
         if not scenes:
-            telling = [file for file in finds.others if file.suffix not in (".txt", ".dbf")][:_MAX_EXPLAINED]
+            candidates = [file for file in contents.others if file.suffix not in (".txt", ".dbf")][:_MAX_EXPLAINED]
             nothing = LandgaugeError(f"{folder} holds no known product, STAC item or raster image. Check the path.")
-            raise next(filter(None, map(explain_wrong_input, telling)), nothing)
-        if loose := [name for scene in scenes if _BAND_FILE.fullmatch(name := file_name(scene.bands[0].file))]:
+            raise next(filter(None, map(explain_wrong_input, candidates)), nothing)
+        names = [file_name(scene.bands[0].file) for scene in scenes]
+        loose = [name for name in names if _BAND_FILE.fullmatch(name)]
+        if loose:
             raise LandgaugeError(
                 f"{folder} holds single bands, such as {loose[0]}, without the metadata file or STAC item that "
                 "calibrates them. Add it, or stack them (gdalbuildvrt -separate) and give --bands, --scale, --offset."
             )
         return scenes
 
-    def _opened(self, open_one: Callable[[Any], Scene | None], found: Sequence[Any]) -> list[Scene]:
-        return [scene for each in found if (scene := open_one(each))]
+    def _open_each(self, open_one: Callable[[Any], Scene | None], found: Sequence[Any]) -> list[Scene]:
+        scenes = [open_one(each) for each in found]
+        return [scene for scene in scenes if scene]
 
-    def _enter_archive(self, file: File, depth: int, finds: FolderContents) -> None:
-        self._collect(open_archive(file.path), depth, finds)
+    def _enter_archive(self, file: File, depth: int, contents: FolderContents) -> None:
+        self._collect(open_archive(file.path), depth, contents)
 
-    def _accounts_for(self, folder: Folder) -> bool:
-        """Whether something other than an open scene explains what the folder holds."""
+    def _has_other_results(self, folder: Folder) -> bool:
+        """Say whether the folder gave something other than an open scene, so that it is not empty."""
         return False
 
-    def _collect(self, folder: Folder, depth: int, finds: FolderContents) -> None:
+    def _collect(self, folder: Folder, depth: int, contents: FolderContents) -> None:
+        """Sort the files of a folder and its subfolders into `contents`, without opening any raster."""
         if depth and folder.find("archive.json") and folder.find("metadata.parquet"):
             return  # an earlier ingest's output, left beside its input
         products = list(dict.fromkeys(self._products_in(folder).values()))
-        finds.products += products
+        contents.products += products
         if any(product.reader.owns_subfolders for product in products):
             return
         beside = self._items_in(folder)
-        finds.items += [item for item in beside.items if not self._product_listed_by(item)]
-        if beside.doubts and not beside.items and not products and any(map(_is_band_file, folder.files)):
-            raise beside.doubts[0]  # these bands' own item
-        finds.doubts += beside.doubts
+        contents.items += [item for item in beside.items if not self._product_listed_by(item)]
+        if beside.errors and not beside.items and not products and any(map(_is_band_file, folder.files)):
+            raise beside.errors[0]  # these bands' own item
+        contents.errors += beside.errors
         for file in folder.files:
             if self._product_of(file):
                 continue
             if is_archive(file.name) and folder.archive:
-                finds.doubts.append(LandgaugeError(f"{file} is an archive inside an archive. Unpack the outer one."))
+                contents.errors.append(LandgaugeError(f"{file} is an archive inside an archive. Unpack the outer one."))
             elif is_archive(file.name):
-                self._enter_archive(file, depth + 1, finds)
+                self._enter_archive(file, depth + 1, contents)
             elif file.suffix == ".hdr" or (file.suffix in RASTER_SUFFIXES and not envi.header_of(file)):
-                finds.rasters[depth].append(file)
+                contents.rasters[depth].append(file)
             else:
-                finds.others.append(file)
-        for child in folder.folders if depth < DEEPEST else ():
-            if cubes.is_zarr(child.path):
-                finds.rasters[depth].append(File(folder, child.path.name))
+                contents.others.append(file)
+        for child in folder.folders if depth < MAX_DEPTH else ():
+            if is_zarr(child.path):
+                contents.rasters[depth].append(File(folder, child.path.name))
             else:
-                self._collect(child, depth + 1, finds)
+                self._collect(child, depth + 1, contents)
 
     def _products_in(self, folder: Folder) -> dict[File, VendorProduct]:
         if folder not in self._products:
@@ -263,7 +246,7 @@ class SceneSearch:
             for file in folder.files:
                 for reader, pattern in _PATTERNS:
                     if match := pattern.fullmatch(file.name):
-                        key = reader.pattern, match["id"].lower()
+                        key = (reader.pattern, match["id"].lower())
                         by_id.setdefault(key, VendorProduct(reader, folder, match["id"])).files.append(file)
             claimed = [each for each in by_id.values() if not each.reader.claims or each.reader.claims(each)]
             self._products[folder] = {file: product for product in claimed for file in product.files}
@@ -275,6 +258,7 @@ class SceneSearch:
         return None
 
     def _product_above(self, file: File) -> VendorProduct | None:
+        """Return the SAFE product that holds this file in one of its subfolders."""
         folder = file.folder
         for _ in range(_SAFE_LEVELS if _INSIDE_SAFE.fullmatch(file.name) else 0):
             for product in self._products_in(folder).values():
@@ -284,7 +268,7 @@ class SceneSearch:
         return None
 
     def _product_listed_by(self, item: StacItem) -> VendorProduct | None:
-        """An item that lists a known vendor's files leaves the reading to that vendor's module."""
+        """Return the vendor's product whose files an item lists, since its own reader knows them better."""
         product = next(filter(None, map(self._product_of, item.local.values())), None)
         if product:
             product.acquired = item.acquired
@@ -292,17 +276,54 @@ class SceneSearch:
 
     def _items_in(self, folder: Folder) -> FolderContents:
         if folder not in self._items:
-            finds = self._items[folder] = FolderContents()
+            contents = FolderContents()
+            self._items[folder] = contents
             for file in folder.files:
+                if file.suffix != ".json":
+                    continue
                 try:
-                    if file.suffix == ".json" and not self._product_of(file) and (item := _read_item(file)):
+                    item = None if self._product_of(file) else _read_item(file)
+                    if item:
                         item.require_local()
-                        finds.items.append(item)
+                        contents.items.append(item)
                         for listed in item.local.values():
-                            self._listers.setdefault(listed, item)
+                            self._item_by_file.setdefault(listed, item)
                 except LandgaugeError as error:
-                    finds.doubts.append(error)
+                    contents.errors.append(error)
         return self._items[folder]
+
+
+def explain_wrong_input(file: File) -> LandgaugeError | None:
+    """Return the error for a file that belongs to another option, or None if it may be a raster."""
+    found = _kind_and_use(file)
+    if found is None:
+        return None
+    kind, use = found
+    return LandgaugeError(f"{file} is {kind}, not a scene: {use}.")
+
+
+def is_companion(path: Path) -> bool:
+    """Say whether a file is a vector file, a granule or an order's list of contents."""
+    name = path.name.lower()
+    return name.endswith((*VECTOR_SUFFIXES, *HDF5_SUFFIXES, "manifest.json", "collection.json"))
+
+
+def _kind_and_use(file: File) -> tuple[str, str] | None:
+    if file.suffix in TABLE_SUFFIXES:  # GDAL would open evenly spaced points as a raster
+        return "a table", _USES_OF_TABLES
+    if file.suffix == ".onnx":
+        return "an exported model", "landgauge reads the safetensors file that it came from"
+    if file.suffix in (*VECTOR_SUFFIXES, ".shx", ".dbf") and file.suffix not in _MAY_BE_RASTERS:
+        return "a vector file", _USES_OF_VECTORS
+    if file.suffix not in _MAY_BE_RASTERS:
+        return None
+    for prefix, kind in _GEDI.items():
+        if prefix in file.name.upper() and file.suffix in HDF5_SUFFIXES:
+            return kind
+    with suppress(LandgaugeError):
+        if file.raster.header:
+            return None
+    return _MAY_BE_RASTERS[file.suffix]
 
 
 def is_metadata(path: Path) -> bool:
@@ -327,7 +348,8 @@ def _files_listed(items: list[StacItem]) -> dict[Path, StacItem]:
     owners: dict[Path, StacItem] = {}
     for item in items:
         for file in item.local.values():
-            if (owner := owners.setdefault(file.path.resolve(), item)).id != item.id:
+            owner = owners.setdefault(file.path.resolve(), item)
+            if owner.id != item.id:
                 raise LandgaugeError(
                     f"{file} could belong to {owner.file.name} or to {item.file.name}. "
                     "Give each STAC item and its rasters a folder of their own."
@@ -338,10 +360,12 @@ def _files_listed(items: list[StacItem]) -> dict[Path, StacItem]:
 def _open_raster(file: File) -> Scene:
     if file.folder.archive and file.suffix in (*NETCDF_SUFFIXES, ".zarr"):
         raise LandgaugeError(f"{file} cannot be read inside an archive. Unpack it.")
-    if cubes.is_cube(file.path):
-        return cubes.open_cube(file.path)
-    if header := file if file.suffix == ".hdr" else envi.header_of(file):
-        return envi.open_envi(header, None if header is file else file)
+    if is_cube(file.path):
+        return open_plain(CubeFile(file.path.absolute().as_posix()), file.path)
+    if file.suffix == ".hdr":
+        return envi.open_envi(file)
+    if header := envi.header_of(file):
+        return envi.open_envi(header, file)
     return open_plain(file.raster, file.origin)
 
 
@@ -350,12 +374,12 @@ def _is_band_file(file: File) -> bool:
 
 
 def _is_image(scene: Scene) -> bool:
-    """Beside an image, a raster of one band is a mask, labels, heights or the panchromatic band."""
+    """Say whether a scene has several bands. Beside one that has, a single band is a mask, labels or heights."""
     return len(scene.bands) > 1 or bool(scene.missing_files)
 
 
 def _is_map(scene: Scene) -> bool:
-    """An earlier run's output, left beside its input."""
+    """Say whether a raster is an earlier run's output, left beside its input."""
     return scene.bands[0].file.header.tags.get("TIFFTAG_SOFTWARE") == "landgauge"
 
 
@@ -365,21 +389,16 @@ def without_twins(scenes: list[Scene]) -> list[Scene]:
 
 
 def _without_vrt_twins(scenes: list[Scene]) -> list[Scene]:
-    """A VRT stands for the plain rasters that it reads, and gives way to a product, which also has its masks."""
-    sources = {
-        file: {path.resolve() for path in file.paths[1:]}
-        for scene in scenes
-        if (file := scene.bands[0].file).uri.lower().endswith(".vrt")
-    }
+    """Keep a VRT in place of the plain rasters that it reads, and a product, with its masks, in place of a VRT."""
+    files = [scene.bands[0].file for scene in scenes]
+    vrts = [file for file in files if file.uri.lower().endswith(".vrt")]
+    sources = {vrt: {path.resolve() for path in vrt.paths[1:]} for vrt in vrts}
     if not sources:
         return scenes
     in_vrts = set().union(*sources.values())
     in_products = {Path(band.file.uri).resolve() for scene in scenes if scene.sensor != PLAIN for band in scene.bands}
-    return [
-        scene
-        for scene in scenes
-        if scene.sensor != PLAIN
-        or not (
-            Path(scene.bands[0].file.uri).resolve() in in_vrts or sources.get(scene.bands[0].file, set()) & in_products
-        )
-    ]
+
+    def is_twin(file: RasterFile) -> bool:
+        return Path(file.uri).resolve() in in_vrts or bool(sources.get(file, set()) & in_products)
+
+    return [scene for scene in scenes if scene.sensor != PLAIN or not is_twin(scene.bands[0].file)]

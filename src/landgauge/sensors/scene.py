@@ -1,9 +1,4 @@
-"""MERGED: rewrite this docstring.
-
-A band, its unit, and the names by which formulas and models ask for it.
-
-One acquisition, opened lazily and read as physical values.
-"""
+"""A scene: one acquisition, whose bands are opened lazily and read as physical values, with fill and cloud masked."""
 
 import datetime as dt
 import re
@@ -12,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from rasterio import windows
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
@@ -22,6 +19,9 @@ from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.resample import read_padded, resample
 from landgauge.sensors.quality import CLEAR, CLOUD, COLLAR_CODES, FILL_CODES, Flagged, QualityBand, QualityLayer, dilate
+
+if TYPE_CHECKING:
+    import xarray
 
 PLAIN = "raster"
 ENVI = "ENVI"
@@ -37,6 +37,8 @@ _SYNONYMS = {
     "nearir": "nir",
     **{name: name for name in BROAD_BANDS_NM},
 }
+_FILLER_WORD = re.compile(r"band|channel|sr|toa|reflectance|nm|(b|band)?\d+")
+_MAX_LISTED_BANDS = 16
 _MAX_FILL_BANDS = 12  # a pixel that has a fill code in this many bands is not tested in the rest
 _CORNER_SIDE = 4
 _FILL_TOLERANCE = 1e-6
@@ -73,11 +75,9 @@ class Band:
 
 
 def common_name(label: str) -> str:
-    """`Near Infrared`, `NIR band` and `N` are all `nir`; other labels become lower-case identifiers."""
+    """Return the name for a label: `Near Infrared`, `NIR band` and `N` are `nir`, and others become identifiers."""
     name = re.sub(r"\W+", "_", label.strip().lower()).strip("_")
-    parts = [
-        part for part in name.split("_") if not re.fullmatch(r"band|channel|sr|toa|reflectance|nm|(b|band)?\d+", part)
-    ]
+    parts = [part for part in name.split("_") if not _FILLER_WORD.fullmatch(part)]
     return _SYNONYMS.get("".join(parts), name)
 
 
@@ -88,7 +88,7 @@ def evenly_spaced[Item](items: Sequence[Item], count: int) -> list[Item]:
 
 
 def bands_for(name: str, bands: Sequence[Band]) -> list[Band]:
-    """The band of that name or, for a broad band, the narrow ones that lie in its range."""
+    """Return the band of that name or, for a broad band, the narrow ones that lie in its range."""
     named = [band for band in bands if band.name == name] or [band for band in bands if band.label == name]
     if named or name not in BROAD_BANDS_NM:
         return named
@@ -96,16 +96,59 @@ def bands_for(name: str, bands: Sequence[Band]) -> list[Band]:
     return [band for band in bands if band.wavelength_nm and low <= band.wavelength_nm <= high]
 
 
-@dataclass(frozen=True)
+def pixel_window(window: tuple[int, int, int, int] | windows.Window) -> Window:
+    """Return the window that a user gave as (row, column, height, width), or as rasterio's, to the nearest pixel."""
+    if isinstance(window, windows.Window):
+        row = round(window.row_off)
+        col = round(window.col_off)
+        height = round(window.row_off + window.height) - row
+        width = round(window.col_off + window.width) - col
+        if height > 0 and width > 0:
+            return Window(row, col, height, width)
+    elif isinstance(window, tuple | list) and len(window) == 4 and min(window[2:]) > 0:
+        return Window(*map(int, window))
+    raise LandgaugeError(
+        f"The window is {window}. Give (row, column, height, width) or a rasterio Window, of at least one pixel."
+    )
+
+
+@dataclass(frozen=True, repr=False)
 class Scene:
+    """One acquisition of imagery, read as physical values with fill, cloud and shadow masked.
+
+    `landgauge.open_scene` makes one. It keeps no pixels, can be pickled and shared by threads, and goes wherever a
+    scene's path does, such as into `landgauge.map`. Use it in a `with` block, or call `close`, to release its files.
+
+    Attributes
+    ----------
+    path : pathlib.Path
+        The file, folder or archive that was named.
+    sensor : str
+        The product, such as `"Sentinel-2 L2A"`, or `"raster"` for a file from no known vendor.
+    grid : Grid
+        Where the pixels lie: its `crs`, `transform`, `shape` and `bounds`.
+    bands : tuple of Band
+        Each band's `name`, `wavelength_nm`, `scale` and `offset`.
+    unit : Unit
+        What `read` gives: a kind of reflectance, radiance, or uncalibrated numbers.
+    acquired : datetime.date, datetime.datetime or None
+        When the scene was taken, in UTC. `date` is its day.
+    notes : tuple of str
+        What was guessed about the files, and what is not masked.
+
+    Examples
+    --------
+    >>> with landgauge.open_scene("LC08_L2SP_008059_20191201_20200825_02_T1.tar") as scene:
+    ...     red, nir = scene.read("red,nir")
+    ...     landgauge.map(scene, "indices.tif")
+    """
+
     path: Path
-    """What the user named: a file, a folder or an archive."""
     sensor: str
     grid: Grid
     bands: tuple[Band, ...]
     unit: Unit
     acquired: dt.date | None = None
-    """A UTC `datetime` where the product gives the time of day."""
     quality: tuple[QualityLayer, ...] = ()
     notes: tuple[str, ...] = ()
     missing_files: tuple[tuple[str, str], ...] = ()
@@ -126,14 +169,109 @@ class Scene:
     def __str__(self) -> str:
         return str(self.path)
 
+    def __repr__(self) -> str:
+        size = f"{self.grid.height} x {self.grid.width} pixels"
+        count = "1 band" if len(self.bands) == 1 else f"{len(self.bands)} bands"
+        name = self.path.name or self.path
+        return f"<Scene {name}: {self.sensor}, {self.date or 'no date'}, {count} of {size}, {self.unit}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close every file that reading has opened. A later read opens what it needs again.
+
+        Examples
+        --------
+        >>> scene = landgauge.open_scene("scene.tif")
+        >>> red = scene.read("red")
+        >>> scene.close()
+        """
+        for file in self.files:
+            file.close()
+
+    def read(
+        self, bands: parsing.SomeWords | None = None, window: tuple[int, int, int, int] | windows.Window | None = None
+    ) -> np.ndarray:
+        """Read bands in the scene's unit, with NaN at fill, cloud and shadow.
+
+        Parameters
+        ----------
+        bands : str or list of str, optional
+            The bands' names, as in `"red,nir"` or `["red", "nir"]`. The default is blue, green, red and nir, in that
+            order, where the scene has them all, and otherwise every band.
+        window : tuple or rasterio.windows.Window, optional
+            The pixels to read. A tuple is (row, column, height, width), which is not the order of rasterio's
+            `Window.flatten()`: pass the `Window` itself. Pixels outside the scene are NaN. The default is all of it.
+
+        Returns
+        -------
+        numpy.ndarray
+            float32 values as (band, row, column), or as (row, column) if `bands` is a string that names one band.
+
+        Examples
+        --------
+        >>> red, nir = scene.read("red,nir", window=rasterio.windows.Window(0, 0, 512, 256))
+        >>> red.shape
+        (256, 512)
+        """
+        if bands is None:
+            bands = list(BROAD_BANDS_NM) if all(map(self.has, BROAD_BANDS_NM)) else [band.name for band in self.bands]
+        names = self._require_named(bands)
+        part = self.grid.window if window is None else pixel_window(window)
+        values = read_padded(partial(self.read_window, names), len(names), self.grid, part)
+        return values[0] if isinstance(bands, str) and len(names) == 1 else values
+
+    def to_xarray(self, bands: parsing.SomeWords | None = None, *, chunks: Any = None) -> xarray.DataArray:
+        """Return the scene as a lazy DataArray, of which only the bands and pixels that are used are ever read.
+
+        Parameters
+        ----------
+        bands : str or list of str, optional
+            The bands' names. The default is every band.
+        chunks : int, dict or "auto", optional
+            Chunk sizes, as `xarray.open_dataset` takes them, for an array that is backed by Dask. Without them the
+            array is lazy until arithmetic or `load` needs its values, and Dask is not needed.
+
+        Returns
+        -------
+        xarray.DataArray
+            The values that `read` gives, with the dimensions (band, y, x). The coordinate `band` holds names, `x` and
+            `y` the pixels' centres, and `spatial_ref` the CRS and transform, as rioxarray reads them. `time` and
+            `wavelength_nm` are there if they are known, and the attribute `units` gives the unit.
+
+        Examples
+        --------
+        >>> data = scene.to_xarray()
+        >>> ndvi = landgauge.ndvi(red=data.sel(band="red"), nir=data.sel(band="nir"))
+        >>> landgauge.map(data.isel(x=slice(512), y=slice(512)), "corner.tif")
+        """
+        from landgauge.raster.lazy_array import LazyRaster  # xarray brings pandas, which takes a second to import
+
+        names = self._require_named([band.name for band in self.bands] if bands is None else bands)
+        groups = [bands_for(name, self.bands) for name in names]
+        wavelengths = [group[0].wavelength_nm if len(group) == 1 else None for group in groups]
+        attributes = {"units": str(self.unit), "sensor": self.sensor}
+        raster = LazyRaster(self.read_window, self.close, self.grid, names, wavelengths, self.acquired, attributes)
+        return raster.to_xarray(chunks)
+
     @property
     def date(self) -> dt.date | None:
+        """The day on which the scene was taken, in UTC, or None if that is unknown."""
         return self.acquired.date() if isinstance(self.acquired, dt.datetime) else self.acquired
 
     @property
+    def files(self) -> set[RasterFile]:
+        """The rasters that hold the bands and the masks."""
+        return {band.file for band in self.bands} | {file for layer in self.quality for file in layer.files}
+
+    @property
     def paths(self) -> list[Path]:
-        """Files that an output must not replace. No band file is opened for this unless it is a VRT."""
-        files = {band.file for band in self.bands} | {file for layer in self.quality for file in layer.files}
+        """The files that an output must not replace. No band's file is opened for this unless it is a VRT."""
+        files = self.files
         sources = [path for file in files if file.uri.lower().endswith(".vrt") for path in file.paths]
         return [self.path, *(Path(file.uri) for file in files), *sources]
 
@@ -144,6 +282,7 @@ class Scene:
 
     @property
     def masks_clouds(self) -> bool:
+        """Whether the scene has a mask of clouds, and not only one of missing pixels."""
         return any(not isinstance(layer, QualityBand) or layer.cloud != Flagged() for layer in self.quality)
 
     @property
@@ -156,72 +295,73 @@ class Scene:
             return "If they are named wrongly, correct them with --bands."
         examples = {3: "red,green,blue or nir,red,green", 4: "blue,green,red,nir or red,green,blue,nir"}
         example = f", such as {examples[count]}," if count in examples else " (- skips one),"
-        return f"Pass --bands with {count} {'name' if count == 1 else 'names'} in file order{example} or --wavelengths."
+        noun = "name" if count == 1 else "names"
+        return f"Pass --bands with {count} {noun} in file order{example} or --wavelengths."
 
     def has(self, name: str) -> bool:
+        """Say whether a band can be read by this name.
+
+        Parameters
+        ----------
+        name : str
+            A band's name. Blue, green, red and nir are also found by wavelength.
+
+        Returns
+        -------
+        bool
+            Whether `read` takes the name.
+
+        Examples
+        --------
+        >>> scene.has("swir16")
+        True
+        """
         return bool(bands_for(name, self.bands))
 
     def require(self, names: Sequence[str], purpose: str) -> None:
+        """Refuse, with advice, unless the scene has all the named bands. `purpose` says what needs them."""
         for name, file in self.missing_files:
             if name in names:
                 raise LandgaugeError(
                     f"{self} lacks the file {file}, and {purpose} needs its band, {name}. "
                     "Download that file, or ask only for what the other bands give."
                 )
-        if missing := [name for name in names if not self.has(name)]:
+        missing = [name for name in names if not self.has(name)]
+        if missing:
             found = [band.name for band in self.bands]
-            listed = ", ".join(found) if len(found) <= 16 else f"{found[0]} to {found[-1]}"
+            listed = ", ".join(found) if len(found) <= _MAX_LISTED_BANDS else f"{found[0]} to {found[-1]}"
             raise LandgaugeError(
                 f"{self} has no band known as {' or '.join(missing)}, which {purpose} needs; its bands are {listed}. "
                 f"{self.naming_advice}"
             )
 
     def calibration(self, name: str) -> list[tuple[float, float]]:
-        """The scale and offset of each stored band behind a name."""
+        """Return the scale and offset of each stored band behind a name."""
         return [(band.scale, band.offset) for band in bands_for(name, self.bands)]
 
     def files_for(self, names: Sequence[str]) -> list[RasterFile]:
+        """Return the rasters that reading the named bands opens, masks included."""
         files = [band.file for name in names for band in bands_for(name, self.bands)]
         return list(dict.fromkeys([*files, *(file for layer in self.quality for file in layer.files)]))
 
-    def read(
-        self, bands: parsing.SomeWords | None = None, window: tuple[int, int, int, int] | None = None
-    ) -> np.ndarray:
-        """Values in the scene's unit, as float32 (band, row, column), with NaN at fill, cloud and shadow.
-
-        `window` is (row, column, height, width). One band named by a string gives (row, column).
-        The default is blue, green, red and nir where the scene has them, and otherwise every band.
-        """
-        if bands is None:
-            bands = list(BROAD_BANDS_NM) if all(map(self.has, BROAD_BANDS_NM)) else [band.name for band in self.bands]
-        names = [name.lower() for name in parsing.words(bands)]
-        self.require(names, "this read")
-        valid = window is None or (isinstance(window, tuple | list) and len(window) == 4 and min(window[2:]) > 0)
-        if not valid:
-            raise LandgaugeError(f"The window is {window}. Give (row, column, height, width), in pixels.")
-        part = self.grid.window if window is None else Window(*map(int, window))
-        values = read_padded(partial(self.read_window, names), len(names), self.grid, part)
-        return values[0] if isinstance(bands, str) and len(names) == 1 else values
-
     def read_onto(self, names: Sequence[str], grid: Grid, *, cloud_buffer: int = 0) -> np.ndarray:
-        """As `read`, on any grid. Pixels within `cloud_buffer` of the scene's pixels of a cloud are left out."""
+        """Read the named bands on any grid, masking those within `cloud_buffer` of the scene's pixels of a cloud."""
         return resample(partial(self.read_window, names, cloud_buffer=cloud_buffer), len(names), self.grid, grid)
 
     def read_window(self, names: Sequence[str], window: Window, *, cloud_buffer: int = 0) -> np.ndarray:
+        """Read the named bands in a window that lies inside the scene, as float32 (band, row, column)."""
         groups = [bands_for(name, self.bands) for name in names]
         bands = [band for group in groups for band in group]
         values = self.read_numbers(bands, window, cloud_buffer)
         for band, layer in zip(bands, values, strict=True):
             band.calibrate(layer)
         if len(bands) > len(groups):
-            parts = np.split(values, np.cumsum([len(group) for group in groups])[:-1])
-            with np.errstate(invalid="ignore"):
-                means = [np.nansum(part, axis=0) / (part == part).sum(axis=0, dtype=np.float32) for part in parts]
-            values = np.stack(means)
+            ends = np.cumsum([len(group) for group in groups])
+            values = np.stack([_mean_of_valid(part) for part in np.split(values, ends[:-1])])
         return values
 
     def read_numbers(self, bands: Sequence[Band], window: Window, cloud_buffer: int = 0) -> np.ndarray:
-        """The sensor's own numbers as floats, NaN at fill, cloud and shadow."""
+        """Read the sensor's own numbers as floats, with NaN at fill, cloud and shadow."""
         unusable = self._unusable(window, cloud_buffer)
         if unusable is not None and unusable.all():
             return np.full((len(bands), *window.shape), np.nan, np.float32)
@@ -230,6 +370,11 @@ class Scene:
         if unusable is not None:
             np.copyto(values, np.nan, where=unusable)
         return values
+
+    def _require_named(self, bands: parsing.SomeWords) -> list[str]:
+        names = [name.lower() for name in parsing.words(bands)]
+        self.require(names, "this read")
+        return names
 
     def _blank_fill(self, bands: Sequence[Band], window: Window, values: np.ndarray) -> None:
         """Set to NaN the pixels that are 0 or saturated in every band, which is how fill goes undeclared."""
@@ -289,7 +434,7 @@ class Scene:
         return codes
 
     def _stored(self, bands: Sequence[Band], grid: Grid) -> np.ndarray:
-        """Stored numbers, with one read for each file. A coarser band repeats its pixels."""
+        """Read stored numbers, with one read for each file. A coarser band repeats its pixels."""
         by_file: dict[tuple[RasterFile, tuple[float, ...]], list[int]] = defaultdict(list)
         for position, band in enumerate(bands):
             by_file[band.file, band.fill].append(position)
@@ -303,16 +448,24 @@ class Scene:
         return values
 
     def _unusable(self, window: Window, cloud_buffer: int) -> np.ndarray | None:
+        """Return where the quality layers mask the window, or None if there are none."""
         if not self.quality:
             return None
-        held = window.padded(cloud_buffer)
+        padded = window.padded(cloud_buffer)
         unusable = np.zeros(window.shape, bool)
         for layer in self.quality:
-            states = layer.states(self.grid[held])
-            unusable |= window.view(states, held) != CLEAR
+            states = layer.states(self.grid[padded])
+            unusable |= window.view(states, padded) != CLEAR
             if cloud_buffer:
                 unusable |= dilate(states == CLOUD, cloud_buffer)
         return unusable
+
+
+def _mean_of_valid(layers: np.ndarray) -> np.ndarray:
+    """Return the mean over the first axis, as `np.nanmean` does but with no warning where all are NaN."""
+    counts = (~np.isnan(layers)).sum(axis=0, dtype=np.float32)
+    with np.errstate(invalid="ignore"):
+        return np.nansum(layers, axis=0) / counts
 
 
 def _equals(numbers: np.ndarray, code: float) -> np.ndarray:

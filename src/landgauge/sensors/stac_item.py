@@ -19,7 +19,7 @@ from landgauge.raster.file import RasterFile
 from landgauge.sensors.conventions import interpret
 from landgauge.sensors.dates import utc
 from landgauge.sensors.filesystem import File
-from landgauge.sensors.plain import band_names, open_layers, stated_unit
+from landgauge.sensors.plain import band_names, declared_unit, open_layers
 from landgauge.sensors.product import AbsentFile, Channel, assemble, claiming, not_what_it_claims, read_bounded
 from landgauge.sensors.quality import QualityLayer
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for, common_name
@@ -163,7 +163,7 @@ def _open_any_sensor(item: StacItem) -> Scene:
                 masks += own.quality
                 stated, layer = asset.band(), file.raster.header.bands[0]
                 layer = replace(layer, scale=stated.scale or layer.scale, unit=stated.unit or layer.unit)
-                units[file.raster] = stated_unit([layer])
+                units[file.raster] = declared_unit([layer])
         elif name := asset.band().name:
             bands.append(Channel(name).band(asset.file_name))
     if not bands:
