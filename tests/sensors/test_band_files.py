@@ -55,7 +55,7 @@ def test_one_file_for_each_band_is_one_scene(tmp_path, pattern, labels):
 
 def test_stated_bands_follow_the_order_in_which_files_are_named(tmp_path):
     files = flight(tmp_path, labels="band2,band1", values=[0.4, 0.1])
-    (scene,) = open_scenes(files, Overrides.parse(bands="nir,red"))
+    (scene,) = open_scenes(files, Overrides(bands=("nir", "red")))
     assert_allclose(pixel(scene, "red,nir"), [0.1, 0.4])
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from landgauge.errors import LandgaugeError
-from landgauge.sensors.wavelengths import read_wavelengths
+from landgauge.sensors.overrides import read_wavelengths
 from tests.sensors.products import write_text
 
 

@@ -1,1 +1,1 @@
-"""Products as vendors deliver them, opened as scenes of physical values."""
+"""Imagery as vendors deliver it and as people export it, opened as scenes of physical values."""

@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Quick looks at a scene's pixels, which catch a wrong scale before it becomes a wrong map, and find an alpha band.
 
-A quick look at a scene's values, to catch a wrong scale before it becomes a wrong map.
-
-Whether a file's last band is transparency. GDAL flags the last of four 8-bit bands as alpha whatever it holds.
+Each reads only a few small windows, called spots, that are spread over the scene.
 """
 
 import math
@@ -59,8 +57,9 @@ def sample_spots(scene: Scene, bands: Sequence[Band], *, exhaustive: bool = Fals
         numbers = scene.read_numbers(bands, spot)
         missing = np.isnan(numbers)
         # A band that is fill throughout, as water-vapour bands can be, must not hide the others.
-        living = ~missing.all(axis=(1, 2))
-        if living.any() and (valid := ~missing[living].any(axis=0)).any():
+        has_data = ~missing.all(axis=(1, 2))
+        valid = ~missing[has_data].any(axis=0)
+        if has_data.any() and valid.any():
             yield numbers[:, valid]
 
 
@@ -82,16 +81,17 @@ def typical_value(scene: Scene, names: Sequence[str]) -> float | None:
     small = scene.read_window(names, whole) if _is_small(whole) else None
     for spot in _spots(scene.grid):
         values = scene.read_window(names, spot) if small is None else spot.view(small, whole)
-        if (values := values[np.abs(values) > 0]).size:
+        values = values[np.abs(values) > 0]
+        if values.size:
             found.append(values)
         if len(found) == ENOUGH_SPOTS:
             break
     return float(np.median(np.concatenate(found))) if found else None
 
 
-def judged_bands(scene: Scene) -> dict[str, Band]:
+def key_bands(scene: Scene) -> dict[str, Band]:
     """Return the bands by which a scene's scale is judged, whichever a command reads."""
-    broad = {name: group[0] for name in BROAD_BANDS_NM if (group := bands_for(name, scene.bands))}
+    broad = {name: bands_for(name, scene.bands)[0] for name in BROAD_BANDS_NM if scene.has(name)}
     return broad or {band.name: band for band in evenly_spaced(scene.bands, len(BROAD_BANDS_NM))}
 
 
@@ -112,31 +112,36 @@ def require_valid_scaling(imagery: Imagery, names: Sequence[str], *, ratios_only
 def _require_valid_scaling(scene: Scene, ratios_only: bool) -> None:
     if scene.scaling_question:
         raise LandgaugeError(scene.scaling_question)
-    judged = judged_bands(scene)
-    bands = list(judged.values())
+    keyed = key_bands(scene)
+    bands = list(keyed.values())
     cancels = len({band.scale for band in bands}) == 1 and not any(band.offset for band in bands)
     if scene.vendor_calibrated or not scene.unit.is_reflectance or (ratios_only and cancels):
         return
-    if (values := sample_values(scene, bands)) is None:
+    values = sample_values(scene, bands)
+    if values is None:
         return
-    layers = dict(zip(judged, values, strict=True))
+    layers = dict(zip(keyed, values, strict=True))
     brightest = np.fmax.reduce(values)
     impossible = (brightest > MAX_REFLECTANCE) | (brightest < _MIN_REFLECTANCE)
     if {"red", "nir"} <= layers.keys():
         # Only snow and cloud reflect this much near-infrared, and they are as bright in red.
         impossible |= (layers["nir"] > _MAX_VEGETATION_NIR) & (layers["red"] < layers["nir"] / 2)
-    is_dark = np.quantile(np.fmax.reduce(np.abs(values)), 0.9) < _MIN_BRIGHTEST
-    is_negative = "red" in judged and judged["red"].offset < 0 and np.median(layers["red"]) < _MIN_RED
-    if not (is_dark or is_negative or impossible.mean() > _MAX_IMPOSSIBLE_FRACTION):
-        return
+    magnitudes = np.fmax.reduce(np.abs(values))
+    is_dark = np.quantile(magnitudes, 0.9) < _MIN_BRIGHTEST
+    is_negative = "red" in keyed and keyed["red"].offset < 0 and bool(np.median(layers["red"]) < _MIN_RED)
+    if is_dark or is_negative or impossible.mean() > _MAX_IMPOSSIBLE_FRACTION:
+        typical = float(np.median(brightest[impossible] if impossible.any() else brightest))
+        raise _scaling_error(scene, bands[0], typical, is_negative=is_negative, cancels=cancels)
 
-    typical = float(np.median(brightest[impossible] if impossible.any() else brightest))
-    stored = (typical - bands[0].offset) / bands[0].scale
+
+def _scaling_error(scene: Scene, band: Band, typical: float, *, is_negative: bool, cancels: bool) -> LandgaugeError:
+    """Return the error, with the remedy that fits, for a scene whose `typical` value is no reflectance."""
+    stored = (typical - band.offset) / band.scale
     if _MIN_BRIGHTEST <= stored <= MAX_REFLECTANCE:
-        options = "--scale 1 --offset 0" if bands[0].offset else "--scale 1"
+        options = "--scale 1 --offset 0" if band.offset else "--scale 1"
         remedy = f"Its stored numbers are reflectance already, so the scale would be applied twice: pass {options}."
     elif is_negative:
-        raise LandgaugeError(
+        return LandgaugeError(
             f"The offset makes most of the red band of {scene} negative, and reflectance runs from 0 to 1. "
             "Its numbers seem to have no offset in them: pass --offset 0."
         )
@@ -144,8 +149,8 @@ def _require_valid_scaling(scene: Scene, ratios_only: bool) -> None:
         remedy = f"Pass the --scale (and --offset) that turn stored numbers near {stored:.4g} into reflectance."
         if cancels:
             remedy += " A map of --variables ndvi,gndvi,ndwi needs none."
-    raise LandgaugeError(
-        f"{scene} has typical values of {typical:.4g} in its brightest band once scaled by {bands[0].scale:g}, "
+    return LandgaugeError(
+        f"{scene} has typical values of {typical:.4g} in its brightest band once scaled by {band.scale:g}, "
         f"and reflectance runs from 0 to 1. {remedy}"
     )
 
@@ -164,20 +169,14 @@ def require_like_training(
 
     Some dates of a `seasonal` series may be snow or cloud throughout, so it is judged by its middle scene.
     """
-    # Bands are calibrated in groups, such as a detector's, so a spread of them is compared.
-    compared = evenly_spaced(range(len(names)), _MAX_COMPARED_BANDS)
-    looks = []
-    for scene in scenes:
-        groups = [bands_for(names[position], scene.bands) for position in compared]
-        if (values := sample_values(scene, [group[len(group) // 2] for group in groups])) is not None:
-            layers = {position: layer[~np.isnan(layer)] for position, layer in zip(compared, values, strict=True)}
-            looks.append((scene, {at: float(np.median(layer)) for at, layer in layers.items() if layer.size}))
-    if seasonal and looks:
-        looks.sort(key=lambda look: sum(look[1].values()))
-        looks = [looks[(len(looks) - 1) // 2]]
+    samples = [(scene, _band_medians(scene, names)) for scene in scenes]
+    samples = [(scene, medians) for scene, medians in samples if medians]
+    if seasonal and samples:
+        samples.sort(key=lambda sample: sum(sample[1].values()))
+        samples = [samples[(len(samples) - 1) // 2]]
 
     low, high = _REFLECTANCE_RATIOS if unit.is_reflectance else _UNITLESS_RATIOS
-    for scene, medians in looks:
+    for scene, medians in samples:
         typical = np.mean(list(medians.values()))
         expected = np.mean([mean[position] for position in medians])
         upper = max(high * expected, expected + 4 * np.mean([std[position] for position in medians]))
@@ -195,6 +194,21 @@ def require_like_training(
                 )
 
 
+def _band_medians(scene: Scene, names: Sequence[str]) -> dict[int, float]:
+    """Return the medians of some of the named bands, by their positions. Bands are calibrated in groups."""
+    positions = evenly_spaced(range(len(names)), _MAX_COMPARED_BANDS)
+    groups = [bands_for(names[position], scene.bands) for position in positions]
+    values = sample_values(scene, [group[len(group) // 2] for group in groups])
+    if values is None:
+        return {}
+    medians = {}
+    for position, layer in zip(positions, values, strict=True):
+        valid = layer[~np.isnan(layer)]
+        if valid.size:
+            medians[position] = float(np.median(valid))
+    return medians
+
+
 def _spots(grid: Grid) -> Iterator[Window]:
     for down, across in _SPOTS:
         row = grid.height * (2 * down + 1) // 10
@@ -209,7 +223,10 @@ def _is_small(whole: Window) -> bool:
 
 
 def alpha_mask(file: RasterFile) -> QualityBand | None:
-    """Return the last band as a mask if it is nearly all transparent or opaque, and None if it holds data."""
+    """Return the last band as a mask if it is nearly all transparent or opaque, and None if it holds data.
+
+    The pixels decide, because GDAL flags the last of four 8-bit bands as alpha whatever it holds.
+    """
     bands = file.header.bands
     last = bands[-1]
     # Many programs drop the flag when they copy an RGBA picture.
@@ -220,7 +237,8 @@ def alpha_mask(file: RasterFile) -> QualityBand | None:
     fractions = []
     for window in spot_windows(file.grid, exhaustive=True):
         numbers = file.read([last.index], window)
-        if (visible := numbers[numbers > 0]).size:
+        visible = numbers[numbers > 0]
+        if visible.size:
             fractions.append(np.isin(visible, opaque).mean())
         if len(fractions) == ENOUGH_SPOTS:
             break

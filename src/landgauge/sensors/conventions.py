@@ -30,6 +30,7 @@ class Sensor(StrEnum):
 
 GUESSED_SCALING = "Reflectance is taken as"
 GUESSED_BANDS = "The bands are taken as"
+UNKNOWN_MASK = "Clouds are not masked, because the codes of the band"
 """How the notes on guesses start, so that a stated option can withdraw them."""
 
 _BROAD_NAMES = {
@@ -43,12 +44,12 @@ _RENAMED = re.compile(r"coastal|aerosol|blue|green|red|red_?edge_?\d?|re\d|nir\w
 _REDUCED = re.compile(r"_(median|mode|first|last)$")
 _LIKE_A_MASK = re.compile(r"(\w+_)?(b?qa|quality|c?fmask|cloud_?mask|clouds?|udm2?|mask)(_\w+)?")
 _ANCILLARY = re.compile(r"aot|wvp|tci_[rgb]|msk_\w+|qa\d\d|qa_\w+|s[rt]_(?!b\d)\w+|[sv][az]a")
-_TELLING_BANDS = {
+_DISTINCTIVE_BANDS = {
     Sensor.SENTINEL2: r"(b8a|scl|qa60)(_\w+)?|msk_\w+|tci_[rgb]",
     Sensor.OLI: r"(sr_b6|st_b10|sr_qa_aerosol)(_\w+)?",
     Sensor.TM: r"(st_b6|b6_vcid|sr_atmos_opacity|sr_cloud_qa)(_\w+)?",
 }
-_TELLING_FILE_NAMES = {
+_DISTINCTIVE_FILE_NAMES = {
     Sensor.SENTINEL2: r"sentinel[-_ ]?2|s2[abc]_|s2_sr",
     Sensor.OLI: r"l[co]0[89]|landsat[-_ ]?[89](?!\d)",
     Sensor.TM: r"lt0[45]|le07|landsat[-_ ]?[457](?!\d)",
@@ -63,7 +64,7 @@ _MIN_SHIFTED_COUNT = 700
 _MIN_SHIFTED_LAND_COUNT = 900
 _MIN_COUNT = 50  # in the brightest band; even clear water is above this
 _SENTINEL2_PIXELS_M = (5, 12)  # Landsat has no pixels this fine
-_MIN_TELLING_FRACTION = 0.1
+_MIN_EVIDENCE_FRACTION = 0.1
 _MIN_OVERCORRECTED = -0.03  # the reflectance that correcting for the atmosphere may give to shadow and water
 _MAX_OFFSET_SPOTS = 12
 _CIRRUS_CONFIDENCE = 1 << 14  # the bits of QA_PIXEL from here up are set only by Landsat 8 and 9
@@ -104,7 +105,7 @@ def interpret(scene: Scene, name: str = "") -> Scene:
 def _interpret_renamed(scene: Scene, labelled: dict[str, Band], name: str) -> Scene:
     """Scale bands that have been given colours for names, if a quality band still shows their sensor."""
     masks = {_REDUCED.sub("", label) for label in labelled}
-    is_sentinel2 = any(re.fullmatch(_TELLING_BANDS[Sensor.SENTINEL2], label) for label in masks)
+    is_sentinel2 = any(re.fullmatch(_DISTINCTIVE_BANDS[Sensor.SENTINEL2], label) for label in masks)
     is_landsat = bool(masks & {"qa_pixel", "pixel_qa"})
     spectral = {
         band.name: band for band in scene.bands if _RENAMED.fullmatch(band.name) or _NUMBERED.fullmatch(band.name)
@@ -122,7 +123,10 @@ def _interpret_renamed(scene: Scene, labelled: dict[str, Band], name: str) -> Sc
 
 def _interpret_numbered(scene: Scene, labelled: dict[str, Band], name: str) -> Scene:
     """Scale and name bands that are numbered as a sensor's, such as B4 or SR_B4."""
-    numbered = {match[1]: band for band in scene.bands if (match := _NUMBERED.fullmatch(band.name))}
+    numbered = {}
+    for band in scene.bands:
+        if match := _NUMBERED.fullmatch(band.name):
+            numbered[match[1]] = band
     if len(numbered) < 2:
         return scene
     # Names such as B4_min and B4_max repeat a number, so neither is the band.
@@ -175,7 +179,7 @@ def _note_unused_masks(scene: Scene) -> Scene:
     unused = [band.name for band in scene.bands if _LIKE_A_MASK.fullmatch(band.name)]
     if not unused or scene.masks_clouds or len(unused) == len(scene.bands):
         return scene
-    note = f"Clouds are not masked, because the codes of the band {unused[0]} are unknown."
+    note = f"{UNKNOWN_MASK} {unused[0]} are unknown."
     return scene if note in scene.notes else _noted(scene, note)
 
 
@@ -194,11 +198,11 @@ def _sample(scene: Scene, numbered: dict[str, Band]) -> dict[str, np.ndarray]:
 def _named_sensor(labelled: dict[str, Band], name: str, is_level2: bool) -> Sensor | None:
     """Return the sensor that other bands' names, or else the file's name, give away."""
     candidates = [sensor for sensor in Sensor if not (is_level2 and sensor is Sensor.SENTINEL2)]
-    found = [each for each in candidates if any(re.fullmatch(_TELLING_BANDS[each], label) for label in labelled)]
+    found = [each for each in candidates if any(re.fullmatch(_DISTINCTIVE_BANDS[each], label) for label in labelled)]
     if not found and "fmask" in labelled and not {"b8", "b08"} & labelled.keys():
         found = [Sensor.OLI]  # HLS L30
     if not found and not _is_counting(list(labelled)):
-        found = [each for each in candidates if re.search(_TELLING_FILE_NAMES[each], name, re.I)]
+        found = [each for each in candidates if re.search(_DISTINCTIVE_FILE_NAMES[each], name, re.I)]
     return found[0] if len(found) == 1 else None
 
 
@@ -241,8 +245,8 @@ def _is_panchromatic(pixels: dict[str, np.ndarray]) -> bool:
     others = [pixels[number] for number in ("2", "3", "4") if number in pixels]
     if not others:
         return False
-    among = (pixels["8"] >= 0.8 * np.min(others, axis=0)) & (pixels["8"] <= 1.1 * np.max(others, axis=0))
-    return bool(among.mean() > 0.7)  # a 15 m band differs from the 30 m ones at every edge
+    is_between = (pixels["8"] >= 0.8 * np.min(others, axis=0)) & (pixels["8"] <= 1.1 * np.max(others, axis=0))
+    return bool(is_between.mean() > 0.7)  # a 15 m band differs from the 30 m ones at every edge
 
 
 def _peaks_in_band_5(pixels: dict[str, np.ndarray]) -> bool:
@@ -251,7 +255,7 @@ def _peaks_in_band_5(pixels: dict[str, np.ndarray]) -> bool:
         return False
     bright = pixels["5"] > (1500 if _are_counts(pixels) else 0.15)
     peaks = bright & (pixels["5"] > 1.5 * np.maximum(pixels["4"], pixels["8"]))
-    return bool(peaks.mean() >= _MIN_TELLING_FRACTION)
+    return bool(peaks.mean() >= _MIN_EVIDENCE_FRACTION)
 
 
 def _landsat_by_red_edge(pixels: dict[str, np.ndarray], is_level2: bool) -> Sensor | None:
@@ -259,7 +263,9 @@ def _landsat_by_red_edge(pixels: dict[str, np.ndarray], is_level2: bool) -> Sens
     if "4" not in pixels:
         return None
     if _are_counts(pixels):
-        scale, offset = (_LANDSAT_SCALE, _LANDSAT_OFFSET) if is_level2 and _have_landsat_offset(pixels) else (1e-4, 0)
+        is_shifted = is_level2 and _have_landsat_offset(pixels)
+        scale = _LANDSAT_SCALE if is_shifted else 1e-4
+        offset = _LANDSAT_OFFSET if is_shifted else 0
         pixels = {number: values * scale + offset for number, values in pixels.items()}
 
     def jumps(red: str, nir: str) -> float:
@@ -269,7 +275,7 @@ def _landsat_by_red_edge(pixels: dict[str, np.ndarray], is_level2: bool) -> Sens
 
     oli = jumps("4", "5")
     tm = jumps("3", "4")
-    if max(oli, tm) < _MIN_TELLING_FRACTION or min(oli, tm) > 0.1 * max(oli, tm):
+    if max(oli, tm) < _MIN_EVIDENCE_FRACTION or min(oli, tm) > 0.1 * max(oli, tm):
         return None
     return Sensor.OLI if oli > tm else Sensor.TM
 
@@ -278,12 +284,16 @@ def _brightest(pixels: dict[str, np.ndarray]) -> float:
     return max(float(np.median(values)) for values in pixels.values())
 
 
+def _darkest(pixels: dict[str, np.ndarray]) -> float:
+    return min(float(np.median(values)) for values in pixels.values())
+
+
 def _are_counts(pixels: dict[str, np.ndarray]) -> bool:
     return _brightest(pixels) > MAX_REFLECTANCE
 
 
 def _have_landsat_offset(pixels: dict[str, np.ndarray]) -> bool:
-    return min(float(np.median(values)) for values in pixels.values()) >= _MIN_LANDSAT_COUNT
+    return _darkest(pixels) >= _MIN_LANDSAT_COUNT
 
 
 def _scaled(scene: Scene, numbered: dict[str, Band], unit: Unit, scale: float, offset: float, reason: str) -> Scene:
@@ -295,7 +305,7 @@ def _scaled(scene: Scene, numbered: dict[str, Band], unit: Unit, scale: float, o
 
 def _are_divided_landsat_counts(pixels: dict[str, np.ndarray]) -> bool:
     """Return whether Landsat's counts were divided by 10,000. Only snow is as bright, and it is nearly white."""
-    darkest = min(float(np.median(values)) for values in pixels.values())
+    darkest = _darkest(pixels)
     brightest = _brightest(pixels)
     return darkest >= _MIN_LANDSAT_COUNT / 1e4 and max(1.15, 1.25 * darkest) < brightest < 6.6
 
@@ -326,14 +336,14 @@ def _scale_landsat_of_any_level(scene: Scene, pixels: dict[str, np.ndarray]) -> 
         f"--offset -0.2 for Level 2, or --scale {level1} --offset -0.1 for Level 1 of Landsat 8 or 9."
     )
     # Snow, stored as reflectance x 10,000, is as bright. A stated scale is enough to say that it is.
-    is_white = _brightest(pixels) < 1.25 * min(float(np.median(values)) for values in pixels.values())
+    is_white = _brightest(pixels) < 1.25 * _darkest(pixels)
     return replace(scene, scaling_question=question, needs_offset=not is_white)
 
 
 def _scale_sentinel2(
     scene: Scene, numbered: dict[str, Band], pixels: dict[str, np.ndarray], name: str, *, is_surface: bool
 ) -> Scene:
-    """Since 2022 the products add 1000 to each number. Harmonised collections take it off again, and do not say so."""
+    """Scale Sentinel-2, which since 2022 adds 1000 to each number. Harmonised collections silently take it off."""
     unit = Unit.SURFACE if is_surface else Unit.REFLECTANCE
     dtypes = {band.file.header.bands[band.index - 1].dtype for band in numbered.values()}
     is_divided = not _are_counts(pixels) and all("float" in dtype for dtype in dtypes)
@@ -341,17 +351,9 @@ def _scale_sentinel2(
         return scene
     scale = 1 if is_divided else _SENTINEL2_SCALE
     is_harmonised = "harmoni" in name.lower() or _is_too_dark_for_offset(scene, list(numbered.values()), scale)
-    if is_surface and not is_harmonised:
-        # Dense vegetation reflects under 0.05 of red light, so at the surface it is this bright only with the offset.
-        counts = {number: values * (scale / _SENTINEL2_SCALE) for number, values in pixels.items()}
-        red = counts.get("4")
-        nir = counts.get("8", counts.get("8a"))
-        if red is not None and nir is not None:
-            darkest = np.min(list(counts.values()), axis=0)
-            dense = (red < 1500) & (nir > red + 2000) & (darkest > 1000)
-            if dense.mean() >= _MIN_TELLING_FRACTION:
-                reason = f"in Sentinel-2 since 2022: even vegetation is stored above {0.1 / scale:g}"
-                return _scaled(scene, numbered, unit, scale, _SENTINEL2_OFFSET, reason)
+    if is_surface and not is_harmonised and _has_shifted_vegetation(pixels, scale):
+        reason = f"in Sentinel-2 since 2022: even vegetation is stored above {0.1 / scale:g}"
+        return _scaled(scene, numbered, unit, scale, _SENTINEL2_OFFSET, reason)
     if is_divided:
         return _scaled(scene, numbered, unit, 1, 0, "the Sentinel-2 bands run from 0 to 1")
     if is_harmonised:
@@ -361,6 +363,18 @@ def _scale_sentinel2(
         "Pass --offset 0 if it is older or from a harmonised collection (S2_SR_HARMONIZED), and --offset -0.1 if not."
     )
     return replace(_scaled(scene, numbered, unit, _SENTINEL2_SCALE, 0, "in Sentinel-2"), scaling_question=question)
+
+
+def _has_shifted_vegetation(pixels: dict[str, np.ndarray], scale: float) -> bool:
+    """Return whether dense vegetation, which reflects under 0.05 of red light, is as bright as the offset makes it."""
+    counts = {number: values * (scale / _SENTINEL2_SCALE) for number, values in pixels.items()}
+    red = counts.get("4")
+    nir = counts.get("8", counts.get("8a"))
+    if red is None or nir is None:
+        return False
+    darkest = np.min(list(counts.values()), axis=0)
+    dense = (red < 1500) & (nir > red + 2000) & (darkest > 1000)
+    return bool(dense.mean() >= _MIN_EVIDENCE_FRACTION)
 
 
 def _is_too_dark_for_offset(scene: Scene, bands: list[Band], scale: float) -> bool:
@@ -384,6 +398,8 @@ def _ask_about_offset(scene: Scene, name: str) -> Scene:
     """
     colours = {band.name: band for band in scene.bands if band.name in BROAD_BANDS_NM}
     if not {"red", "nir"} <= colours.keys() or any(band.offset for band in colours.values()):
+        return scene
+    if scene.vendor_calibrated:
         return scene
     layer = colours["red"].file.header.bands[colours["red"].index - 1]
     is_declared = "harmoni" in name.lower() or ("reflectance" in layer.unit.lower() and "float" in layer.dtype)
@@ -436,7 +452,7 @@ def _is_vegetation(layers: dict[str, np.ndarray], shift: _Shift) -> bool:
         dense &= (red < 0.05) & (reflectance["green"] > np.maximum(red, reflectance["blue"]))
     else:
         dense &= (red < 0.05) & (nir > red + 0.3)
-    return bool(dense.mean() >= _MIN_TELLING_FRACTION)
+    return bool(dense.mean() >= _MIN_EVIDENCE_FRACTION)
 
 
 def _with_colours(scene: Scene, numbered: dict[str, Band], sensor: Sensor | None) -> Scene:

@@ -30,7 +30,7 @@ _MIN_TILE_SIZE = 32
 
 
 def utc(timestamp: str) -> dt.datetime:
-    """An ISO timestamp, taken as UTC where it names no zone."""
+    """Parse an ISO timestamp, which is taken as UTC if it names no zone."""
     time = dt.datetime.fromisoformat(timestamp.strip().upper())
     return time.astimezone(dt.UTC) if time.tzinfo else time.replace(tzinfo=dt.UTC)
 
@@ -72,7 +72,7 @@ def _are_offsets(number: int, neighbour: int) -> bool:
 
 
 def time_as(text: str, layout: str) -> dt.datetime | None:
-    """A UTC time in a `strptime` layout; None if the text does not fit it."""
+    """Parse a UTC time in a `strptime` layout, or return None if the text does not fit it."""
     try:
         return dt.datetime.strptime(text, layout).replace(tzinfo=dt.UTC)
     except ValueError:
@@ -80,6 +80,7 @@ def time_as(text: str, layout: str) -> dt.datetime | None:
 
 
 def find_date(name: str, tags: Mapping[str, str]) -> dt.date | None:
+    """Return the date or time in a raster's acquisition tags, or else the date in its name."""
     lowered = {key.lower(): value for key, value in tags.items()}
     for text in (lowered[key] for key in _DATE_TAGS if key in lowered):
         with suppress(ValueError, OverflowError):

@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Files and folders that look the same on disk and inside a zip or tar, and are found whatever their letter case.
 
-Files and folders that look the same on disk and inside an archive, found whatever their letter case.
-
-Zip and tar files as folders. Nothing is unpacked: GDAL reads the rasters in place.
+Nothing is unpacked: GDAL reads the rasters in place.
 """
 
 import io
@@ -21,8 +19,8 @@ from typing import NamedTuple
 
 import imagecodecs
 import numpy as np
+import rasterio
 import tifffile
-from rasterio.env import set_gdal_config
 
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import is_hidden, is_one_file
@@ -44,6 +42,8 @@ _TAR_END_BYTES = 2 * tarfile.BLOCKSIZE
 
 @dataclass(frozen=True, eq=False)
 class File:
+    """A file in a listed folder."""
+
     folder: Folder
     name: str
 
@@ -52,10 +52,12 @@ class File:
 
     @property
     def path(self) -> Path:
+        """The file's path. Inside an archive, the archive stands as a folder in it."""
         return self.folder.path / self.name
 
     @property
     def suffix(self) -> str:
+        """The suffix, in lower case."""
         return PurePosixPath(self.name).suffix.lower()
 
     @property
@@ -65,17 +67,20 @@ class File:
 
     @property
     def size(self) -> int:
+        """The size in bytes."""
         return self.path.stat().st_size
 
     @cached_property
     def raster(self) -> RasterFile:
+        """The file as a raster, which is opened when it is first read."""
         return RasterFile(self.path.absolute().as_posix())
 
     def read_bytes(self) -> bytes:
+        """Return the file's content."""
         return self.path.read_bytes()
 
 
-class Packed(NamedTuple):
+class ArchiveEntry(NamedTuple):
     """An entry in an archive's listing."""
 
     name: str
@@ -89,7 +94,7 @@ class Packed(NamedTuple):
 class Member(File):
     """A file inside an archive."""
 
-    packed: Packed
+    packed: ArchiveEntry
 
     @property
     def size(self) -> int:
@@ -97,17 +102,18 @@ class Member(File):
 
     @cached_property
     def raster(self) -> RasterFile:
-        if self.packed.uri:
-            return _LabelledFile(self.packed.uri, str(self))
-        uri = self.folder.gdal_prefix + self.path.absolute().as_posix()
-        is_zipped_tiff = self.folder.gdal_prefix == "/vsizip/" and self.suffix in (".tif", ".tiff")
-        return _ZippedTiff(uri, self.packed.extract) if is_zipped_tiff else RasterFile(uri)
+        uri = self.packed.uri or self.folder.gdal_prefix + self.path.absolute().as_posix()
+        if self.folder.gdal_prefix == "/vsitar/":
+            return _TarRaster(uri, str(self) if self.packed.uri else "")
+        return _ZippedTiff(uri, self.packed.extract) if self.suffix in (".tif", ".tiff") else RasterFile(uri)
 
     def read_bytes(self) -> bytes:
         return self.packed.extract()
 
 
 class _ZippedTiff(RasterFile):
+    """A TIFF in a zip. Inflating a whole band at once is several times as fast as reading it through GDAL."""
+
     def __init__(self, uri: str, extract: Callable[[], bytes]) -> None:
         super().__init__(uri)
         self._extract = extract
@@ -127,13 +133,21 @@ class _ZippedTiff(RasterFile):
             raise self.unreadable(error) from error
 
 
-class _LabelledFile(RasterFile):
+class _TarRaster(RasterFile):
+    """A raster in a tar. Messages call it `label` if GDAL has to reach it by its offset."""
+
     def __init__(self, uri: str, label: str) -> None:
         super().__init__(uri)
         self._label = label
 
     def __str__(self) -> str:
-        return self._label
+        return self._label or super().__str__()
+
+    @contextmanager
+    def dataset(self, lane: int | None = None) -> Iterator[rasterio.DatasetReader]:
+        # GDAL would leave an index file beside a .tar.gz.
+        with rasterio.Env(CPL_VSIL_GZIP_WRITE_PROPERTIES="NO"), super().dataset(lane) as source:
+            yield source
 
 
 class Folder:
@@ -151,42 +165,54 @@ class Folder:
 
     @property
     def files(self) -> list[File]:
+        """The files directly in the folder, in order of name."""
         return [entry for _, entry in sorted(self._entries.items()) if isinstance(entry, File)]
 
     @property
     def folders(self) -> list[Folder]:
+        """The folders directly in the folder, in order of name."""
         return [entry for _, entry in sorted(self._entries.items()) if isinstance(entry, Folder)]
 
     @property
     def parent(self) -> Folder:
+        """The folder above. An archive's top folder is its own parent."""
         if self._parent is None:
             self._parent = self if self.archive else self.at(self.path.resolve().parent)
         return self._parent
 
     def at(self, path: Path) -> Folder:
-        """Any folder on disk. Folders reached from one another share their listings, so each is made once."""
-        if (key := path.absolute()) not in self._on_disk:
+        """Return any folder on disk. Folders reached from one another share their listings, so each is made once."""
+        key = path.absolute()
+        if key not in self._on_disk:
             self._on_disk[key] = Folder(path)
             self._on_disk[key]._on_disk = self._on_disk
         return self._on_disk[key]
 
     def find(self, relative: str) -> File | None:
-        return entry if isinstance(entry := self._entry(relative), File) else None
+        """Return the file at a relative path, in any letter case, or None."""
+        entry = self._entry(relative)
+        return entry if isinstance(entry, File) else None
 
     def subfolder(self, relative: str) -> Folder | None:
-        return entry if isinstance(entry := self._entry(relative), Folder) else None
+        """Return the folder at a relative path, in any letter case, or None."""
+        entry = self._entry(relative)
+        return entry if isinstance(entry, Folder) else None
 
     def starting_with(self, start: str) -> list[File]:
-        first, last = (bisect_left(self._ordered, start.lower() + end) for end in ("", "\U0010ffff"))
-        return [entry for name in self._ordered[first:last] if isinstance(entry := self._folded[name], File)]
+        """Return the files whose names start with this text, in any letter case."""
+        first = bisect_left(self._ordered, start.lower())
+        last = bisect_left(self._ordered, start.lower() + "\U0010ffff")
+        entries = [self._folded[name] for name in self._ordered[first:last]]
+        return [entry for entry in entries if isinstance(entry, File)]
 
     def walk(self, depth: int) -> Iterator[File]:
-        """The files here and in folders down to `depth` levels below."""
+        """Yield the files here and in folders down to `depth` levels below."""
         yield from self.files
         for folder in self.folders if depth else ():
             yield from folder.walk(depth - 1)
 
-    def add(self, packed: Packed) -> None:
+    def add(self, packed: ArchiveEntry) -> None:
+        """Add an archive's entry, with the folders that lead to it."""
         parts = PurePosixPath(packed.name.replace("\\", "/").lstrip("/")).parts
         if not parts or any(map(is_hidden, parts)):
             return
@@ -197,7 +223,8 @@ class Folder:
                 return
             child = folder._entries.get(part)
             if not isinstance(child, Folder):
-                child = folder._entries[part] = folder._child(part)
+                child = folder._child(part)
+                folder._entries[part] = child
             folder = child
         folder._entries[parts[-1]] = Member(folder, parts[-1], packed)
 
@@ -206,7 +233,10 @@ class Folder:
         for part in PurePosixPath(relative).parts:
             if not isinstance(entry, Folder):
                 return None
-            entry = entry.parent if part == ".." else entry._entries.get(part) or entry._folded.get(part.lower())
+            if part == "..":
+                entry = entry.parent
+                continue
+            entry = entry._entries.get(part) or entry._folded.get(part.lower())
         return entry
 
     def _child(self, name: str) -> Folder:
@@ -219,17 +249,16 @@ class Folder:
     def _entries(self) -> dict[str, File | Folder]:
         if self.archive:
             return {}
+        entries: dict[str, File | Folder] = {}
         try:
             with os.scandir(self.path) as listing:
-                return {
-                    entry.name: self._child(entry.name)
-                    if entry.is_dir() and not is_one_file(entry.name)
-                    else File(self, entry.name)
-                    for entry in listing
-                    if not is_hidden(entry.name)
-                }
+                for entry in listing:
+                    if not is_hidden(entry.name):
+                        is_folder = entry.is_dir() and not is_one_file(entry.name)
+                        entries[entry.name] = self._child(entry.name) if is_folder else File(self, entry.name)
         except OSError as error:
             raise LandgaugeError(f"Cannot list {self}: {error.strerror}. Check its permissions.") from error
+        return entries
 
     @cached_property
     def _folded(self) -> dict[str, File | Folder]:
@@ -241,14 +270,17 @@ class Folder:
 
 
 def file_name(raster: RasterFile) -> str:
+    """Return a raster's name without its folder or archive."""
     return Path(str(raster)).name
 
 
 def is_archive(name: str) -> bool:
+    """Say whether a name is that of a zip or a tar."""
     return name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz"))
 
 
 def open_archive(path: Path) -> Folder:
+    """List a zip or tar as a folder, refusing one that is damaged or expands beyond reason."""
     is_zip = path.suffix.lower() == ".zip"
     folder = Folder(path, path, "/vsizip/" if is_zip else "/vsitar/")
     total = 0
@@ -266,26 +298,25 @@ def open_archive(path: Path) -> Folder:
     return folder
 
 
-def _zip_members(path: Path) -> Iterator[Packed]:
+def _zip_members(path: Path) -> Iterator[ArchiveEntry]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if not member.is_dir():
-                yield Packed(member.filename, member.file_size, partial(_from_zip, path.absolute(), member))
+                yield ArchiveEntry(member.filename, member.file_size, partial(_from_zip, path.absolute(), member))
 
 
-def _tar_members(path: Path) -> Iterator[Packed]:
-    set_gdal_config("CPL_VSIL_GZIP_WRITE_PROPERTIES", "NO")  # GDAL would leave an index file beside a .tar.gz
+def _tar_members(path: Path) -> Iterator[ArchiveEntry]:
     with tarfile.open(path) as archive:
         for member in archive:
             if member.isfile():
-                yield Packed(member.name, member.size, partial(_from_tar, path, member), _by_offset(path, member))
+                yield ArchiveEntry(member.name, member.size, partial(_from_tar, path, member), _by_offset(path, member))
         # tarfile takes a cut between two members for the end. It has read the first of the closing blocks.
         if len(archive.fileobj.read(_TAR_END_BYTES)) < tarfile.BLOCKSIZE:
             raise EOFError("it has no end marker")
 
 
 def _by_offset(path: Path, member: tarfile.TarInfo) -> str | None:
-    """GDAL does not see the long or accented names that a POSIX tar keeps in extended headers."""
+    """Return GDAL's name for a member whose long or accented name, in a POSIX extended header, it cannot see."""
     if "path" not in member.pax_headers:
         return None
     unzip = "" if path.suffix.lower() == ".tar" else "/vsigzip/"
@@ -301,7 +332,7 @@ def _from_zip(path: Path, member: zipfile.ZipInfo) -> bytes:
 
 
 def _inflated(path: Path, member: zipfile.ZipInfo) -> bytes:
-    """Through libdeflate, which is several times as fast as the zlib that zipfile and GDAL use."""
+    """Inflate a member with libdeflate, which is several times as fast as the zlib of zipfile and GDAL."""
     with path.open("rb") as file:
         file.seek(member.header_offset)
         file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), os.SEEK_CUR)
@@ -323,7 +354,7 @@ def _refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
+        reason = str(error).splitlines()[0].rstrip(".:") if str(error) else "it ends early"
         raise LandgaugeError(
-            f"Cannot read the archive {path}: it is truncated, damaged or encrypted "
-            f"({str(error).splitlines()[0].rstrip('.:') if str(error) else 'it ends early'}). Download it again."
+            f"Cannot read the archive {path}: it is truncated, damaged or encrypted ({reason}). Download it again."
         ) from error

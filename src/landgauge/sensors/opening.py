@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from landgauge import host, inputs, parsing
 from landgauge.errors import LandgaugeError
+from landgauge.options.declaration import lazy_class
 from landgauge.options.groups import SceneOptions
+from landgauge.progress import log_notes
 from landgauge.raster.arrays import ArrayFile, is_xarray
 from landgauge.sensors.checks import require_valid_scaling
 from landgauge.sensors.discovery import FolderContents, SceneSearch, is_companion, is_metadata, without_twins
@@ -21,11 +23,14 @@ from landgauge.sensors.plain import open_plain
 from landgauge.sensors.scene import Scene
 
 if TYPE_CHECKING:
-    import xarray
+    from xarray import DataArray, Dataset
+else:
+    DataArray = lazy_class("xarray", "DataArray")
+    Dataset = lazy_class("xarray", "Dataset")
 
 
 def open_scene(
-    path: parsing.SomePath | Scene | xarray.DataArray | xarray.Dataset,
+    path: parsing.SomePath | Scene | DataArray | Dataset,
     *,
     bands: parsing.SomeWords | None = None,
     wavelengths: parsing.SomePath | None = None,
@@ -55,7 +60,7 @@ def open_scene(
     Returns
     -------
     Scene
-        The scene, which is a context manager that closes its files.
+        The scene, which is a context manager that closes its files. Its `notes` are also logged as warnings.
 
     Raises
     ------
@@ -77,6 +82,7 @@ def open_scene(
             )
         (scene,) = scenes
         require_valid_scaling(scene, [band.name for band in scene.bands])
+    log_notes(scene.notes)
     return scene
 
 

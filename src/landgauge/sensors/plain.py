@@ -25,11 +25,11 @@ from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid
 from landgauge.raster.header import BandHeader, Header
 from landgauge.raster.single_band import UNDECLARED_FILL
-from landgauge.sensors.checks import alpha_mask, judged_bands, sample_values
+from landgauge.sensors.checks import alpha_mask, key_bands, sample_values
 from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, interpret
 from landgauge.sensors.dates import date_in_text, find_date
 from landgauge.sensors.filesystem import File, file_name
-from landgauge.sensors.scene import PLAIN, Band, Scene, common_name
+from landgauge.sensors.scene import PLAIN, Band, Scene, common_name, finest_grid
 
 if TYPE_CHECKING:
     import xarray
@@ -133,7 +133,7 @@ def _image_id(layers: Sequence[BandHeader]) -> str:
 
 def _is_scaled_to_another_unit(scene: Scene) -> bool:
     """Return whether a scale tag with no unit gives radiance or decibels, and not the reflectance that most give."""
-    bands = list(judged_bands(scene).values())
+    bands = list(key_bands(scene).values())
     layer = bands[0].file.header.bands[bands[0].index - 1]
     if scene.unit is not Unit.REFLECTANCE or layer.scale == 1 or "reflectance" in layer.unit.lower():
         return False
@@ -262,7 +262,7 @@ class BandFiles:
         scene = replace(
             parts[0],
             path=folder.archive or folder.path,
-            grid=min((part.grid for part in parts), key=lambda grid: abs(grid.transform.determinant)),
+            grid=finest_grid(part.grid for part in parts),
             bands=bands,
             unit=unit,
             acquired=parts[0].acquired or find_date(folder.path.absolute().name, {}),

@@ -3,7 +3,7 @@
 import datetime as dt
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from rasterio import windows
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
+from landgauge.options.declaration import lazy_class
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.raster.grid import Grid, Window
@@ -21,7 +22,9 @@ from landgauge.raster.resample import read_padded, resample
 from landgauge.sensors.quality import CLEAR, CLOUD, COLLAR_CODES, FILL_CODES, Flagged, QualityBand, QualityLayer, dilate
 
 if TYPE_CHECKING:
-    import xarray
+    from xarray import DataArray
+else:
+    DataArray = lazy_class("xarray", "DataArray")
 
 PLAIN = "raster"
 ENVI = "ENVI"
@@ -46,7 +49,32 @@ _FILL_TOLERANCE = 1e-6
 
 @dataclass(frozen=True)
 class Band:
-    """One layer of a file. Its physical value is the stored number times `scale`, plus `offset`."""
+    """One layer of a scene. Its physical value is the stored number times `scale`, plus `offset`.
+
+    Attributes
+    ----------
+    name : str
+        The name that `Scene.read` takes, such as `"red"` or `"band12"`.
+    file : RasterFile
+        The raster that holds the band.
+    index : int
+        Its number in that raster, counted from 1.
+    wavelength_nm, width_nm : float or None
+        Its centre and its full width at half maximum, in nanometres, if they are known.
+    scale, offset : float
+        What turns stored numbers into the scene's unit.
+    fill : tuple of float
+        Stored numbers that mean no data, beyond the one that the file declares.
+    radiance_scale : float or None
+        W/(m2 sr um) for each stored number, where reflectance was worked out from radiance.
+    label : str
+        The file's own name for a band that has been given a common one. It answers to both.
+
+    Examples
+    --------
+    >>> [(band.name, band.wavelength_nm) for band in scene.bands[:2]]
+    [('coastal', 443), ('blue', 482)]
+    """
 
     name: str
     file: RasterFile
@@ -56,14 +84,17 @@ class Band:
     scale: float = 1.0
     offset: float = 0.0
     fill: tuple[float, ...] = ()
-    """Stored numbers that mean no data, beyond the one that the file declares."""
     radiance_scale: float | None = None
-    """W/(m2 sr um) for each stored number, where reflectance was worked out from radiance."""
     label: str = ""
-    """The file's own name for a band that has been given a common one. It answers to both."""
 
     def calibrate(self, numbers: np.ndarray) -> None:
-        """Turn stored numbers into physical values, in place."""
+        """Turn stored numbers into physical values, in place.
+
+        Parameters
+        ----------
+        numbers : numpy.ndarray
+            The band's stored numbers, as floats.
+        """
         if self.offset:
             # Shifting by whole counts first is exact, so dark pixels keep their precision in float32.
             shift = self.offset / self.scale
@@ -94,6 +125,11 @@ def bands_for(name: str, bands: Sequence[Band]) -> list[Band]:
         return named
     low, high = BROAD_BANDS_NM[name]
     return [band for band in bands if band.wavelength_nm and low <= band.wavelength_nm <= high]
+
+
+def finest_grid(grids: Iterable[Grid]) -> Grid:
+    """Return the first of the grids whose pixels are smallest."""
+    return min(grids, key=lambda grid: abs(grid.transform.determinant))
 
 
 def pixel_window(window: tuple[int, int, int, int] | windows.Window) -> Window:
@@ -135,6 +171,22 @@ class Scene:
         When the scene was taken, in UTC. `date` is its day.
     notes : tuple of str
         What was guessed about the files, and what is not masked.
+    quality : tuple
+        The layers that mask missing pixels, cloud and shadow.
+    missing_files : tuple of (str, str)
+        Band names, each with a file that the product should hold for it and does not.
+    detectors : tuple of tuple of str
+        Where only some bands are worth archiving, their names by detector. Each is a file of its own on `grid`.
+    named_day : datetime.date or None
+        The day in the product's name, where archives are known by it.
+    vendor_calibrated : bool
+        Whether the scales come from a vendor's product. Others are checked against the pixels.
+    scaling_question : str
+        Why the values cannot be used until a scale or an offset is stated, if they cannot.
+    needs_offset : bool
+        Whether the pixels show an offset, so that a stated scale alone does not answer that question.
+    naming_hint : str
+        How to name the bands, where their labels leave a choice.
 
     Examples
     --------
@@ -152,19 +204,12 @@ class Scene:
     quality: tuple[QualityLayer, ...] = ()
     notes: tuple[str, ...] = ()
     missing_files: tuple[tuple[str, str], ...] = ()
-    """Band names, each with a file that the product should hold for it and does not."""
     detectors: tuple[tuple[str, ...], ...] = ()
-    """Where only some bands are worth archiving: their names, by detector. Each is a file of its own on `grid`."""
     named_day: dt.date | None = None
-    """The day in the product's name, where archives are known by it."""
     vendor_calibrated: bool = True
-    """Whether the scales come from a vendor's product. Others are checked against the pixels."""
     scaling_question: str = ""
-    """Why the values cannot be used until a scale or an offset is stated."""
     needs_offset: bool = False
-    """Whether the pixels show an offset, so that a stated scale alone does not answer `scaling_question`."""
     naming_hint: str = ""
-    """How to name this file's bands, where their labels leave a choice."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -225,7 +270,7 @@ class Scene:
         values = read_padded(partial(self.read_window, names), len(names), self.grid, part)
         return values[0] if isinstance(bands, str) and len(names) == 1 else values
 
-    def to_xarray(self, bands: parsing.SomeWords | None = None, *, chunks: Any = None) -> xarray.DataArray:
+    def to_xarray(self, bands: parsing.SomeWords | None = None, *, chunks: Any = None) -> DataArray:
         """Return the scene as a lazy DataArray, of which only the bands and pixels that are used are ever read.
 
         Parameters
@@ -319,7 +364,15 @@ class Scene:
         return bool(bands_for(name, self.bands))
 
     def require(self, names: Sequence[str], purpose: str) -> None:
-        """Refuse, with advice, unless the scene has all the named bands. `purpose` says what needs them."""
+        """Raise a `LandgaugeError` with advice, unless the scene has all the named bands.
+
+        Parameters
+        ----------
+        names : list of str
+            The bands' names, in lower case.
+        purpose : str
+            What needs the bands, as the message should call it.
+        """
         for name, file in self.missing_files:
             if name in names:
                 raise LandgaugeError(
@@ -336,20 +389,72 @@ class Scene:
             )
 
     def calibration(self, name: str) -> list[tuple[float, float]]:
-        """Return the scale and offset of each stored band behind a name."""
+        """Return how the stored numbers of a band become physical values.
+
+        Parameters
+        ----------
+        name : str
+            The band's name.
+
+        Returns
+        -------
+        list of (float, float)
+            The scale and offset of each stored band behind the name, which for a broad band may be several.
+        """
         return [(band.scale, band.offset) for band in bands_for(name, self.bands)]
 
     def files_for(self, names: Sequence[str]) -> list[RasterFile]:
-        """Return the rasters that reading the named bands opens, masks included."""
+        """Return the rasters that reading some bands opens.
+
+        Parameters
+        ----------
+        names : list of str
+            The bands' names, in lower case.
+
+        Returns
+        -------
+        list of RasterFile
+            The files of those bands and of the masks, once each.
+        """
         files = [band.file for name in names for band in bands_for(name, self.bands)]
         return list(dict.fromkeys([*files, *(file for layer in self.quality for file in layer.files)]))
 
     def read_onto(self, names: Sequence[str], grid: Grid, *, cloud_buffer: int = 0) -> np.ndarray:
-        """Read the named bands on any grid, masking those within `cloud_buffer` of the scene's pixels of a cloud."""
+        """Read bands resampled to any grid.
+
+        Parameters
+        ----------
+        names : list of str
+            The bands' names, in lower case.
+        grid : Grid
+            The grid to resample to, such as another scene's.
+        cloud_buffer : int, optional
+            How many of the scene's pixels around each cloud are masked too.
+
+        Returns
+        -------
+        numpy.ndarray
+            float32 values as (band, row, column), with NaN outside the scene and where it is masked.
+        """
         return resample(partial(self.read_window, names, cloud_buffer=cloud_buffer), len(names), self.grid, grid)
 
     def read_window(self, names: Sequence[str], window: Window, *, cloud_buffer: int = 0) -> np.ndarray:
-        """Read the named bands in a window that lies inside the scene, as float32 (band, row, column)."""
+        """Read bands as `read` does, for a block loop that has already checked its arguments.
+
+        Parameters
+        ----------
+        names : list of str
+            The bands' names, in lower case.
+        window : Window
+            The pixels to read, which must lie inside the scene.
+        cloud_buffer : int, optional
+            How many of the scene's pixels around each cloud are masked too.
+
+        Returns
+        -------
+        numpy.ndarray
+            float32 values as (band, row, column).
+        """
         groups = [bands_for(name, self.bands) for name in names]
         bands = [band for group in groups for band in group]
         values = self.read_numbers(bands, window, cloud_buffer)
@@ -361,7 +466,22 @@ class Scene:
         return values
 
     def read_numbers(self, bands: Sequence[Band], window: Window, cloud_buffer: int = 0) -> np.ndarray:
-        """Read the sensor's own numbers as floats, with NaN at fill, cloud and shadow."""
+        """Read the sensor's own numbers, before their scale and offset.
+
+        Parameters
+        ----------
+        bands : list of Band
+            Some of the scene's `bands`.
+        window : Window
+            The pixels to read, which must lie inside the scene.
+        cloud_buffer : int, optional
+            How many of the scene's pixels around each cloud are masked too.
+
+        Returns
+        -------
+        numpy.ndarray
+            float32 numbers as (band, row, column), with NaN at fill, cloud and shadow.
+        """
         unusable = self._unusable(window, cloud_buffer)
         if unusable is not None and unusable.all():
             return np.full((len(bands), *window.shape), np.nan, np.float32)

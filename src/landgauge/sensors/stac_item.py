@@ -1,4 +1,8 @@
-"""A STAC item whose assets have been downloaded. Nothing is ever fetched."""
+"""A STAC item whose assets have been downloaded, opened as a scene. Nothing is ever fetched.
+
+An item is taken at its word, except for Sentinel-2's offset: catalogues differ in whether it is still in the pixels,
+and in saying so. This module imports pydantic, so it is loaded only when a JSON file is met.
+"""
 
 import datetime as dt
 import json
@@ -20,7 +24,7 @@ from landgauge.sensors.conventions import interpret
 from landgauge.sensors.dates import utc
 from landgauge.sensors.filesystem import File
 from landgauge.sensors.plain import band_names, declared_unit, open_layers
-from landgauge.sensors.product import AbsentFile, Channel, assemble, claiming, not_what_it_claims, read_bounded
+from landgauge.sensors.product import AbsentFile, Channel, assemble, parsing_as, read_bounded, wrong_kind_error
 from landgauge.sensors.quality import QualityLayer
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for, common_name
 from landgauge.sensors.vendors import sentinel2
@@ -32,16 +36,19 @@ PICTURES = {"thumbnail", "overview", "visual"}
 _KIND = "a STAC item"
 _SAMPLE_SIDE = 256
 _DARKEST_RED = -0.02
-_MAX_DARKER, _MAX_DARKER_AT_EARTH_SEARCH = 0.2, 0.02
-"""Shares of the red band. Earth Search often says that it kept an offset that it removed, so it gets less credit."""
+_MAX_DARKER = 0.2
+_MAX_DARKER_AT_EARTH_SEARCH = 0.02
+"""Fractions of the red band. Earth Search often says that it kept an offset that it removed, so it gets less credit."""
 
 
 def _either(*keys: str, **limits: Any) -> Any:
-    """A field that STAC versions and catalogues spell in several ways."""
+    """Declare a field that STAC versions and catalogues spell in several ways."""
     return Field(None, validation_alias=AliasChoices(*keys), **limits)
 
 
 class BandFields(BaseModel):
+    """What an item may say of one band."""
+
     name: str | None = _either("eo:common_name", "common_name", "name")
     wavelength_um: FiniteFloat | None = _either("eo:center_wavelength", "center_wavelength")
     width_um: FiniteFloat | None = _either("eo:full_width_half_max", "full_width_half_max")
@@ -52,6 +59,8 @@ class BandFields(BaseModel):
 
 
 class StacAsset(BandFields):
+    """One of an item's files."""
+
     href: str
     roles: list[str] = []
     bands: list[BandFields] = []
@@ -60,16 +69,19 @@ class StacAsset(BandFields):
 
     @property
     def file_name(self) -> str:
+        """The last part of the asset's address."""
         return PurePosixPath(unquote(self.href.partition("?")[0]).replace("\\", "/")).name
 
     def band(self, position: int = 0) -> BandFields:
-        """All that the asset says of one band, wherever it says it."""
+        """Return all that the asset says of one band, wherever it says it."""
         entries = [listed[position] for listed in (self.eo_bands, self.raster_bands, self.bands) if listed[position:]]
-        stated = {key: value for entry in (self, *entries) for key, value in entry if value is not None}
-        return BandFields.model_construct(**stated)
+        declared = {key: value for entry in (self, *entries) for key, value in entry if value is not None}
+        return BandFields.model_construct(**declared)
 
 
 class Properties(BaseModel):
+    """The properties of an item that bear on reading it."""
+
     datetime: str | None = None
     start_datetime: str | None = None
     platform: str | None = _either("platform", "constellation")
@@ -87,6 +99,8 @@ class _Document(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class StacItem:
+    """An item, with those of its assets that are rasters."""
+
     file: File
     id: str
     properties: Properties
@@ -96,9 +110,11 @@ class StacItem:
     @cached_property
     def local(self) -> dict[str, File]:
         """The raster assets that are on this machine, by key."""
-        return {key: file for key, asset in self.rasters.items() if (file := self._locate(key, asset))}
+        located = {key: self._locate(key, asset) for key, asset in self.rasters.items()}
+        return {key: file for key, file in located.items() if file}
 
     def require_local(self) -> None:
+        """Refuse an item none of whose rasters has been downloaded."""
         if not self.local:
             examples = ", ".join(asset.file_name for asset in list(self.rasters.values())[:3]) or "it lists none"
             raise LandgaugeError(
@@ -107,12 +123,17 @@ class StacItem:
             )
 
     def _locate(self, key: str, asset: StacAsset) -> File | None:
-        folder, name = self.file.folder, asset.file_name
-        scheme, path = urlsplit(asset.href).scheme, unquote(asset.href).replace("\\", "/")
+        folder = self.file.folder
+        name = asset.file_name
+        scheme = urlsplit(asset.href).scheme
+        path = unquote(asset.href).replace("\\", "/")
         if len(scheme) < 2 or scheme == "file":  # one letter is a Windows drive
             path = re.sub(r"^file://(/(?=[a-zA-Z]:))?", "", path)
-            stated = folder.path / path
-            if found := folder.find(path) or (stated.is_file() and folder.at(stated.parent).find(stated.name)):
+            on_disk = folder.path / path
+            found = folder.find(path)
+            if found is None and on_disk.is_file():
+                found = folder.at(on_disk.parent).find(on_disk.name)
+            if found:
                 return found
         by_key = key + PurePosixPath(name).suffix
         names = (f"{self.id}/{name}", f"{self.id}_{name}", name, f"{self.id}/{by_key}", f"{self.id}_{by_key}", by_key)
@@ -120,8 +141,8 @@ class StacItem:
 
 
 def read_item(file: File) -> StacItem | None:
-    """None if the file is JSON of some other kind."""
-    with claiming(file, _KIND):
+    """Read a JSON file as an item, or return None if it is JSON of some other kind."""
+    with parsing_as(file, _KIND):
         content = json.loads(read_bounded(file))
         if not (isinstance(content, dict) and content.get("type") == "Feature" and "stac_version" in content):
             return None
@@ -129,7 +150,7 @@ def read_item(file: File) -> StacItem | None:
             document = _Document.model_validate(content)
         except ValidationError as error:
             first = error.errors()[0]
-            raise not_what_it_claims(file, _KIND, f"at {'.'.join(map(str, first['loc']))}, {first['msg']}") from error
+            raise wrong_kind_error(file, _KIND, f"at {'.'.join(map(str, first['loc']))}, {first['msg']}") from error
         properties = document.properties
         rasters = {
             key: asset
@@ -146,6 +167,7 @@ def open_item(item: StacItem) -> Scene:
 
 
 def _open_any_sensor(item: StacItem) -> Scene:
+    """Open an item by the names, scales and units that it declares for its assets."""
     bands: list[Band] = []
     masks: list[QualityLayer] = []
     units: dict[RasterFile, Unit] = {}
@@ -161,8 +183,9 @@ def _open_any_sensor(item: StacItem) -> Scene:
                     for band, label in zip(own.bands, labels, strict=True)
                 ]
                 masks += own.quality
-                stated, layer = asset.band(), file.raster.header.bands[0]
-                layer = replace(layer, scale=stated.scale or layer.scale, unit=stated.unit or layer.unit)
+                declared = asset.band()
+                layer = file.raster.header.bands[0]
+                layer = replace(layer, scale=declared.scale or layer.scale, unit=declared.unit or layer.unit)
                 units[file.raster] = declared_unit([layer])
         elif name := asset.band().name:
             bands.append(Channel(name).band(asset.file_name))
@@ -177,15 +200,15 @@ def _open_any_sensor(item: StacItem) -> Scene:
     return scene if scene.masks_clouds else replace(scene, notes=(*scene.notes, note))
 
 
-def _described(band: Band, stated: BandFields, label: str) -> Band:
+def _described(band: Band, declared: BandFields, label: str) -> Band:
     return replace(
         band,
-        name=stated.name or label,
-        wavelength_nm=stated.wavelength_um * 1000 if stated.wavelength_um else band.wavelength_nm,
-        width_nm=stated.width_um * 1000 if stated.width_um else band.width_nm,
-        scale=stated.scale or band.scale,
-        offset=band.offset if stated.offset is None else stated.offset,
-        fill=() if stated.nodata is None else (stated.nodata,),
+        name=declared.name or label,
+        wavelength_nm=declared.wavelength_um * 1000 if declared.wavelength_um else band.wavelength_nm,
+        width_nm=declared.width_um * 1000 if declared.width_um else band.width_nm,
+        scale=declared.scale or band.scale,
+        offset=band.offset if declared.offset is None else declared.offset,
+        fill=() if declared.nodata is None else (declared.nodata,),
     )
 
 
@@ -200,7 +223,8 @@ def _open_sentinel2(item: StacItem) -> Scene:
     keys = sentinel2.finest(labels) | sentinel2.finest((label, key) for label, key in labels if key in item.local)
     if not keys.keys() & sentinel2.CHANNELS.keys():
         raise LandgaugeError(f"{item.file} lists no Sentinel-2 band among its assets. Download the whole item again.")
-    bands, reason = [], ""
+    bands = []
+    reason = ""
     for code, channel in sentinel2.CHANNELS.items():
         if key := keys.get(code):
             offset, reason = _item_offset(item, key)
@@ -230,15 +254,17 @@ def _open_sentinel2(item: StacItem) -> Scene:
 
 
 def _item_offset(item: StacItem, key: str) -> tuple[float, str]:
-    """The offset still in an asset's pixels, and how that is known."""
-    asset, properties = item.rasters[key], item.properties
+    """Return the offset that is still in an asset's pixels, and how that is known."""
+    asset = item.rasters[key]
+    properties = item.properties
     # Earth Search removes it from its own COGs only, and goes on declaring it.
     if properties.offset_removed and not asset.file_name.lower().endswith(".jp2"):
         return 0, "the catalogue has already removed it"
-    if (declared := asset.band().offset) is not None:
+    declared = asset.band().offset
+    if declared is not None:
         return declared, "as the item declares"
-    stated = re.search(r"^(\d\d)\.\d\d |_N(\d\d)\d\d_", f"{properties.processing_version} {item.id}")
-    baseline = properties.baseline or (int(stated[1] or stated[2]) if stated else None)
+    version = re.search(r"^(\d\d)\.\d\d |_N(\d\d)\d\d_", f"{properties.processing_version} {item.id}")
+    baseline = properties.baseline or (int(version[1] or version[2]) if version else None)
     if baseline is None:
         raise LandgaugeError(
             f"{item.file} gives neither an offset nor a processing baseline, so its reflectance is unknown. "
@@ -248,12 +274,12 @@ def _item_offset(item: StacItem, key: str) -> tuple[float, str]:
 
 
 def _offset_is_gone(item: StacItem, bands: list[Band]) -> bool:
-    """Taking it off twice puts vegetation and water far below zero, where real red never is."""
+    """Say whether the offset was already removed. Taken off twice, it puts red far below zero."""
     red = next((band for band in bands if band.name == "red" and not isinstance(band.file, AbsentFile)), None)
     if red is None or not red.offset or red.file.uri.lower().endswith(".jp2"):  # JPEG 2000 files are ESA's own
         return False
     with red.file.dataset() as source:
         numbers = source.read(1, out_shape=tuple(min(side, _SAMPLE_SIDE) for side in source.shape))
     values = numbers[~np.isin(numbers, sentinel2.FILL)] * red.scale + red.offset
-    most = _MAX_DARKER if item.properties.offset_removed is None else _MAX_DARKER_AT_EARTH_SEARCH
-    return bool((values < _DARKEST_RED).sum() > most * values.size)
+    max_fraction = _MAX_DARKER if item.properties.offset_removed is None else _MAX_DARKER_AT_EARTH_SEARCH
+    return bool((values < _DARKEST_RED).sum() > max_fraction * values.size)

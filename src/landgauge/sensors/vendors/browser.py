@@ -23,7 +23,10 @@ def _has_raw_bands(product: VendorProduct) -> bool:
 
 
 def _open(product: VendorProduct) -> Scene:
-    layers = {match["layer"].upper(): file for file in product.files if (match := _RAW.search(file.name))}
+    layers = {}
+    for file in product.files:
+        if match := _RAW.search(file.name):
+            layers[match["layer"].upper()] = file
     sensor, channels = _instrument(product.id)
     files = {code: layers[code] for code in channels if code in layers}
     if not files:
@@ -33,12 +36,14 @@ def _open(product: VendorProduct) -> Scene:
         )
     bands = [_band(channels[code], file) for code, file in files.items()]
     first = next(iter(files.values()))
-    if other := next((file for file in files.values() if file.raster.grid.bounds != first.raster.grid.bounds), None):
-        raise LandgaugeError(f"{other} and {first.name} cover different areas. Give each download its own folder.")
+    for other in files.values():
+        if other.raster.grid.bounds != first.raster.grid.bounds:
+            raise LandgaugeError(f"{other} and {first.name} cover different areas. Give each download its own folder.")
 
     quality = _clouds(layers)
     notes = [] if quality else ["Clouds are not masked, because the Browser's raw bands come with no cloud mask."]
-    if with_data_mask := next((file for file in files.values() if len(file.raster.header.bands) == 2), None):
+    with_data_mask = next((file for file in files.values() if len(file.raster.header.bands) == 2), None)
+    if with_data_mask:
         quality.append(QualityBand(with_data_mask.raster, 2, *MASK_BANDS["datamask"]))
     if any(band.scale == _SCALES["uint8"] for band in bands):
         notes.append("8-bit bands hold reflectance in steps of 0.004, which makes indices coarse. Download 32-bit.")
@@ -77,7 +82,7 @@ def _band(channel: Channel, file: File) -> Band:
 
 
 def _clouds(layers: dict[str, File]) -> list[QualityLayer]:
-    """Only floats keep classes and flags, since the Browser scales every layer as if it were reflectance."""
+    """Return the cloud mask. Only floats keep one, since the Browser scales every layer as if it were reflectance."""
     floats = {code: file for code, file in layers.items() if file.raster.header.bands[0].dtype == "float32"}
     if "BQA" in floats:
         return [QualityBand(floats["BQA"].raster, 1, *MASK_BANDS["qa_pixel"])]

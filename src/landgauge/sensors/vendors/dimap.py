@@ -1,9 +1,4 @@
-"""MERGED: rewrite this docstring.
-
-Quality layers that vendors draw as GML polygons.
-
-SPOT 6 and 7, Pleiades 1A and 1B, and Pleiades Neo, in DIMAP version 2.
-"""
+"""Airbus's SPOT 6 and 7, Pleiades 1A and 1B, and Pleiades Neo, in DIMAP version 2."""
 
 import datetime as dt
 from dataclasses import replace
@@ -19,12 +14,12 @@ from landgauge.sensors.product import (
     TiledFile,
     VendorProduct,
     assemble,
-    lacking,
+    missing_file_error,
     read_metadata,
     read_outlines,
     reflectance_per_radiance,
     require_band_count,
-    sun_height,
+    sun_sine,
 )
 from landgauge.sensors.quality import CLEAR, CLOUD, MISSING, PolygonQuality
 from landgauge.sensors.scene import Band, Scene
@@ -86,10 +81,11 @@ def _open(product: VendorProduct) -> Scene:
     notes = [] if clouds else ["Clouds are not masked, because the product has no CLD file in MASKS."]
     if processing == "REFLECTANCE" and calibrated:
         notes.append("Airbus has corrected this reflectance for Rayleigh scattering only.")
+    unit = Unit.REFLECTANCE if calibrated else Unit.UNCALIBRATED
     return assemble(
         document,
         f"{sensor} {processing.lower().replace('_', ' ')}",
-        Unit.TOP_OF_ATMOSPHERE if processing in _RADIANCES else Unit.REFLECTANCE if calibrated else Unit.UNCALIBRATED,
+        Unit.TOP_OF_ATMOSPHERE if processing in _RADIANCES else unit,
         bands,
         acquired,
         quality=[*_outlines(_mask(product, "ROI"), image.grid, CLEAR, MISSING), *_outlines(clouds, image.grid)],
@@ -114,7 +110,7 @@ def _tile(product: VendorProduct, path: Metadata) -> File:
     name = path.element.get("href", "")
     if file := product.folder.find(name):
         return file
-    raise lacking(product.folder, name)
+    raise missing_file_error(product.folder, name)
 
 
 def _band_order(metadata: Metadata, count: int) -> list[str]:
@@ -126,11 +122,12 @@ def _band_order(metadata: Metadata, count: int) -> list[str]:
     if count == 1:
         return ["P"]
     display = metadata.one("Band_Display_Order")
-    return [code for colour in ("RED", "GREEN", "BLUE", "ALPHA") if (code := display.get(f"{colour}_CHANNEL"))]
+    codes = [display.get(f"{colour}_CHANNEL") for colour in ("RED", "GREEN", "BLUE", "ALPHA")]
+    return [code for code in codes if code]
 
 
 def _calibration(metadata: Metadata, processing: str, code: str, day: dt.date) -> tuple[float, float]:
-    """The vendor's gains are divisors."""
+    """Return a band's scale and offset to reflectance. The vendor's gains are divisors."""
     if processing == "REFLECTANCE":
         stated = metadata.all(f"Band_Reflectance[BAND_ID='{code}']")
         return (1 / stated[0].number("GAIN", above=0), stated[0].number("BIAS")) if stated else (1e-4, 0)
@@ -138,12 +135,12 @@ def _calibration(metadata: Metadata, processing: str, code: str, day: dt.date) -
     irradiance = metadata.one(f"Band_Solar_Irradiance[BAND_ID='{code}']").number("VALUE", above=0)
     places = metadata.all("Located_Geometric_Values")
     centre = next((place for place in places if place.get("LOCATION_TYPE").lower() == "center"), metadata)
-    factor = reflectance_per_radiance(irradiance, sun_height(centre), day)
+    factor = reflectance_per_radiance(irradiance, sun_sine(centre), day)
     return factor / radiance.number("GAIN", above=0), factor * radiance.number("BIAS")
 
 
 def _mask(product: VendorProduct, kind: str) -> File | None:
-    """After the product's id, a mask's name may have a number, `_MSK`, both or neither."""
+    """Find a mask. After the product's id, its name may have a number, `_MSK`, both or neither."""
     folders = filter(None, (product.folder.subfolder("MASKS"), product.folder))
     starts = (f"{kind}_{product.id}.", f"{kind}_{product.id}_")
     files = (file for folder in folders for start in starts for file in folder.starting_with(start))

@@ -34,7 +34,8 @@ def _open(product: VendorProduct) -> Scene:
     for number in range(1, count + 1):
         entry = described.one(f"bandID[@number='{number}']")
         channel = Channel(f"band{number}", entry.number("wavelengthCenterOfBand"), entry.number("FWHMOfBand"))
-        scale, offset = entry.number("GainOfBand", above=0), entry.number("OffsetOfBand")
+        scale = entry.number("GainOfBand", above=0)
+        offset = entry.number("OffsetOfBand")
         bands.append(channel.band(image, number, scale=scale, offset=offset, fill=(-32768,)))
     masks = {kind: product.find(f"-QL_QUALITY_{kind}{_RASTER}") for kind in _MASKS}
     absent = [f"{product.id}-QL_QUALITY_{kind}.TIF" for kind in ("CLOUD", "CLOUDSHADOW") if not masks[kind]]

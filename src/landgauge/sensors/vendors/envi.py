@@ -14,7 +14,7 @@ from landgauge.sensors.conventions import GUESSED_BANDS, interpret
 from landgauge.sensors.dates import date_in_text, find_date
 from landgauge.sensors.filesystem import File
 from landgauge.sensors.plain import band_names, nanometres, open_layers, open_plain
-from landgauge.sensors.product import claiming, lacking, not_what_it_claims, read_bounded
+from landgauge.sensors.product import missing_file_error, parsing_as, read_bounded, wrong_kind_error
 from landgauge.sensors.scene import ENVI, Scene
 
 _KIND = "an ENVI header"
@@ -27,26 +27,32 @@ _FREE_TEXT = re.compile(rb"^(;.*|description *= *\{[^}]*)", re.I | re.M)
 
 
 def header_of(data: File) -> File | None:
+    """Return the ENVI header beside a binary file, or None."""
     if data.suffix in (".vrt", ".jp2", ".tif", ".tiff"):
         return None
     return data.folder.find(f"{data.name}.hdr") or data.folder.find(f"{PurePosixPath(data.name).stem}.hdr")
 
 
 def open_envi(header: File, data: File | None = None) -> Scene:
+    """Open the image that a header describes. Its binary file is looked for if `data` does not give it."""
     _require_header(header)
     stem = header.name[: -len(".hdr")]
     data = data or next(filter(None, (header.folder.find(stem + suffix) for suffix in _DATA_SUFFIXES)), None)
     if data is None:
-        raise lacking(header.folder, f"{stem} or {stem}.img", f"which {header.name} describes")
+        raise missing_file_error(header.folder, f"{stem} or {stem}.img", f"which {header.name} describes")
     if data.raster.header.driver != "ENVI":  # ENVI also writes headers beside TIFFs
         return open_plain(data.raster, data.origin)
     require_whole(data)
     scene = open_layers(data.raster, data.origin)
-    fields, count = _fields(data), len(data.raster.header.bands)
-    with claiming(header, _KIND):
-        centres, widths, good = (_numbers(fields, key, count) for key in ("wavelength", "fwhm", "bbl"))
+    fields = _fields(data)
+    count = len(data.raster.header.bands)
+    with parsing_as(header, _KIND):
+        centres = _numbers(fields, "wavelength", count)
+        widths = _numbers(fields, "fwhm", count)
+        good = _numbers(fields, "bbl", count)
         scene = _calibrated(scene, fields, count)
-        if (layout := fields.get("interleave", "bsq")).lower()[:3] not in ("bsq", "bil", "bip"):  # GDAL assumes bsq
+        layout = fields.get("interleave", "bsq")
+        if layout.lower()[:3] not in ("bsq", "bil", "bip"):  # GDAL assumes bsq
             raise ValueError(f"its interleave is {layout}")
         if good and not any(good):
             raise ValueError("its bbl marks every band as bad")
@@ -100,7 +106,7 @@ def _calibrated(scene: Scene, fields: dict[str, str], count: int) -> Scene:
 def _require_header(header: File) -> None:
     content = read_bounded(header)
     if not content.lstrip().startswith(b"ENVI"):
-        raise not_what_it_claims(header, _KIND, "it does not start with ENVI")
+        raise wrong_kind_error(header, _KIND, "it does not start with ENVI")
     try:
         _FREE_TEXT.sub(b"", content).decode("utf-8")  # rasterio fails on anything else that GDAL passes on
     except UnicodeDecodeError as error:
@@ -108,16 +114,17 @@ def _require_header(header: File) -> None:
 
 
 def _landsat_date(band_names: str) -> dt.date | None:
-    """ENVI names a band after the Landsat file that it came from, which has the path, two rows and the date."""
+    """Return the date in the name of the Landsat file that ENVI has named the bands after."""
     days = set(re.findall(r"\bL[1-7]\d{6,7}_\d{3}(\d{8})_", band_names))
     return date_in_text(days.pop()) if len(days) == 1 else None
 
 
 def require_whole(data: File) -> None:
-    """GDAL reads past the end of a short file as zeros."""
-    fields, header = _fields(data), data.raster.header
+    """Refuse a truncated image, past whose end GDAL would read zeros."""
+    fields = _fields(data)
+    header = data.raster.header
     pixel_bytes = sum(np.dtype(band.dtype).itemsize for band in header.bands)
-    with claiming(data, "an ENVI image"):
+    with parsing_as(data, "an ENVI image"):
         needed = int(fields.get("header_offset", 0)) + header.grid.window.area * pixel_bytes
     if data.size < needed and fields.get("file_compression", "0") == "0":
         raise LandgaugeError(
@@ -142,7 +149,7 @@ def _numbers(fields: dict[str, str], key: str, count: int) -> list[float]:
 
 
 def _nanometres_per_unit(unit: str, centres: list[float]) -> float | None:
-    """None where the header's wavelengths are not lengths, as with an index or a wavenumber."""
+    """Return the factor to nanometres, or None if the header's wavelengths are an index or wavenumbers."""
     if not centres or not centres[0] > 0:
         return None
     if unit.lower() in ("unknown", "<unspecified>", ""):

@@ -16,7 +16,7 @@ from landgauge.sensors.product import (
     assemble,
     read_metadata,
     reflectance_per_radiance,
-    sun_height,
+    sun_sine,
 )
 from landgauge.sensors.scene import Scene
 
@@ -25,6 +25,8 @@ DIVISORS = {"VNIR": 40, "SWIR": 80}
 
 
 class HyperionBand(NamedTuple):
+    """A row of the table of the 242 bands."""
+
     number: int
     wavelength_nm: float
     width_nm: float
@@ -37,11 +39,13 @@ class HyperionBand(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The band's name in a scene."""
         return f"band{self.number}"
 
 
 @cache
 def band_table() -> tuple[HyperionBand, ...]:
+    """Return the table of Hyperion's bands, which is read once."""
     lines = Path(__file__).with_name("hyperion_bands.csv").read_text("ascii").splitlines()
     _, *rows = csv.reader(line for line in lines if not line.startswith("#"))
     return tuple(
@@ -53,13 +57,17 @@ def band_table() -> tuple[HyperionBand, ...]:
 def _open(product: VendorProduct) -> Scene:
     file = product.need(r"_MTL\w*\.txt", f"{product.id}_MTL_L1T.TXT")
     metadata = read_metadata(file, "Hyperion metadata", "L1_METADATA_FILE")
-    if (instrument := metadata.text("SENSOR_ID")) != "HYPERION":
+    instrument = metadata.text("SENSOR_ID")
+    if instrument != "HYPERION":
         raise metadata.invalid(f"its sensor is {instrument}")
     level = metadata.text("PRODUCT_TYPE")
     acquired = time_as(metadata.get("START_TIME"), "%Y %j %H:%M:%S") or metadata.time("ACQUISITION_DATE").date()
-    sun = sun_height(metadata)
+    sun = sun_sine(metadata)
     divisors = {name: metadata.number(f"SCALING_FACTOR_{name}", above=0) for name in DIVISORS}
-    images = {int(found[1]): image for image in product.files if (found := re.search(r"_B(\d{3})", image.name, re.I))}
+    images = {}
+    for image in product.files:
+        if found := re.search(r"_B(\d{3})", image.name, re.I):
+            images[int(found[1])] = image
     bands = [
         replace(
             Channel(band.name, band.wavelength_nm, band.width_nm).band(

@@ -9,9 +9,9 @@ from landgauge.sensors.product import (
     ProductReader,
     VendorProduct,
     assemble,
-    lacking,
+    missing_file_error,
     read_metadata,
-    sun_height,
+    sun_sine,
 )
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import Scene
@@ -42,7 +42,8 @@ INSTRUMENTS = {
 }
 """The instrument's name and its channels at Level 1 and at Level 2."""
 
-_LEVEL2_SCALE, _LEVEL2_OFFSET = 2.75e-5, -0.2
+_LEVEL2_SCALE = 2.75e-5
+_LEVEL2_OFFSET = -0.2
 
 
 def _open(product: VendorProduct) -> Scene:
@@ -56,10 +57,12 @@ def _open(product: VendorProduct) -> Scene:
     instrument, *channels = INSTRUMENTS[satellite]
     mtl = product.find(r"_MTL\.(txt|xml|json)")
     metadata = read_metadata(mtl, "Landsat Collection 2 metadata", "LANDSAT_METADATA_FILE") if mtl else None
-    if metadata and (described := metadata.text("PRODUCT_CONTENTS/LANDSAT_PRODUCT_ID")) != product.id.upper():
-        raise metadata.invalid(f"it describes another scene, {described}")
+    if metadata:
+        described = metadata.text("PRODUCT_CONTENTS/LANDSAT_PRODUCT_ID")
+        if described != product.id.upper():
+            raise metadata.invalid(f"it describes another scene, {described}")
     if level == 1 and not metadata:
-        raise lacking(product.folder, f"{product.id}_MTL.txt", "which calibrates its bands")
+        raise missing_file_error(product.folder, f"{product.id}_MTL.txt", "which calibrates its bands")
     bands = []
     for number, channel in channels[level - 1].items():
         ending = f"_B{number}" if level == 1 else f"_SR_B{number}"
@@ -79,9 +82,9 @@ def _open(product: VendorProduct) -> Scene:
 
 
 def _calibration(metadata: Metadata, level: int, number: int) -> tuple[float, float]:
-    """A Level 2 file has both groups, with the same keys in each."""
+    """Return a band's scale and offset. A Level 2 file has the groups of both levels, with the same keys in each."""
     group = metadata.one("LEVEL1_RADIOMETRIC_RESCALING" if level == 1 else "LEVEL2_SURFACE_REFLECTANCE_PARAMETERS")
-    sun = sun_height(metadata) if level == 1 else 1
+    sun = sun_sine(metadata) if level == 1 else 1
     scale = group.number(f"REFLECTANCE_MULT_BAND_{number}", above=0)
     return scale / sun, group.number(f"REFLECTANCE_ADD_BAND_{number}") / sun
 

@@ -16,8 +16,8 @@ from landgauge.sensors.product import (
     ProductReader,
     VendorProduct,
     assemble,
-    claiming,
-    lacking,
+    missing_file_error,
+    parsing_as,
     read_bounded,
     read_metadata,
     require_band_count,
@@ -80,7 +80,7 @@ def _image(product: VendorProduct) -> File:
     images.sort(key=lambda file: (file not in product.named, "_sr" not in file.name.lower()))
     if not images:
         consequence = "and a Visual file is only a picture" if product.find(rf"Visual{_OPTIONS}\.tif") else ""
-        raise NoImageError(str(lacking(product.folder, f"{product.id}_3B_AnalyticMS_SR.tif", consequence)))
+        raise NoImageError(str(missing_file_error(product.folder, f"{product.id}_3B_AnalyticMS_SR.tif", consequence)))
     return images[0]
 
 
@@ -185,7 +185,7 @@ def _acquired(product: VendorProduct) -> dt.date | None:
     match = re.search(rb'"acquired"\s*:\s*"([^"]+)"', read_bounded(file))
     if match is None:
         return None
-    with claiming(file, "the metadata of a Planet composite"):
+    with parsing_as(file, "the metadata of a Planet composite"):
         return utc(match[1].decode()).date()
 
 

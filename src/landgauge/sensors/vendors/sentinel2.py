@@ -1,10 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Sentinel-2 L1C and L2A as a SAFE product, and the bands and masks that its other forms share."""
 
-Sentinel-2 L1C and L2A as a SAFE product, and what its STAC items share with one.
-
-Sentinel-2 as a STAC item. Catalogues differ in whether the offset is still in the pixels, and in saying so.
-"""
-
+import datetime as dt
 import re
 from collections.abc import Iterable
 
@@ -58,17 +54,17 @@ def _open_safe(product: VendorProduct) -> Scene:
         channel.band(
             images.get(code) or listed.get(code, f"{code}.jp2"),
             scale=1 / quantification,
-            offset=_stated_offset(metadata, level, band_id, quantification),
+            offset=_declared_offset(metadata, level, band_id, quantification),
             fill=FILL,
         )
         for band_id, (code, channel) in enumerate(CHANNELS.items())
         if (level, code) != ("L2A", "B10")
     ]
     by_name = {file.name.upper(): file for file in files}
-    tile = by_name.get("MTD_TL.XML")
     quality: list[QualityLayer] | None
     if level == "L2A":
-        quality, mask = scene_classes(images.get("SCL")), listed.get("SCL", "SCL_20m.jp2")
+        quality = scene_classes(images.get("SCL"))
+        mask = listed.get("SCL", "SCL_20m.jp2")
     else:
         quality = _l1c_clouds(by_name, images.values())
         mask = "MSK_CLASSI_B00.jp2" if bands[0].offset else "MSK_CLOUDS_B00.gml"
@@ -77,10 +73,7 @@ def _open_safe(product: VendorProduct) -> Scene:
         f"Sentinel-2 {level}",
         UNITS[level],
         bands,
-        # The product's own time is the start of a datatake that may be half an hour long.
-        read_metadata(tile, "Sentinel-2 tile metadata", "_Tile_ID").time("SENSING_TIME")
-        if tile
-        else metadata.time("PRODUCT_START_TIME"),
+        _acquired(metadata, by_name.get("MTD_TL.XML")),
         quality=quality or (),
         absent_mask=mask if quality is None else None,
         notes=[offset_note(bands, f"baseline {metadata.text('PROCESSING_BASELINE')}")],
@@ -91,14 +84,22 @@ READER = ProductReader(r"MTD_MSI(?P<id>L1C|L2A)\.xml", _open_safe, owns_subfolde
 
 
 def finest[Source](labelled: Iterable[tuple[str, Source]]) -> dict[str, Source]:
-    """For each band and SCL, the first source whose label gives the smallest pixel."""
-    found = [(match, source) for label, source in labelled if (match := _LAYER.search(label))]
+    """Return, for each band and SCL, the first source whose label gives the smallest pixel."""
+    matches = [(_LAYER.search(label), source) for label, source in labelled]
+    found = [(match, source) for match, source in matches if match]
     found.sort(key=lambda pair: int(pair[0][2] or 0))
     return {match[1].upper(): source for match, source in reversed(found)}
 
 
+def _acquired(metadata: Metadata, tile: File | None) -> dt.datetime:
+    """Return the tile's time if possible. The product's is the start of a datatake that may be half an hour long."""
+    if tile:
+        return read_metadata(tile, "Sentinel-2 tile metadata", "_Tile_ID").time("SENSING_TIME")
+    return metadata.time("PRODUCT_START_TIME")
+
+
 def _is_image(file: File, stems: list[str]) -> bool:
-    """Masks are also named after bands, and a GeoTIFF that the metadata does not list is the user's own."""
+    """Say whether a file is a band. Masks are named after bands too, and an unlisted GeoTIFF is the user's own."""
     if file.suffix == ".tif":
         return file.path.stem in stems
     return file.suffix == ".jp2" and not file.name.upper().startswith("MSK_")
@@ -109,7 +110,7 @@ def _quantification_tag(metadata: Metadata) -> str:
     return next((tag for tag in tags if metadata.get(tag)), "QUANTIFICATION_VALUE")
 
 
-def _stated_offset(metadata: Metadata, level: str, band_id: int, quantification: float) -> float:
+def _declared_offset(metadata: Metadata, level: str, band_id: int, quantification: float) -> float:
     path = f"{'BOA' if level == 'L2A' else 'RADIO'}_ADD_OFFSET[@band_id='{band_id}']"
     if metadata.get(path):
         return metadata.number(path) / quantification
@@ -117,10 +118,12 @@ def _stated_offset(metadata: Metadata, level: str, band_id: int, quantification:
 
 
 def offset_note(bands: list[Band], reason: str) -> str:
+    """Return the note that says which offset is used, and why."""
     return f"The reflectance offset is {bands[0].offset:g} ({reason})."
 
 
 def scene_classes(file: File | None) -> list[QualityLayer] | None:
+    """Return the SCL file as a mask, or None if there is no file."""
     return [QualityBand(file.raster, 1, *MASK_BANDS["scl"])] if file else None
 
 
@@ -128,6 +131,8 @@ def _l1c_clouds(by_name: dict[str, File], images: Iterable[File]) -> list[Qualit
     if classes := by_name.get("MSK_CLASSI_B00.JP2"):
         require_band_count(classes, 3)
         return [QualityBand(classes.raster, index, cloud=Flagged(bits=(0,))) for index in (1, 2)]  # opaque, cirrus
-    if (outlines := by_name.get("MSK_CLOUDS_B00.GML")) and (image := next(iter(images), None)):
+    outlines = by_name.get("MSK_CLOUDS_B00.GML")
+    image = next(iter(images), None)
+    if outlines and image:
         return [*read_outlines(outlines, image.raster.grid, inside=CLOUD, outside=CLEAR)]
     return None
