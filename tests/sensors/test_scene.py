@@ -92,10 +92,10 @@ def test_the_array_reads_only_what_is_selected(path, monkeypatch):
         return read_window(self, names, window)
 
     monkeypatch.setattr(Scene, "read_window", spy)
-    part = scene.to_xarray().sel(band=["nir", "blue"]).isel(y=slice(2, 5), x=slice(10, 14))
+    part = scene.to_xarray().sel(band=["blue", "nir"]).isel(y=slice(2, 5), x=slice(10, 14))
     assert not reads
     part.load()
-    assert reads == [(["nir", "blue"], (2, 10, 3, 4))]
+    assert reads == [(["blue", "nir"], (2, 10, 3, 4))]
 
 
 @pytest.mark.parametrize("writer", [products.landsat, products.hyperion, products.naip])
