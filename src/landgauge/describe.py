@@ -15,7 +15,6 @@ from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.geotiff import decoded_tag
 from landgauge.raster.grid import Grid, crs_name
 from landgauge.raster.header import require_georeferencing
-from landgauge.raster.preview import is_replaceable, signed_picture
 from landgauge.results import (
     AllometryInfo,
     ArchiveInfo,
@@ -264,6 +263,8 @@ def _describe_temporal_model(path: Path, spec: TemporalSpec) -> TemporalModelInf
 
 def _describe_data_set(path: Path, options: InfoOptions) -> ArchiveInfo | TaskInfo:
     """Describe an archive or a task, and draw it where that replaces nothing of the user's."""
+    from landgauge.raster.preview import is_replaceable, signed_picture  # which loads matplotlib
+
     if options.picture:
         picture = parsing.path(options.picture)
         check_output(picture, overwrite=options.overwrite)

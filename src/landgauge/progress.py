@@ -28,7 +28,7 @@ def progress_bar(label: str | None) -> Iterator[Callable[[float], None]]:
     """
     if label is None:
         yield lambda fraction: None
-    elif stderr_is_terminal() and threading.current_thread() is threading.main_thread():
+    elif _stderr_is_terminal() and threading.current_thread() is threading.main_thread():
         from rich.console import Console
         from rich.progress import Progress
 
@@ -46,7 +46,26 @@ def log_notes(notes: Iterable[str]) -> None:
         logger.warning("%s", for_caller(note))
 
 
-def stderr_is_terminal() -> bool:
+@contextmanager
+def log_to_stderr() -> Iterator[None]:
+    """Show the log as the command line does: progress only for work that lasts, and only where there is no bar."""
+    quiet_until = time.monotonic() + SECONDS_BETWEEN_LINES
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.levelno > logging.INFO or time.monotonic() >= quiet_until)
+    earlier_level = logger.level
+    earlier_propagate = logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.WARNING if _stderr_is_terminal() else logging.INFO)
+    logger.propagate = False  # another library may have given the root logger a handler
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(earlier_level)
+        logger.propagate = earlier_propagate
+
+
+def _stderr_is_terminal() -> bool:
     """Tell whether a person is watching standard error, which a program with no console does not have."""
     return sys.stderr is not None and sys.stderr.isatty()
 

@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
-from landgauge import objects
 from landgauge.errors import for_caller, in_python
 from landgauge.options.declaration import Options, Parameter, parameters
-from landgauge.progress import log_notes
 
 _KEYS_OF_MESSAGES = ("notes", "failed", "leaks", "reason", "error")
 _KEYS_OF_PARTS = ("scenes", "failed", "dropped", "runs")  # lists of dictionaries that hold messages too
@@ -52,6 +50,9 @@ def command[**Arguments, Group: Options, Result](
         summary, _, after_returns = (run.__doc__ or "").partition("\n\nReturns\n")
 
         def function(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            from landgauge import objects  # neither is needed for `--help`
+            from landgauge.progress import log_notes
+
             arguments = _bind(name, signature, args, kwargs)
             result: Any = objects.call(lambda staged: run(cast("Group", options_type(**staged))), arguments)
             log_notes(result.get("notes", ()))

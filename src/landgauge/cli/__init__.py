@@ -3,15 +3,11 @@
 import atexit
 import gc
 import io
-import logging
 import os
 import signal
 import sys
-import time
 
 from landgauge.errors import LandgaugeError
-from landgauge.outputs.claims import is_out_of_files, out_of_files_error
-from landgauge.progress import SECONDS_BETWEEN_LINES, logger, stderr_is_terminal
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _PROCESS_DEFAULTS = {
@@ -26,12 +22,13 @@ def main() -> None:
     from landgauge.cli.app import app
 
     _set_up_process()
-    _set_up_log()
     try:
         app(prog_name="landgauge", windows_expand_args=False)  # it would take a[1].tif for a1.tif; see parsing
     except LandgaugeError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
+        from landgauge.outputs.claims import is_out_of_files, out_of_files_error
+
         if is_out_of_files(error):
             sys.exit(f"Error: {out_of_files_error()}")
         sys.exit(f"Error: cannot use {error.filename or 'a file'}: {error.strerror or error}. Check the path.")
@@ -50,16 +47,6 @@ def _set_up_process() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(_skip_last_collection)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
-
-
-def _set_up_log() -> None:
-    """Send the log to standard error. Progress is shown only for work that lasts, and where there is no bar."""
-    quiet_until = time.monotonic() + SECONDS_BETWEEN_LINES
-    handler = logging.StreamHandler()
-    handler.addFilter(lambda record: record.levelno > logging.INFO or time.monotonic() >= quiet_until)
-    logger.addHandler(handler)
-    logger.setLevel(logging.WARNING if stderr_is_terminal() else logging.INFO)
-    logger.propagate = False
 
 
 def _skip_last_collection() -> None:

@@ -13,7 +13,6 @@ from landgauge.cli import display
 from landgauge.errors import LandgaugeError
 from landgauge.options.declaration import Options, Parameter, Topic, flag, parameters
 from landgauge.options.groups import DistributedOptions
-from landgauge.outputs.claims import launcher_rank
 from landgauge.parsing import JOIN_FILES
 
 JOURNEYS = {
@@ -70,11 +69,14 @@ class ClickCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> None:
         """Run the command, print its result and its notes, and exit with a status if a part of it failed."""
+        from landgauge.progress import log_to_stderr  # `--help` need not load logging
+
         name = str(self.name)
         as_json = ctx.params.pop("as_json")
         given = {key: value for key, value in ctx.params.items() if value != () or self._declared[key].required}
         options = self._command.options(**given)
-        result = self._command.run(options)
+        with log_to_stderr():
+            result = self._command.run(options)
         if not _is_silent_worker(options):
             _print_result(name, result, as_json=as_json)
         if display.has_failed(result):
@@ -113,6 +115,8 @@ class ClickCommand(click.Command):
 
 def _is_silent_worker(options: Options) -> bool:
     """Tell whether this is one of the processes that torchrun started, other than the first."""
+    from landgauge.outputs.claims import launcher_rank
+
     return isinstance(options, DistributedOptions) and bool(launcher_rank())
 
 

@@ -25,6 +25,7 @@ class Topic(Enum):
     INPUT = "Input"
     CONTENT = "What to make"
     HEIGHTS = "Reading heights"
+    POINTS = "Reading plots and points"
     BIOMASS = "Biomass and carbon"
     SCENES = "Reading scenes"
     LABELS = "Reading labels"
@@ -121,9 +122,12 @@ class Parameter(NamedTuple):
         return f"The argument {self.name}" if self.option.argument else flag(self.name)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Options:
-    """The base of every group of options. It checks types, choices and ranges, and reads None as the default."""
+    """The base of every group of options. It checks types, choices and ranges, and reads None as the default.
+
+    The groups leave `eq` and `repr` out, because generating them for every group would slow each command's start.
+    """
 
     def __post_init__(self) -> None:
         for parameter in parameters(type(self)):

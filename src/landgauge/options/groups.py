@@ -63,7 +63,7 @@ HeightUnitOption = Annotated[
 ]
 CrsOption = Annotated[
     str | int | CRS | ProjCRS | None,
-    Option(Topic.INPUT, "EPSG:CODE", "The CRS of a table's x and y (default: that of the raster)."),
+    Option(Topic.POINTS, "EPSG:CODE", "The CRS of a table's x and y (default: that of the raster)."),
 ]
 MaskOption = Annotated[
     SomeLayers | None,
@@ -86,7 +86,7 @@ PrecisionOption = Annotated[
 SchedulerOption = Annotated[str | None, Option(Topic.HARDWARE, "ADDRESS", "Run on the Dask cluster of this scheduler.")]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SceneOptions(Options):
     """What the user states about a scene. Each beats what its files say."""
 
@@ -104,7 +104,7 @@ class SceneOptions(Options):
     date: Annotated[SomeDate | None, Option(Topic.SCENES, "YYYY-MM-DD", "When the scene was taken.")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CompositeOptions(SceneOptions):
     """How several scenes are read as one."""
 
@@ -114,22 +114,22 @@ class CompositeOptions(SceneOptions):
     ] = 60.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PointOptions(Options):
     """How heights at scattered points are read."""
 
     height_field: Annotated[
         str | None,
-        Option(Topic.HEIGHTS, "NAME", "The points' column of heights; for GEDI, rh0 to rh100 (default rh98)."),
+        Option(Topic.POINTS, "NAME", "The points' column of heights; for GEDI, rh0 to rh100 (default rh98)."),
     ] = None
     radius: Annotated[
         float | None,
-        Option(Topic.HEIGHTS, "METRES", "The radius of each point's footprint, in place of any that the file gives."),
+        Option(Topic.POINTS, "METRES", "The radius of each point's footprint, in place of any that the file gives."),
     ] = None
     crs: CrsOption = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PairOptions(PointOptions, CompositeOptions):
     """The imagery and measured heights that a height model learns from or is scored on."""
 
@@ -162,7 +162,7 @@ class PairOptions(PointOptions, CompositeOptions):
             raise LandgaugeError(f"Nothing was given to work on. Pass --image and --height, or {other}.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BiomassOptions(Options):
     """The formula that turns height into biomass and carbon."""
 
@@ -180,7 +180,7 @@ class BiomassOptions(Options):
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class DistributedOptions(Options):
     """The devices and machines that a network runs on."""
 
@@ -189,7 +189,7 @@ class DistributedOptions(Options):
     nodes: Annotated[int, Option(Topic.HARDWARE, "N", "Machines that run this same command.", minimum=1)] = 1
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SupervisedOptions(PairOptions, DistributedOptions):
     """Any labelled data: imagery with heights or another target, or a task."""
 
@@ -206,13 +206,11 @@ class SupervisedOptions(PairOptions, DistributedOptions):
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RunOptions(DistributedOptions):
     """The recipe, length and seed of a training run."""
 
-    preset: Annotated[PresetName, Option(Topic.TRAINING, "NAME", "default, or paper for the method as published.")] = (
-        "default"
-    )
+    preset: Annotated[PresetName, Option(Topic.TRAINING, "NAME", "paper gives the method as published.")] = "default"
     minutes: Annotated[
         float | None,
         Option(Topic.TRAINING, "N", "Wall-clock budget (default 10 for height, 3 for a task, 5 to pretrain).", above=0),

@@ -47,7 +47,7 @@ ArchiveArgument = Annotated[SomePath, Option(Topic.INPUT, "ARCHIVE", "An archive
 _SCENES = Option(Topic.INPUT, "SCENE...", "Scenes as delivered, or folders of them.", many=True, argument=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class DemoOptions(Options):
     """The options of `demo`."""
 
@@ -72,7 +72,7 @@ class DemoOptions(Options):
         super().__post_init__()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class InfoOptions(SceneOptions):
     """The options of `info`."""
 
@@ -89,7 +89,7 @@ class InfoOptions(SceneOptions):
     overwrite: OverwriteOption = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class MapOptions(BiomassOptions, CompositeOptions):
     """The options of `map`."""
 
@@ -128,7 +128,7 @@ class MapOptions(BiomassOptions, CompositeOptions):
     overwrite: OverwriteOption = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TrainOptions(RunOptions, BiomassOptions, SupervisedOptions):
     """The options of `train`."""
 
@@ -181,7 +181,7 @@ class TrainOptions(RunOptions, BiomassOptions, SupervisedOptions):
             self.refuse(names_in(BiomassOptions) | {"freeze"}, "--target")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class EvaluateOptions(SupervisedOptions):
     """The options of `evaluate`."""
 
@@ -205,7 +205,7 @@ class EvaluateOptions(SupervisedOptions):
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class CalibrateOptions(Options):
     """The options of `calibrate`."""
 
@@ -216,16 +216,16 @@ class CalibrateOptions(Options):
     ]
     crs: CrsOption = None
     radius: Annotated[
-        float | None, Option(Topic.INPUT, "METRES", "The radius of plots that state none (default 12.5).")
+        float | None, Option(Topic.POINTS, "METRES", "The radius of plots that state none (default 12.5).")
     ] = None
     agb_field: Annotated[
-        str | None, Option(Topic.INPUT, "NAME", "The column of biomass in t/ha, if its name is unusual.")
+        str | None, Option(Topic.POINTS, "NAME", "The column of biomass in t/ha, if its name is unusual.")
     ] = None
     output: OutputFileOption
     overwrite: OverwriteOption = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReportOptions(Options):
     """The options of `report`."""
 
@@ -255,7 +255,7 @@ class ReportOptions(Options):
     overwrite: OverwriteOption = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ExportOptions(Options):
     """The options of `export`."""
 
@@ -265,7 +265,7 @@ class ExportOptions(Options):
     overwrite: OverwriteOption = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ExportPairsOptions(BiomassOptions, PairOptions):
     """The options of `pairs`."""
 
@@ -278,7 +278,7 @@ class ExportPairsOptions(BiomassOptions, PairOptions):
         self.require_pairs()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class DownloadOptions(Options):
     """The options of `download`."""
 
@@ -308,7 +308,7 @@ class DownloadOptions(Options):
     dry_run: Annotated[bool, Option(Topic.OUTPUT, None, "Count the scenes and bytes, and write nothing.")] = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class IngestOptions(SceneOptions):
     """The options of `ingest`."""
 
@@ -328,7 +328,7 @@ class IngestOptions(SceneOptions):
     scheduler: SchedulerOption = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TaskOptions(Options):
     """The options of `task`."""
 
@@ -393,14 +393,14 @@ class TaskOptions(Options):
     overwrite: OverwriteOption = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class AuditOptions(Options):
     """The options of `audit`."""
 
     task: Annotated[SomePath, Option(Topic.INPUT, "TASK", "A task's folder or table.", argument=True)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class PretrainOptions(RunOptions):
     """The options of `pretrain`."""
 
@@ -424,7 +424,7 @@ class PretrainOptions(RunOptions):
     dates: DatesOption = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class BenchmarkOptions(Options):
     """The options of `benchmark`."""
 
