@@ -17,9 +17,8 @@ from landgauge.models.fusion import CausalTransformer, FrameDates
 from landgauge.models.spec import InputSpec, PretrainedEncoderSpec
 from landgauge.models.temporal_networks import Forecaster
 from landgauge.temporal.datasets import CONTEXT_FRAMES
-from landgauge.temporal.run import spec_of
-from landgauge.training.encoder_setup import fusion_for
-from landgauge.training.recipes import TrainingSettings
+from landgauge.training.encoder_setup import parse_backbone
+from landgauge.training.recipes import TEMPORAL_RECIPES
 
 CASES = {"spectralvit-nano": ("default", 8, 32), "lessvit-nano": ("default", 8, 32), "conv": ("default", 8, 32)}
 CASES["spectralvit-base"] = ("paper", 1, 64)
@@ -47,10 +46,11 @@ def compare(backbone: str) -> None:
     preset, batch, side = CASES[backbone]
     bands = [{"name": str(nm), "wavelength_nm": nm} for nm in HYPERION_NM]
     stated = {"sensor": "", "unit": "radiance", "bands": bands, "size": side, "resolution": 30, "clipped": False}
-    sensing, options = InputSpec(**stated, mean=(0,) * 155, deviation=(1,) * 155), TrainingSettings("", preset)
-    spec = spec_of(backbone, sensing, paper=options.paper)
+    sensing = InputSpec(**stated, mean=(0,) * 155, deviation=(1,) * 155)
+    recipe = TEMPORAL_RECIPES[preset]
+    spec = parse_backbone(backbone, sensing, recipe)
     network = Forecaster(
-        PretrainedEncoderSpec(preset=preset, sensing=sensing, encoder=spec, temporal=fusion_for(options))
+        PretrainedEncoderSpec(preset=preset, sensing=sensing, encoder=spec, temporal=recipe.temporal_module)
     )
     images, truth = torch.randn(batch * CONTEXT_FRAMES, 155, side, side), torch.randn(batch, 155, side, side)
     days = torch.arange(CONTEXT_FRAMES).expand(batch, -1) * 40 + 12_000

@@ -16,15 +16,21 @@ from landgauge.height.configure import design_network
 from landgauge.models.calculator import Calculator, build_decoder
 from landgauge.models.inference import accelerate
 from landgauge.models.spec import Architecture, BroadBandInputs, OutputSpec, read_height_spec
-from landgauge.training.recipes import PAPER, RECIPES, TrainingSettings, chosen_recipe
+from landgauge.options.per_command import TrainOptions
+from landgauge.training.recipes import PAPER, RECIPES, chosen_recipe
 from tests.rasters import read, write, write_scene
 
 INPUTS = BroadBandInputs(unit="reflectance", mean=(0,) * 4, deviation=(1,) * 4, pixel_size_m=1.5)
+CHOICES = ("preset", "backbone", "freeze", "baseline", "decoder", "decoder_depth", "variables", "loss_weights")
 HEIGHT = [OutputSpec(name="height", mean=0, deviation=1)]
 
 
+def train_options(**options):
+    return TrainOptions(image="scene.tif", height="heights.tif", output="model", **options)
+
+
 def baseline(name, weights=False, **options):
-    recipe = chosen_recipe(PAPER, TrainingSettings(Path(), baseline=name, **options))
+    recipe = chosen_recipe(PAPER, train_options(baseline=name, **options))
     return Calculator(design_network(recipe, 1000)[1], INPUTS, HEIGHT, weights)
 
 
@@ -61,7 +67,7 @@ def test_each_baseline_is_its_published_network(name, millions):
     ],
 )
 def test_a_pretrained_baseline_gets_the_rate_that_validated_best(preset, options, rate):
-    recipe = chosen_recipe(RECIPES[preset], TrainingSettings(Path(), baseline="unet-resnet18", **options))
+    recipe = chosen_recipe(RECIPES[preset], train_options(baseline="unet-resnet18", **options))
     assert recipe.optimisation.learning_rate == rate
 
 
@@ -181,5 +187,8 @@ def test_a_plan_gives_a_table_for_each_variable_with_costs(plot, tmp_path):
 def test_the_shipped_plans_name_distinct_models(table, models):
     path = Path(__file__).parents[2] / "plans" / f"calculator-table{table}.toml"
     plan = read_plan(path)
-    chosen = [TrainingSettings.parse(plan.shared | each | {"output": path}) for each in plan.models.values()]
+    chosen = [
+        train_options(**{key: value for key, value in (plan.shared | each).items() if key in CHOICES})
+        for each in plan.models.values()
+    ]
     assert len({str(chosen_recipe(PAPER, options)) for options in chosen}) == models

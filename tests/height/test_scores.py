@@ -6,7 +6,7 @@ from sklearn import metrics
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.carbon.biomass import StatedCoefficients
-from landgauge.height.train import quantile_loss
+from landgauge.height.training_job import quantile_loss
 from landgauge.models.spec import OutputSpec, read_height_spec
 from landgauge.training.metrics import RegressionScores
 from tests.rasters import placed, read, write

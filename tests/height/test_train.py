@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.height import samples, train
+from landgauge.height import samples, training_job
 from landgauge.height.block_split import SeenPixels
 from landgauge.models.spec import read_height_spec
 from landgauge.training import recipes
@@ -22,7 +22,7 @@ from tests.rasters import BGRN, SHARED, flat, needs_shared, placed, read, write,
 def small_paper(monkeypatch):
     """The paper's preset with crops and decoders small enough for a test."""
     monkeypatch.setitem(recipes.RECIPES, "paper", replace(recipes.PAPER, crop=64, decoder_width=32))
-    monkeypatch.setitem(train._MIN_EPOCH_STEPS, False, 1)
+    monkeypatch.setattr(training_job, "_MIN_PLATEAU_STEPS", 1)
 
 
 @pytest.mark.parametrize("chosen", [{"backbone": "compact"}, {"preset": "paper"}])
@@ -56,7 +56,7 @@ def test_validation_labels_never_reach_training(tmp_path, monkeypatch):
     scene = write_scene(tmp_path / "scene.tif", shape=(200, 200), transform=placed(1))
     datasets = []
     monkeypatch.setattr(
-        train, "CropSampler", lambda *given: datasets.append(samples.CropSampler(*given)) or datasets[0]
+        training_job, "CropSampler", lambda *given: datasets.append(samples.CropSampler(*given)) or datasets[0]
     )
     heights = write(tmp_path / "heights.tif", codes, transform=placed(1))
     landgauge.train(
@@ -135,7 +135,7 @@ def test_a_plateau_halves_the_rate_and_a_longer_one_stops_the_run(tmp_path):
 def test_time_is_kept_back_only_for_what_is_measured(train_tiny, tmp_path, monkeypatch, small_paper, options, passes):
     def run(trainer, budget, *_, **__):
         trainer.progress.validation_seconds, trainer.progress.seconds = 10, 30
-        raise KeyboardInterrupt(trainer._share(budget, 0))
+        raise KeyboardInterrupt(trainer._fraction_done(budget, 0))
 
     monkeypatch.setattr(loop.Trainer, "run", run)
     with pytest.raises(KeyboardInterrupt) as stopped:
@@ -149,9 +149,9 @@ def test_threads_that_read_ahead_for_a_gpu_give_the_same_model(tmp_path, train_t
     scene = write_scene(tmp_path / "scene.tif", numbers, compress="deflate")
     heights = write(tmp_path / "heights.tif", numbers[3] / 100, compress="deflate")
     monkeypatch.setattr(samples, "_CACHE_BYTES", 0)
-    monkeypatch.setattr(train, "measure_uncertainty", lambda *_: None)
+    monkeypatch.setattr(training_job, "measure_uncertainty", lambda *_: None)
     for threads in (0, 4):
-        monkeypatch.setattr(loop, "_readers", lambda _, threads=threads: threads)
+        monkeypatch.setattr(loop, "_reader_threads", lambda _, threads=threads: threads)
         train_tiny(tmp_path / f"model{threads}", image=scene, height=heights, steps=8)
     assert (tmp_path / "model0").read_bytes() == (tmp_path / "model4").read_bytes()
 
@@ -166,7 +166,7 @@ def test_a_full_disk_is_one_message_and_costs_no_training(train_tiny, tmp_path, 
 
     monkeypatch.setattr(Path, "open", fill_up)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(train, "measure_uncertainty", lambda *_: None)
+    monkeypatch.setattr(training_job, "measure_uncertainty", lambda *_: None)
     for name, left in (("model.checkpoint", []), ("model", ["model.checkpoint"])):
         full[:] = [f".{name}."]
         with pytest.raises(LandgaugeError, match=f"Cannot write .*{name}: No space left on device. Free some"):
@@ -239,7 +239,7 @@ def test_the_ground_around_a_small_label_is_not_learned(tmp_path, train_tiny, mo
     heights = flat(7, shape=(10, 10), dtype="float32")
     heights[0, 5, 5] = np.nan
     scene, made = write_scene(tmp_path / "scene.tif", shape=(20, 20)), []
-    monkeypatch.setattr(train, "CropSampler", lambda *given: made.append(samples.CropSampler(*given)) or made[0])
+    monkeypatch.setattr(training_job, "CropSampler", lambda *given: made.append(samples.CropSampler(*given)) or made[0])
     monkeypatch.setattr("landgauge.height.block_split._MIN_BLOCK_PIXELS", 2)
     result = train_tiny(tmp_path / "model", image=scene, height=write(tmp_path / "heights.tif", heights), steps=2)
     for labels in made[0][0].targets["height"]:

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from landgauge.models.spec import Target
-from landgauge.temporal.scoring import class_scores, multilabel_scores, task_loss
+from landgauge.temporal.finetune import task_loss
+from landgauge.temporal.scoring import class_scores, multilabel_scores
+from landgauge.training.recipes import TEMPORAL_RECIPES
 
 seeds = st.integers(0, 10**6).map(np.random.default_rng)
 
@@ -41,5 +43,5 @@ def test_average_precision_agrees_with_scikit_learn_through_ties_and_skips_const
 def test_unlabelled_pixels_add_nothing_to_the_loss(kind, blank):
     predicted, label = torch.randn(1, 3, 4, 4, requires_grad=True), torch.tensor([[[0, 1, blank, blank]] * 4])
     target = Target(name="t", kind=kind, horizon="static", frames=1)
-    task_loss(predicted, label, target, torch.ones(3) / 3, paper=False).backward()
+    task_loss(predicted, label, target, torch.ones(3) / 3, TEMPORAL_RECIPES["default"]).backward()
     assert (predicted.grad[0, 0] != 0).tolist() == [[True, True, False, False]] * 4

@@ -1,11 +1,7 @@
 import json
-import os
 import shutil
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 from collections import Counter
 
 import numpy as np
@@ -26,7 +22,6 @@ from landgauge.raster.grid import Grid, Window
 from landgauge.raster.writer import write_map
 from landgauge.temporal.class_map import SeriesPredictor, scratch_archive
 from landgauge.temporal.datasets import BatchSampler, TaskBatches, TaskDataset
-from landgauge.training import distributed
 from tests.cli.test_commands import run
 from tests.rasters import placed, read, read_band, write, write_scene
 
@@ -232,33 +227,6 @@ def test_labels_of_one_class(task_of, tmp_path):
         landgauge.train(task=tmp_path / "t", output=tmp_path / "model", steps=1)
 
 
-def test_two_processes_train_and_score_as_one_does(task_of, tmp_path, monkeypatch):
-    # In bfloat16, sums in another order round too differently to compare.
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    monkeypatch.setattr(
-        distributed, "_FOLLOWER", f"import torch; torch.cpu._is_avx512_bf16_supported = bool{distributed._FOLLOWER}"
-    )
-    (temporary := tmp_path / "Zoë's files").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    options = {"task": task_of("long"), "steps": 4, "batch_size": 5}
-    landgauge.train(output=tmp_path / "one", **options)
-    landgauge.train(output=tmp_path / "two", devices=2, **options)
-    one, two = (load_file(tmp_path / name) for name in ("one", "two"))
-    # Adam takes a full step even on a gradient that is rounding alone, so a few weights differ between any two runs.
-    differences = torch.cat([(one[key] - two[key]).flatten() for key in one]).abs()
-    assert (differences > 5e-5).float().mean() < 0.005
-    alone, shared = (landgauge.evaluate(tmp_path / "one", task=task_of("long"), devices=n)["metrics"] for n in (1, 2))
-    assert (shared["long"]["pixels"], shared["long"]["miou"]) == pytest.approx(
-        (alone["long"]["pixels"], alone["long"]["miou"]), abs=1e-3
-    )
-
-
-def test_a_process_that_dies_as_it_starts_is_not_waited_for(task_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(distributed, "_FOLLOWER", "raise SystemExit(1)")
-    with pytest.raises(LandgaugeError, match="Process 2 of 2 stopped as it started"):
-        landgauge.train(task=task_of("static"), output=tmp_path / "model", steps=1, devices=2)
-
-
 def test_a_spawned_worker_gives_the_same_items(series, task_of):
     """As on Windows and macOS. The datasets have already read their files here."""
     task = landgauge.TaskDataset(task_of("short"), cache_bytes=1 << 20)
@@ -274,7 +242,7 @@ def test_each_patch_is_read_once_before_training(series, task_of, tmp_path, monk
 
     reads, patch = Counter(), landgauge.Archive.patch
     monkeypatch.setattr(landgauge.Archive, "patch", lambda self, name: reads.update([name]) or patch(self, name))
-    monkeypatch.setattr("landgauge.temporal.run.Trainer", stop)
+    monkeypatch.setattr("landgauge.training.trainer.Trainer", stop)
     monkeypatch.setattr("landgauge.temporal.finetune.CACHE_BYTES", 0)
     for command, data in ((landgauge.pretrain, "archive"), (landgauge.train, "task")):
         reads.clear()
@@ -295,23 +263,6 @@ def test_spectral_earths_images_reach_training(tmp_path):
     assert load_series_model(tmp_path / "model")[1].sensing.mean == pytest.approx([0.15] * 202)
     (scores,) = landgauge.evaluate(tmp_path / "model", task=tmp_path / "bdforet")["metrics"].values()
     assert scores["pixels"] == 128**2
-
-
-def test_two_machines_pretrain_together(encoders, series, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    command = [sys.executable, "-m", "landgauge", "pretrain", series / "archive", "--stage", "temporal", "--encoder"]
-    command += [encoders[0], "--steps", "3", "--nodes", "2", "--json", "-o", tmp_path / "two"]
-    machines = [
-        subprocess.Popen(
-            command, env=os.environ | meeting | {"NODE_RANK": rank, "OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE
-        )
-        for rank in "01"
-    ]
-    alone = landgauge.pretrain(series / "archive", tmp_path / "one", stage="temporal", encoder=encoders[0], steps=3)
-    shared = [json.loads(machine.communicate()[0])["validation"] for machine in machines]
-    assert shared == [pytest.approx(alone["validation"], rel=1e-3)] * 2
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from landgauge.height.samples import CropBatch, random_flip_rotate
 from landgauge.training.muon import Muon
 
 
@@ -16,11 +15,3 @@ def test_steps_are_those_of_torchs_own(shape):
         for optimiser in optimisers:
             optimiser.step()
     assert (ours - theirs).norm() < 0.05 * (theirs - start).norm()  # torch's works in bfloat16
-
-
-def test_tumbling_reaches_all_eight_orientations_and_keeps_labels_on_their_pixels():
-    torch.manual_seed(0)
-    crops = torch.arange(4.0).view(1, 2, 2).repeat(100, 1, 1)
-    moved = random_flip_rotate(CropBatch(crops[:, None], {"height": crops}))
-    assert torch.equal(moved.image[:, 0], moved.targets["height"])
-    assert len(moved.image.unique(dim=0)) == 8

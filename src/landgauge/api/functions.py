@@ -114,7 +114,7 @@ def train(options: TrainOptions) -> TrainResult:
     >>> print(result["validation"]["height"]["mae"])
     """
     if options.task:
-        from landgauge.temporal.finetune import train_on_task
+        from landgauge.temporal.commands import train_on_task
 
         return train_on_task(options)
     from landgauge.height.train import train_height_model
@@ -137,7 +137,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     >>> print(scores["metrics"]["height"]["mae"], scores["baseline"]["height"]["mae"])
     """
     if options.task:
-        from landgauge.temporal.scoring import evaluate_task_model
+        from landgauge.temporal.commands import evaluate_task_model
 
         return evaluate_task_model(options)
     from landgauge.height.evaluate import evaluate_height_model
@@ -319,7 +319,7 @@ def pretrain(options: PretrainOptions) -> PretrainResult:
     >>> result = landgauge.pretrain("archive", "encoder.safetensors", exclude="cover", minutes=5)
     >>> print(result["validation"]["ratio"])
     """
-    from landgauge.temporal.pretrain import pretrain
+    from landgauge.temporal.commands import pretrain
 
     return pretrain(options)
 

@@ -26,8 +26,8 @@ from landgauge.models.spec import checksum
 from landgauge.models.storage import load_network
 from landgauge.outputs import write_whole
 from landgauge.raster.grid import round_up
-from landgauge.temporal.finetune import train_on_task
-from landgauge.temporal.scoring import deciding_score, evaluate_task_model
+from landgauge.temporal.commands import evaluate_task_model, train_on_task
+from landgauge.training.recipes import TEMPORAL_RECIPES
 
 _logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Run:
 
 def criterion(trial: Trial) -> str:
     """Return the validation score by which a trial's learning rate is chosen."""
-    return deciding_score(trial.kind, paper=trial.preset == "paper")
+    return TEMPORAL_RECIPES[trial.preset].monitored_metric(trial.kind)
 
 
 @dataclass(frozen=True)

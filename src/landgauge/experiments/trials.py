@@ -34,7 +34,7 @@ from landgauge.tasks.task import Task
 from landgauge.temporal.datasets import frames_of
 from landgauge.training.encoder_setup import encoder_for, load_any_published
 from landgauge.training.leakage import require_unseen_future
-from landgauge.training.recipes import COMPACT, PAPER, RECIPES, TrainingSettings, chosen_recipe
+from landgauge.training.recipes import COMPACT, PAPER, RECIPES, chosen_recipe, names_an_encoder, require_one_backbone
 
 TASK_RATES = {"paper": [1e-5, 3e-5, 5e-5, 8e-5, 1e-4]}
 """The learning rates that a preset sweeps on a task. The paper's are in its appendix G."""
@@ -129,12 +129,12 @@ def expand_trials(plan: Plan) -> list[Trial]:
     for trial in trials:  # only once the plan is known to be of a sane size, since this builds networks
         with error_context(plan.path, f"{trial.model_name} on {trial.task_name}"):
             trial.evaluate_options(model=plan.path)
-            trial.train_options(output=plan.path)
-            _check(trial, TrainingSettings.parse(trial.settings | {"output": plan.path}), built)
+            _check(trial, trial.train_options(output=plan.path), built)
     return trials
 
 
-def _check(trial: Trial, options: TrainingSettings, built: set[tuple[str, ...]]) -> None:
+def _check(trial: Trial, options: TrainOptions, built: set[tuple[str, ...]]) -> None:
+    require_one_backbone(options)
     if not trial.task:
         _check_height_model(options, trial.scored)
     elif trial.metrics or trial.scored:
@@ -194,14 +194,15 @@ def _audited(task: Task) -> Task:
     return task
 
 
-def _check_start(task: Task, options: TrainingSettings, built: set[tuple[str, ...]]) -> None:
+def _check_start(task: Task, options: TrainOptions, built: set[tuple[str, ...]]) -> None:
     """Check that a trial's encoder can be built, and its weights loaded, once for each distinct start."""
-    source = read_spec(options.encoder, "temporal") if options.encoder else None
+    path = parsing.path(options.encoder) if options.encoder else None
+    source = read_spec(path, "temporal") if path else None
     if options.temporal == "pretrained" and not (isinstance(source, PretrainedEncoderSpec) and source.temporal):
         raise LandgaugeError("temporal is pretrained. Give this model an encoder from `pretrain --stage temporal`.")
     spec = encoder_for(_input_spec(task.archive), source, options)
-    if options.encoder:
-        require_unseen_future(read_seen_cells(options.encoder), task, options.encoder)
+    if path:
+        require_unseen_future(read_seen_cells(path), task, path)
     start = (spec.model_dump_json(), f"{options.weights} {options.pretrained} {bool(source)}")
     if start not in built:
         built.add(start)
@@ -214,13 +215,13 @@ def _input_spec(archive: Archive) -> InputSpec:
     return InputSpec(**archive.description.model_dump(), mean=(), deviation=(), clipped=False)
 
 
-def _check_height_model(options: TrainingSettings, scored: Sequence[str]) -> None:
+def _check_height_model(options: TrainOptions, scored: Sequence[str]) -> None:
     chosen_recipe(RECIPES[options.preset], options)
     for name in scored:
         require_known(name, PAPER.loss_weights, "variable")
     if (
         options.backbone not in (None, COMPACT.backbone)
-        and not options.names_an_encoder
+        and not names_an_encoder(options)
         and not timm.is_model(str(options.backbone))
     ):
         require_known(options.backbone, timm.list_models(), "backbone")

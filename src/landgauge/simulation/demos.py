@@ -39,7 +39,7 @@ from landgauge.simulation.time_series import COVERS, SimulatedLand, product_grid
 from landgauge.tasks.audit import audit_task
 from landgauge.tasks.build import build_task
 from landgauge.tasks.task import Task
-from landgauge.temporal.pretrain import pretrain
+from landgauge.temporal.commands import pretrain
 
 _SWATHS = 5
 _YEARS = (2004, 2005)

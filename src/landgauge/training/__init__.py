@@ -1,1 +1,1 @@
-"""What all training shares: the loop, presets, metrics, augmentation and distributed runs."""
+"""What all training has in common: the loop, the recipes, augmentation, distributed runs and checks for leakage."""

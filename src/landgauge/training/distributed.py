@@ -1,71 +1,113 @@
-"""Several processes training or scoring as one. With one process, each function here changes nothing."""
+"""Distributed runs: several processes that train or score as one, on several GPUs or machines.
 
-import json
+Every process runs the same command with the same options, and `launch` joins them. They may be started here
+(`--devices`), on each machine (`--nodes`), by `torchrun`, or by a caller who has made a process group. With one
+process, the reductions change nothing.
+"""
+
+import itertools
 import os
-import subprocess
 import sys
 import tempfile
-import time
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import distributed
+from torch.multiprocessing.spawn import start_processes
 
 from landgauge.errors import LandgaugeError
-from landgauge.models.device import choose_device, within_device_memory, within_memory
-from landgauge.outputs.claims import LOCAL_RANK_VARIABLE, node_rank
+from landgauge.models.device import choose_device, torch_threads, within_device_memory, within_memory
+from landgauge.options.groups import DistributedOptions
+from landgauge.outputs.claims import launcher_rank, node_rank
 from landgauge.raster.parallel import usable_cores
 
-_MEETING = "LANDGAUGE_RENDEZVOUS"
-# The first process reports what is wrong with the input, since all of them meet the same fault.
-_FOLLOWER = """
-import json, sys, landgauge
-try:
-    getattr(landgauge, sys.argv[1])(**json.load(sys.stdin))
-except (landgauge.LandgaugeError, KeyboardInterrupt):
-    sys.exit(1)
-"""
+_MAX_BATCH_SIZE = 1024  # for each process
+_POLL_SECONDS = 0.05
+_MAIN_MODULE_LOCK = threading.Lock()
+_launches = itertools.count()
+
+
+@contextmanager
+def launch[Group: DistributedOptions](
+    command: Callable[[Group], object], options: Group, notes: list[str], memory_remedy: str | None = None
+) -> Iterator[torch.device]:
+    """Join the processes of a run, and yield this one's device.
+
+    `command` is the function that calls this, which the other processes of `--devices` are started on. Running out of
+    memory in the block becomes a message with `memory_remedy`. torch's generators and threads are put back afterwards.
+    """
+    device = choose_device(_own_device_name(options), notes)
+    with ExitStack() as stack:
+        stack.enter_context(within_memory(memory_remedy) if memory_remedy else within_device_memory(device))
+        if _is_initialised() or launcher_rank() is not None or options.devices * options.nodes > 1:
+            stack.enter_context(_explaining_lost_processes())
+            device = _join(stack, command, options, device)
+        stack.enter_context(_forked_generators(device))
+        yield device
+        all_reduce_array([0.0])  # none returns before the first has written the output
 
 
 def world_size() -> int:
-    return distributed.get_world_size() if _is_joined() else 1
+    """Return the number of processes in the run."""
+    return distributed.get_world_size() if _is_initialised() else 1
 
 
 def rank() -> int:
-    return distributed.get_rank() if _is_joined() else 0
-
-
-def _is_joined() -> bool:
-    return distributed.is_available() and distributed.is_initialized()  # some builds of torch have none of it
+    """Return this process's number in the run. Only rank 0 writes."""
+    return distributed.get_rank() if _is_initialised() else 0
 
 
 def shard() -> slice:
-    """This process's items of any sequence. None is repeated to even the parts out."""
+    """Return this process's items of any sequence. No item is repeated to even the shards out."""
     return slice(rank(), None, world_size())
 
 
-def require_batch_size(batch_size: int, least: int = 1) -> None:
-    if batch_size < least * world_size():
+def require_batch_size(batch_size: int, min_per_process: int = 1) -> None:
+    """Refuse a batch that leaves each process too few samples, or absurdly many."""
+    smallest = min_per_process * world_size()
+    largest = _MAX_BATCH_SIZE * world_size()
+    if batch_size < smallest:
         raise LandgaugeError(
-            f"A batch of {batch_size} is too small: this network needs {least} for each process, and the run has "
-            f"{world_size()}. Give a --batch-size of {least * world_size()} or more."
+            f"A batch of {batch_size} is too small: this network needs {min_per_process} for each process, and the "
+            f"run has {world_size()}. Give a --batch-size of {smallest} or more."
         )
+    if batch_size > largest:
+        raise LandgaugeError(f"--batch-size is {batch_size}. Give a whole number up to {largest:,}.")
 
 
 def all_reduce_sum(value: torch.Tensor) -> torch.Tensor:
-    """Summed over the processes, so that a loss and its gradient are those of the whole batch."""
-    return _Total.apply(value) if world_size() > 1 else value
+    """Sum a tensor over the processes, so that a loss and its gradient are those of the whole batch."""
+    return _AllReduceSum.apply(value) if world_size() > 1 else value
 
 
-class _Total(torch.autograd.Function):
+def all_reduce_array(values: np.ndarray | Sequence[float]) -> np.ndarray:
+    """Sum an array over the processes."""
+    if world_size() == 1:
+        return np.asarray(values)
+    device = "cpu" if "cpu:" in distributed.get_backend_config() else "cuda"
+    return all_reduce_sum(torch.tensor(np.asarray(values), device=device)).cpu().numpy()
+
+
+def all_reduce_mean(*values: float) -> list[float]:
+    """Average numbers over the processes, so that all of them take the same decisions."""
+    return (all_reduce_array([float(value) for value in values]) / world_size()).tolist()
+
+
+class _AllReduceSum(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, value: torch.Tensor) -> torch.Tensor:
-        distributed.all_reduce(summed := value.clone(memory_format=torch.contiguous_format))
+        summed = value.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(summed)
         return summed
 
     @staticmethod
@@ -73,81 +115,130 @@ class _Total(torch.autograd.Function):
         return gradient * world_size()  # every process has the same loss, and DDP then averages their gradients
 
 
-def all_reduce_array(values: np.ndarray | Sequence[float]) -> np.ndarray:
-    if world_size() == 1:
-        return np.asarray(values)
-    device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-    return all_reduce_sum(torch.tensor(np.asarray(values), device=device)).cpu().numpy()
+def _is_initialised() -> bool:
+    return distributed.is_available() and distributed.is_initialized()  # some builds of torch have none of it
 
 
-@contextmanager
-def launch(command: str, arguments: Mapping[str, Any], notes: list[str] | None = None) -> Iterator[torch.device]:
-    """Start this machine's other processes on the same call, meet all of them, and yield this one's device."""
-    device = choose_device(arguments["device"], notes)
-    if command == "evaluate":
-        memory = within_device_memory(device)
-    else:
-        sizes = "--batch-size or --frames" if command == "train" else "--batch-size"
-        memory = within_memory(f"Lower {sizes}, or choose a smaller --backbone.")
-    with memory, ExitStack() as stack:
-        if (arguments["devices"], arguments["nodes"]) != (1, 1):
-            stack.enter_context(_explaining_losses())
-            device = _meet(stack, command, arguments, device)
-        yield device
+def _own_device_name(options: DistributedOptions) -> str | None:
+    """Under torchrun each process takes the GPU of its local rank, unless the options name one."""
+    if launcher_rank() is not None and options.device in (None, "cuda") and torch.cuda.is_available():
+        return f"cuda:{os.environ['LOCAL_RANK']}"
+    return options.device
 
 
-def _meet(stack: ExitStack, command: str, arguments: Mapping[str, Any], device: torch.device) -> torch.device:
-    devices, nodes, place = arguments["devices"], arguments["nodes"], int(os.environ.get(LOCAL_RANK_VARIABLE, 0))
-    if not place:
-        _require_room(devices, nodes, device)
-    position = _node(nodes) * devices + place
-    folder = Path(os.environ[_MEETING] if place else stack.enter_context(tempfile.TemporaryDirectory()))
-    followers = {}
-    for other in () if place else range(1, devices):
-        # Each is told its device, so that it probes no other card, and none falls back to the CPU alone.
-        own = f"cuda:{(device.index or 0) + other}" if device.type == "cuda" else "cpu"
-        variables = {LOCAL_RANK_VARIABLE: str(other), _MEETING: str(folder)}
-        followers[other] = stack.enter_context(_follower(command, {**arguments, "device": own}, variables))
-    stack.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(min(max(usable_cores() // devices, 1), torch.get_num_threads()))
+def _forked_generators(device: torch.device) -> AbstractContextManager[object]:
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+def _join[Group: DistributedOptions](
+    stack: ExitStack, command: Callable[[Group], object], options: Group, device: torch.device
+) -> torch.device:
+    """Join a process group until `stack` closes, and return the device with its index."""
     if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
+        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        stack.enter_context(torch.cuda.device(device))
+    if _is_initialised():
+        _require_same_size(options, world_size())
+        return device
 
-    # torch would wait half an hour for a process that has already died.
-    (folder / str(place)).touch()
-    for other, process in followers.items():
-        while not (folder / str(other)).exists():
-            if process.poll() is not None:
-                raise LandgaugeError(
-                    f"Process {other + 1} of {devices} stopped as it started. Check that there is memory for all of "
-                    "them, or give fewer --devices."
-                )
-            time.sleep(0.05)
-
-    # A file:// address would not survive a space in the temporary folder's name.
-    store = None if nodes > 1 else distributed.FileStore(str(folder / "store"), devices)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, world_size=devices * nodes, rank=position, store=store)
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and not distributed.is_nccl_available()):
+        raise LandgaugeError(f"This torch cannot join several {device.type} devices. Leave --devices and --nodes out.")
+    if launcher_rank() is None:
+        _start_and_join(stack, command, options, device)
+    else:
+        _join_torchrun(options, device)
     stack.callback(distributed.destroy_process_group)
-    stack.enter_context(warnings.catch_warnings())
-    warnings.filterwarnings("ignore", "Grad strides do not match")  # of axes of length 1, whose strides mean nothing
     return device
 
 
-def _require_room(devices: int, nodes: int, device: torch.device) -> None:
-    if nodes < 1:
-        raise LandgaugeError(f"--nodes is {nodes}. Give 1 or more.")
-    if device.type == "cuda":
-        most, units = torch.cuda.device_count() - (device.index or 0), f"GPUs from {device} on"
+def _require_same_size(options: DistributedOptions, processes: int) -> None:
+    if options.devices * options.nodes not in (1, processes):
+        raise LandgaugeError(f"This run was started with {processes} processes. Leave --devices and --nodes out.")
+
+
+def _backend(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def _join_torchrun(options: DistributedOptions, device: torch.device) -> None:
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise LandgaugeError("RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT. Set all, or none.")
+    store, own_rank, processes = next(distributed.rendezvous("env://"))
+    _require_same_size(options, processes)
+    # torchrun's store outlives a group, and would give the next one the addresses of the last.
+    prefix = f"landgauge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_launches)}"
+    store = distributed.PrefixStore(prefix, store)
+    distributed.init_process_group(_backend(device), world_size=processes, rank=own_rank, store=store)
+
+
+@dataclass(frozen=True)
+class _Rendezvous:
+    """How the processes of one machine find each other, and those of the other machines."""
+
+    store_path: str
+    first_device: torch.device
+    devices: int
+    nodes: int
+    node: int
+    threads: int
+    """For each process."""
+
+    def local_store(self) -> distributed.Store:
+        # A file opens no port, and a file:// address would not survive a space in the temporary folder's name.
+        return distributed.FileStore(self.store_path, self.devices)
+
+    def device(self, local_rank: int) -> torch.device:
+        if self.first_device.type == "cpu":
+            return self.first_device
+        return torch.device("cuda", self.first_device.index + local_rank)
+
+    def join(self, local_rank: int, local_store: distributed.Store) -> None:
+        distributed.init_process_group(
+            _backend(self.first_device),
+            world_size=self.devices * self.nodes,
+            rank=self.node * self.devices + local_rank,
+            store=local_store if self.nodes == 1 else None,  # several machines meet at MASTER_ADDR
+        )
+
+
+def _start_and_join[Group: DistributedOptions](
+    stack: ExitStack, command: Callable[[Group], object], options: Group, device: torch.device
+) -> None:
+    """Start this machine's other processes. The caller's stays the first, since it holds the locks and the result."""
+    _require_devices(options.devices, device)
+    node = _node_rank(options.nodes)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    threads = min(max(usable_cores() // options.devices, 1), torch.get_num_threads())
+    rendezvous = _Rendezvous(str(folder / "store"), device, options.devices, options.nodes, node, threads)
+    store = rendezvous.local_store()
+    workers = stack.enter_context(_workers(command, options, rendezvous))
+    stack.enter_context(torch_threads(threads))
+
+    # torch would wait half an hour for a process that has already died.
+    for local_rank, worker in enumerate(workers, 1):
+        while not store.check([f"started/{local_rank}"]):
+            if wait([worker.sentinel], _POLL_SECONDS):
+                raise LandgaugeError(
+                    f"Process {local_rank + 1} of {options.devices} stopped as it started. Check that there is memory "
+                    "for all of them, or give fewer --devices."
+                )
+    rendezvous.join(0, store)
+
+
+def _require_devices(devices: int, first: torch.device) -> None:
+    if first.type == "cuda":
+        available = torch.cuda.device_count() - first.index
+        units = f"GPUs from {first} on"
     else:
-        most, units = max(usable_cores(), 2), "cores"
-    if not 1 <= devices <= most:
-        raise LandgaugeError(f"--devices is {devices}. With this machine's {units}, give 1 to {most}.")
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and not distributed.is_nccl_available()):
-        raise LandgaugeError(f"This torch cannot join several {device.type} devices. Leave --devices and --nodes out.")
+        available = max(usable_cores(), 2)
+        units = "cores"
+    if devices > available:
+        raise LandgaugeError(f"--devices is {devices}. With this machine's {units}, give 1 to {available}.")
 
 
-def _node(nodes: int) -> int:
+def _node_rank(nodes: int) -> int:
     if nodes == 1:
         return 0
     node = node_rank()
@@ -160,7 +251,63 @@ def _node(nodes: int) -> int:
 
 
 @contextmanager
-def _explaining_losses() -> Iterator[None]:
+def _workers[Group: DistributedOptions](
+    command: Callable[[Group], object], options: Group, rendezvous: _Rendezvous
+) -> Iterator[Sequence[BaseProcess]]:
+    """Run the other processes for the length of the block, and kill them if it fails."""
+    with _main_module_hidden():
+        context = start_processes(_run_worker, (command, options, rendezvous), options.devices - 1, join=False)
+    try:
+        yield context.processes
+    except BaseException:
+        for process in context.processes:
+            process.kill()
+        raise
+    finally:
+        for process in context.processes:
+            process.join()
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Keep new processes from running the caller's script again, which may have no `if __name__` guard.
+
+    multiprocessing finds the script through `__main__`, so a copy that names no file stands in while they start.
+    """
+    with _MAIN_MODULE_LOCK:
+        main = sys.modules["__main__"]
+        nameless = ModuleType("__main__")
+        vars(nameless).update(vars(main), __spec__=None, __file__=None)
+        sys.modules["__main__"] = nameless
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
+
+
+def _run_worker[Group: DistributedOptions](
+    index: int, command: Callable[[Group], object], options: Group, rendezvous: _Rendezvous
+) -> None:
+    """Join the group, and then run the command, whose `launch` finds that group."""
+    local_rank = index + 1
+    # Each is given its device, so that it probes no other card, and none falls back to the CPU alone.
+    options = replace(options, device=str(rendezvous.device(local_rank)))
+    try:
+        store = rendezvous.local_store()
+        store.set(f"started/{local_rank}", "")
+        rendezvous.join(local_rank, store)
+        with torch_threads(rendezvous.threads):
+            command(options)
+        distributed.destroy_process_group()
+    except LandgaugeError, KeyboardInterrupt:
+        sys.exit(1)  # the first process meets the same fault, and reports it
+    except Exception:
+        traceback.print_exc()  # torch would leave it in a pickle for the first process to load
+        sys.exit(1)
+
+
+@contextmanager
+def _explaining_lost_processes() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -169,25 +316,3 @@ def _explaining_losses() -> Iterator[None]:
         raise LandgaugeError(
             "Another process of this run has stopped or cannot be reached. Repeat the command to resume."
         ) from error
-
-
-@contextmanager
-def _follower(
-    command: str, arguments: Mapping[str, Any], variables: Mapping[str, str]
-) -> Iterator[subprocess.Popen[str]]:
-    program = [sys.executable, "-c", _FOLLOWER, command]
-    with subprocess.Popen(program, stdin=subprocess.PIPE, env=os.environ | variables, text=True) as process:
-        assert process.stdin is not None
-        with suppress(BrokenPipeError), process.stdin:
-            json.dump(arguments, process.stdin, default=_plain)
-        try:
-            yield process
-        except BaseException:
-            process.kill()
-            raise
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

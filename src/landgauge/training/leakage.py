@@ -1,4 +1,7 @@
-"""The ground and dates that a model has seen, and where they meet a task's."""
+"""Leakage between a model and a task: the cells and dates that a model has seen, and where they meet held-out samples.
+
+A model's file stores the rows of `SeenCells` for each stage, `pretraining` and `training`.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,54 +19,80 @@ from landgauge.raster.grid import Grid
 from landgauge.tasks.task import Sample, Task
 
 _NEVER = -1
+_LONGITUDE_SHIFTS = (-360, 0, 360)  # a footprint may reach across the antimeridian
 
 
 @dataclass(frozen=True)
 class SeenCells:
+    """Cells of any grid, each with a day on which it was seen."""
+
     rows: np.ndarray
     """(patch, 6): the cell's EPSG code, column and row; its size; its pixel's side in millimetres; the day."""
 
     @classmethod
-    def of(cls, cells: CellGrid, places: np.ndarray, days: np.ndarray) -> SeenCells:
-        sizes = np.tile([cells.size, round(cells.resolution * 1000)], (len(days), 1))
-        return cls(np.column_stack([places.reshape(-1, 3), sizes, days]).astype(np.int32))
+    def of(cls, grid: CellGrid, cells: np.ndarray, days: np.ndarray) -> SeenCells:
+        """List cells of one grid, given as rows of EPSG code, column and row."""
+        sizes = np.tile([grid.size, round(grid.resolution * 1000)], (len(days), 1))
+        return cls(np.column_stack([cells.reshape(-1, 3), sizes, days]).astype(np.int32))
 
     @classmethod
     def of_archive(cls, archive: Archive) -> SeenCells:
-        places = np.column_stack([column(archive.catalog, name) for name in Cell._fields])
-        return cls.of(archive.cells, places, column(archive.catalog, "date"))
+        """List every patch of an archive."""
+        cells = np.column_stack([column(archive.catalog, name) for name in Cell._fields])
+        return cls.of(archive.cells, cells, column(archive.catalog, "date"))
 
     @classmethod
     def of_samples(cls, task: Task, samples: Iterable[Sample]) -> SeenCells:
-        """Each with the day of its last frame. Samples that are not cells of a grid are left out."""
-        rows = [(*Cell.parse(s.uid), (s.dates[-1] - EPOCH).days) for s in samples if s.uid.count(":") == 2]
+        """List samples, each with the day of its last frame. Those that are not cells of a grid are left out."""
+        rows = [
+            (*Cell.parse(sample.uid), (sample.dates[-1] - EPOCH).days)
+            for sample in samples
+            if sample.uid.count(":") == 2
+        ]
         table = np.array(rows, np.int64).reshape(-1, 4)
         return cls.of(CellGrid(task.description.size, task.description.resolution), table[:, :3], table[:, 3])
 
-    def __add__(self, other: SeenCells) -> SeenCells:
-        return SeenCells(np.unique(np.concatenate([self.rows, other.rows]), axis=0))
+    @property
+    def days(self) -> np.ndarray:
+        """The day of each row."""
+        return self.rows[:, 5]
+
+    def added_to(self, earlier: Mapping[str, np.ndarray], stage: str) -> dict[str, np.ndarray]:
+        """Return the rows that a model has seen in each stage, with these added to one stage."""
+        rows = np.concatenate([self.rows, earlier[stage]]) if stage in earlier else self.rows
+        return {**earlier, stage: np.unique(rows, axis=0)}
 
     def latest_on(self, other: SeenCells) -> np.ndarray:
-        """For each of the other's rows, the last day seen on any of its ground, in any zone or cell size; else -1."""
+        """For each of the other's rows, return the last day on which any part of it was seen here, or else -1.
+
+        The cells may be of different zones and sizes.
+        """
         if not (len(self.rows) and len(other.rows)):
             return np.full(len(other.rows), _NEVER)
-        (own, own_of), (theirs, their_of) = self._footprints(), other._footprints()
-        last, found, tree = np.full(len(own), _NEVER), np.full(len(theirs), _NEVER), shapely.STRtree(own)
-        np.maximum.at(last, own_of, self.rows[:, 5])
-        for turn in (-360, 0, 360):
-            asked, met = tree.query(
-                shapely.transform(theirs, lambda xy, east=turn: xy + np.array([east, 0])), "intersects"
-            )
-            np.maximum.at(found, asked, last[met])
-        return found[their_of]
+        own_shapes, own_shape_of_row = self._footprints()
+        other_shapes, other_shape_of_row = other._footprints()
+        last_days = np.full(len(own_shapes), _NEVER)
+        np.maximum.at(last_days, own_shape_of_row, self.days)
+
+        tree = shapely.STRtree(own_shapes)
+        latest = np.full(len(other_shapes), _NEVER)
+        for shift in _LONGITUDE_SHIFTS:
+            shifted = shapely.transform(other_shapes, lambda xy, east=shift: xy + np.array([east, 0]))
+            other_positions, own_positions = tree.query(shifted, "intersects")
+            np.maximum.at(latest, other_positions, last_days[own_positions])
+        return latest[other_shape_of_row]
+
+    def intersects(self, other: SeenCells) -> np.ndarray:
+        """Say which of the other's rows overlap any of these cells, on whatever day."""
+        return self.latest_on(other) >= 0
 
     def covers(self, grid: Grid) -> np.ndarray:
-        """Which pixels lie on any of these cells."""
+        """Say which pixels of a grid lie on any of these cells."""
         lon, lat = pixel_lonlats(grid)
         covered = np.zeros(grid.shape, bool)
-        for turn in (-360, 0, 360):
-            near = self._index.query(shapely.box(lon.min() + turn, lat.min(), lon.max() + turn, lat.max()))
-            covered |= shapely.intersects_xy(shapely.union_all(self._index.geometries[near]), lon + turn, lat)
+        for shift in _LONGITUDE_SHIFTS:
+            near = self._index.query(shapely.box(lon.min() + shift, lat.min(), lon.max() + shift, lat.max()))
+            covered |= shapely.intersects_xy(shapely.union_all(self._index.geometries[near]), lon + shift, lat)
         return covered
 
     @cached_property
@@ -71,48 +100,53 @@ class SeenCells:
         return shapely.STRtree(self._footprints()[0])
 
     def _footprints(self) -> tuple[np.ndarray, np.ndarray]:
-        places, owners = np.unique(self.rows[:, :5], axis=0, return_inverse=True)
-        shapes = np.empty(len(places), object)
-        for size, millimetres in np.unique(places[:, 3:], axis=0).tolist():
-            alike = (places[:, 3:] == (size, millimetres)).all(axis=1)
-            shapes[alike] = CellGrid(size, millimetres / 1000).footprints(*places[alike, :3].T)
-        return shapes, owners.ravel()
-
-
-def held_out(task: Task) -> SeenCells:
-    return SeenCells.of_samples(task, (s for split in task.splits if split != "train" for s in task.samples(split)))
+        """Return the outline of each distinct cell in degrees, and the position among them of each row's."""
+        cells, shape_of_row = np.unique(self.rows[:, :5], axis=0, return_inverse=True)
+        shapes = np.empty(len(cells), object)
+        for size, millimetres in np.unique(cells[:, 3:], axis=0).tolist():
+            in_grid = (cells[:, 3:] == (size, millimetres)).all(axis=1)
+            shapes[in_grid] = CellGrid(size, millimetres / 1000).footprints(*cells[in_grid, :3].T)
+        return shapes, shape_of_row.ravel()
 
 
 def without_held_out(archive: Archive, tasks: Iterable[Task]) -> Archive:
+    """Return an archive without the patches that overlap the validation or test samples of any of the tasks."""
     for task in tasks:
-        archive = archive.with_catalog(
-            archive.catalog.filter(held_out(task).latest_on(SeenCells.of_archive(archive)) < 0)
-        )
+        is_held_out = _held_out(task).intersects(SeenCells.of_archive(archive))
+        archive = archive.with_catalog(archive.catalog.filter(~is_held_out))
     return archive
 
 
-def require_excluded(ground: Mapping[str, np.ndarray], tasks: Iterable[Task], model: object) -> None:
+def require_excluded(seen: Mapping[str, np.ndarray], tasks: Iterable[Task], model: object) -> None:
+    """Refuse a model that has seen, in any stage, the validation or test samples of one of the tasks."""
     for task in tasks:
-        if any((SeenCells(rows).latest_on(held_out(task)) >= 0).any() for rows in ground.values()):
+        if any(SeenCells(rows).intersects(_held_out(task)).any() for rows in seen.values()):
             raise LandgaugeError(
                 f"{model} has already seen ground that {task.path} holds out. Pretrain it with this --exclude too."
             )
 
 
-def overlaps(ground: Mapping[str, np.ndarray], task: Task, split: str) -> dict[str, float | None]:
-    """The share of a split's samples on ground seen in each stage; None where the samples' places are unknown."""
-    samples = SeenCells.of_samples(task, task.samples(split))
-    if not len(samples.rows):
-        return dict.fromkeys(ground)
-    return {stage: float((SeenCells(rows).latest_on(samples) >= 0).mean()) for stage, rows in ground.items()}
-
-
-def require_unseen_future(ground: Mapping[str, np.ndarray], task: Task, model: object) -> None:
-    if task.description.horizon != "long" or "pretraining" not in ground:
+def require_unseen_future(seen: Mapping[str, np.ndarray], task: Task, model: object) -> None:
+    """Refuse a model that was pretrained on what a forecast task's held-out samples ask it to foresee."""
+    if task.description.horizon != "long" or "pretraining" not in seen:
         return
-    samples = held_out(task)
-    if later := int((SeenCells(ground["pretraining"]).latest_on(samples) > samples.rows[:, 5]).sum()):
+    samples = _held_out(task)
+    later = int((SeenCells(seen["pretraining"]).latest_on(samples) > samples.days).sum())
+    if later:
         raise LandgaugeError(
             f"{model} was pretrained on later images of {later} held-out samples of the forecast task {task.path}, "
             f"so it has seen their future. Pretrain again with --exclude {task.path}."
         )
+
+
+def overlap_fractions(seen: Mapping[str, np.ndarray], task: Task, split: str) -> dict[str, float | None]:
+    """Return the fraction of a split's samples that each stage saw, or None where the samples' places are unknown."""
+    samples = SeenCells.of_samples(task, task.samples(split))
+    if not len(samples.rows):
+        return dict.fromkeys(seen)
+    return {stage: float(SeenCells(rows).intersects(samples).mean()) for stage, rows in seen.items()}
+
+
+def _held_out(task: Task) -> SeenCells:
+    samples = (sample for split in task.splits if split != "train" for sample in task.samples(split))
+    return SeenCells.of_samples(task, samples)

@@ -1,52 +1,74 @@
-"""MERGED: rewrite this docstring.
+"""Every hyperparameter of training, as data: a `Recipe` for a height model, and a `TemporalRecipe` for the others.
 
-The settings of each preset.
-
-The options that every kind of training takes, checked before any work is done.
-
-A preset's recipe, changed by the options of `train`.
+`--preset` picks one from `RECIPES` or `TEMPORAL_RECIPES`, and the other options then change it. Models store their
+`Recipe` or `Schedule`, so the names of those fields, and of `Optimisation`'s, are part of the model format.
 """
 
-import math
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from numbers import Integral
-from pathlib import Path
-from typing import Any, get_args
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders.registry import encoder_names
-from landgauge.models.spec import BASELINES, LEARNING_RATE, Decoder
+from landgauge.models.spec import BASELINES, FusionSpec
+from landgauge.options.groups import RunOptions
+from landgauge.options.per_command import Decoder, PretrainOptions, TrainOptions
 from landgauge.physics.allometry import QUANTILES
 
-_AMOUNTS = ("minutes", "steps", "epochs", "learning_rate", "batch_size")
-_MAX_STEPS, _LARGEST_BATCH = 10**9, 1024  # a batch for each process
-_DEEPEST_MLP = 10
+_PRETRAINED_BASELINE_RATE = 2.5e-4  # the pretrained U-Net's best (docs/results.md)
 
 
 @dataclass(frozen=True)
 class Optimisation:
+    """The optimiser, the learning rate's schedule, and how the final weights are chosen."""
+
     learning_rate: float
+    """The peak rate. 0 leaves it to `rate_for_width`."""
     weight_decay: float
     anneals: bool
     """The rate falls to zero over the budget. Otherwise it halves on a plateau, and a longer one ends the run."""
     averages_weights: bool
+    """A moving average of the weights (EMA) is validated and saved."""
     most_epochs: int = 0
+    """The limit on a height model's epochs."""
     default_minutes: float | None = None
     warm_up: float = 0.04
+    """The fraction of the run over which the rate rises to its peak."""
     betas: tuple[float, float] = (0.9, 0.999)
     clip: float | None = None
     """The largest norm of a gradient."""
     orthogonalises: bool = False
     """Muon steps the hidden layers, and AdamW the rest."""
     tolerance: float = 0.0
-    """Later weights are kept unless they validate worse than the best by this share. A few blocks judge noisily."""
+    """Later weights are kept unless they validate worse than the best by this fraction. A few blocks judge noisily."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What the training loop needs to know of any recipe."""
+
+    optimisation: Optimisation
+    batch_size: int
+    epochs: int | None = None
+    """The length of a run for which the options state no steps or epochs."""
+
+    def with_options(self, options: RunOptions, encoder_width: int) -> Schedule:
+        """Return this schedule with the learning rate and the batch size that the options ask for."""
+        rate = options.learning_rate or self.optimisation.learning_rate or rate_for_width(encoder_width)
+        optimisation = replace(self.optimisation, learning_rate=rate)
+        return replace(self, optimisation=optimisation, batch_size=options.batch_size or self.batch_size)
+
+
+def rate_for_width(encoder_width: int) -> float:
+    """Return the default learning rate of an encoder, which falls as the encoder widens."""
+    return min(0.1 / encoder_width, 3e-3)
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The network, the crops, the augmentation and the optimisation of a height model."""
+
     name: str
     backbone: str
     freeze: bool
@@ -61,22 +83,31 @@ class Recipe:
     crop: int
     batch_size: int
     zoom: float = 1.0
-    """Half of the crops are scaled by a factor between this and its inverse."""
+    """Augmentation: half of the crops are scaled by a factor between this and its inverse."""
     turns: bool = False
-    """Quarter turns throughout."""
+    """Augmentation: crops are rotated by random right angles throughout the run."""
     tumbling: float = 0.0
-    """The share of the run in which crops are turned and flipped. The rest learns which way shadows fall."""
+    """Augmentation: the first fraction of the run has flipped and rotated crops. The rest learns how shadows fall."""
     jitter: float = 0.0
-    """Standard deviation of the logarithm of a crop's random gain."""
+    """Augmentation: the standard deviation of the logarithm of a crop's random gain."""
     loss_weights: Mapping[str, float] = field(default_factory=lambda: {"height": 1.0})
     balances: bool = False
-    """The weights give way to ones derived from the initial losses."""
+    """The loss weights give way to ones derived from the initial losses."""
     decoder: Decoder = "mlp"
     decoder_depth: int = 4
     baseline: str | None = None
 
+    @property
+    def schedule(self) -> Schedule:
+        """The part of the recipe that the training loop reads."""
+        return Schedule(self.optimisation, self.batch_size, self.optimisation.most_epochs)
+
+    def with_learning_rate(self, rate: float) -> Recipe:
+        """Return this recipe with another peak learning rate."""
+        return replace(self, optimisation=replace(self.optimisation, learning_rate=rate))
+
     def quantiles_of(self, name: str) -> tuple[float, ...]:
-        """Only height has intervals, and only where biomass is worked out from them."""
+        """Return a variable's quantiles. Only height has intervals, and only where biomass is derived from them."""
         return self.quantiles if name == "height" and "agb" not in self.loss_weights else (0.5,)
 
 
@@ -106,7 +137,7 @@ COMPACT = replace(
     tumbling=0.7,
     optimisation=replace(DEFAULT.optimisation, learning_rate=4e-3, weight_decay=0.1, orthogonalises=True),
 )
-"""The default preset for that backbone, which gets enough steps to gain by turns and to repay Muon's cost."""
+"""The default preset for that backbone, which gets enough steps to gain by rotations and to repay Muon's cost."""
 
 PAPER = Recipe(
     name="paper",
@@ -138,95 +169,130 @@ PAPER = Recipe(
 RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
 
 
-@dataclass(frozen=True)
-class TrainingSettings:
-    output: Path
-    preset: str = "default"
-    backbone: str | None = None
-    encoder: Path | None = None
-    pretrained: bool = True
-    weights: str | None = None
-    freeze: bool | None = None
-    baseline: str | None = None
-    decoder: Decoder | None = None
-    decoder_depth: int | None = None
-    variables: parsing.SomeWords | None = None
-    loss_weights: str | None = None
-    temporal: str | None = None
-    frames: int | None = None
-    minutes: float | None = None
-    steps: int | None = None
-    epochs: int | None = None
-    seed: int = 0
-    learning_rate: float | None = None
-    batch_size: int | None = None
-    overwrite: bool = False
-    started: float = field(default_factory=time.monotonic)
+@dataclass(frozen=True, kw_only=True)
+class TemporalRecipe:
+    """How encoders are pretrained, and how models of tasks are trained. `models/presets.py` shapes their networks."""
 
-    @property
-    def paper(self) -> bool:
-        return self.preset == "paper"
+    stage_one: Schedule
+    stage_two: Schedule
+    finetuning: Schedule
+    task_epochs: Mapping[tuple[str | None, str], int]
+    """Exceptions to the epochs of `finetuning`, by a task's product and horizon."""
+    backbone: str
+    backbone_options: Mapping[str, Mapping[str, float]]
+    """Defaults for the encoders whose names start with each key."""
+    fusion: str
+    """How a task's dates are fused if there is no module from stage two."""
+    temporal_module: FusionSpec
+    """The module that stage two trains."""
+    clips_inputs: bool
+    """Two standard deviations either side of a band's mean become 0 to 1. Otherwise inputs are z-scores."""
+    max_cropped_width: int
+    """Augmentation: encoders up to this width train on random crops, and wider ones on whole cells."""
+    rotates_in_pretraining: bool
+    """Augmentation: pretraining rotates its images as well as flipping them. Tasks always do both."""
+    jitter: float
+    """Augmentation: the standard deviation of the logarithm of the random gain of a task's frames."""
+    class_weights: Literal["balanced", "equal"]
+    """In the cross-entropy. Balanced weights go by the inverse root of each class's frequency."""
+    change_weight: float | None
+    """The weight of the changed class in a change task, in place of `class_weights`."""
+    adds_iou_loss: bool
+    multilabel_metric: Literal["map", "micro_map"]
 
-    @property
-    def names_an_encoder(self) -> bool:
-        return bool(self.encoder) or (self.backbone or "").partition(":")[0] in encoder_names()
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> TrainingSettings:
-        """From a command's arguments."""
-        values = {each.name: given[each.name] for each in fields(cls) if given.get(each.name) is not None}
-        values |= {name: parsing.path(values[name]) for name in ("output", "encoder") if name in values}
-        values |= {"weights": parsing.path(values["weights"]).as_posix()} if "weights" in values else {}
-        options = cls(**values | {"preset": given["preset"].lower()})
-        if options.preset not in RECIPES:
-            raise LandgaugeError(f"--preset is {given['preset']!r}. Choose from {', '.join(RECIPES)}.")
-        for name in _AMOUNTS:
-            if not 0 < values.get(name, 1) < math.inf:
-                raise LandgaugeError(f"--{name.replace('_', '-')} is {values[name]}. Give a number above 0.")
-        processes = max(given.get("devices", 1) * given.get("nodes", 1), 1)
-        for name, most in (("steps", _MAX_STEPS), ("epochs", _MAX_STEPS), ("batch_size", _LARGEST_BATCH * processes)):
-            if (count := values.get(name, 1)) > most or not isinstance(count, Integral):
-                raise LandgaugeError(f"--{name.replace('_', '-')} is {count}. Give a whole number up to {most:,}.")
-        if not 0 <= options.seed < 2**32:
-            raise LandgaugeError(f"--seed is {options.seed}. Give a whole number from 0 to {2**32 - 1}.")
-        if options.encoder and (options.backbone or options.weights):
-            raise LandgaugeError(f"{options.encoder} already has a backbone and weights. Leave those options out.")
-        return options
+    def monitored_metric(self, kind: str) -> str:
+        """Return the name of the metric that chooses a checkpoint, or a learning rate, for a kind of task."""
+        return {"segmentation": "miou", "change": "f1", "multilabel": self.multilabel_metric}.get(kind, "mae")
 
 
-def chosen_recipe(recipe: Recipe, options: TrainingSettings) -> Recipe:
-    _require_meaningful(options)
+_TIMED = Optimisation(0, 0.05, anneals=True, averages_weights=True, default_minutes=5, clip=1.0)
+_PUBLISHED = Optimisation(1e-4, 0.05, anneals=True, averages_weights=False, warm_up=0.05, betas=(0.9, 0.95), clip=1.0)
+
+TEMPORAL_RECIPES = {
+    "default": TemporalRecipe(
+        stage_one=Schedule(_TIMED, batch_size=16),
+        stage_two=Schedule(_TIMED, batch_size=8),
+        finetuning=Schedule(replace(_TIMED, default_minutes=3), batch_size=4),
+        task_epochs={},
+        backbone="conv",
+        backbone_options={},
+        fusion="attention",
+        temporal_module=FusionSpec(name="pretrained", depth=1, paper=False),
+        clips_inputs=False,
+        max_cropped_width=128,  # wider encoders have a table of positions, made for the whole cell
+        rotates_in_pretraining=True,
+        jitter=0.03,
+        class_weights="balanced",  # every class counts the same in mIoU, however rare
+        change_weight=None,
+        adds_iou_loss=True,
+        multilabel_metric="map",
+    ),
+    "paper": TemporalRecipe(
+        stage_one=Schedule(_PUBLISHED, batch_size=128, epochs=200),
+        stage_two=Schedule(_PUBLISHED, batch_size=128, epochs=50),
+        finetuning=Schedule(replace(_PUBLISHED, learning_rate=5e-5, betas=(0.9, 0.999)), batch_size=32, epochs=50),
+        task_epochs={  # the paper's table 10
+            ("clcd", "static"): 10,
+            ("nlcd", "static"): 10,
+            ("nlcd", "short"): 10,
+            ("isdasoil", "static"): 10,
+            ("corine", "static"): 10,
+            ("gfc", "change"): 10,
+        },
+        backbone="spectralvit-base",
+        backbone_options={"lessvit": {"dropout": 0.1}},
+        fusion="max",
+        temporal_module=FusionSpec(name="pretrained", depth=4, paper=True),
+        clips_inputs=True,
+        max_cropped_width=0,
+        rotates_in_pretraining=False,
+        jitter=0.0,
+        class_weights="equal",
+        change_weight=10.0,
+        adds_iou_loss=False,
+        multilabel_metric="micro_map",
+    ),
+}
+
+
+def names_an_encoder(options: TrainOptions) -> bool:
+    """Say whether a height model is to have an encoder as its backbone, and not one of timm's extractors."""
+    return bool(options.encoder) or (options.backbone or "").partition(":")[0] in encoder_names()
+
+
+def chosen_recipe(recipe: Recipe, options: TrainOptions) -> Recipe:
+    """Return a height model's recipe as the options change it, or refuse options that contradict each other."""
+    _require_consistent(options)
     if options.backbone == COMPACT.backbone:
-        if options.paper or options.baseline or options.weights or options.freeze:
+        if options.preset != COMPACT.name or options.baseline or options.weights or options.freeze:
             raise LandgaugeError(
                 f"The {COMPACT.backbone} backbone starts from random weights, under the default preset. Leave out "
                 "--weights, --freeze, --baseline and --preset, or choose another --backbone."
             )
         recipe = COMPACT
+    rate = recipe.optimisation.learning_rate
     if options.baseline:
         backbone = BASELINES[options.baseline].backbone
         recipe = replace(
             recipe, baseline=options.baseline, backbone=backbone, freeze=False, loss_weights={"height": 1.0}
         )
+        if options.pretrained or options.weights:
+            rate = min(rate, _PRETRAINED_BASELINE_RATE)
     if options.variables is not None:
-        recipe = replace(recipe, loss_weights=_weights_of(options.variables))
-    rate = recipe.optimisation.learning_rate
-    if options.baseline and (options.pretrained or options.weights):
-        rate = min(rate, LEARNING_RATE)
+        recipe = replace(recipe, loss_weights=_loss_weights_of(options.variables))
     return replace(
-        recipe,
+        recipe.with_learning_rate(options.learning_rate or rate),
         backbone=options.backbone or recipe.backbone,
         freeze=recipe.freeze if options.freeze is None else options.freeze,
         batch_size=options.batch_size or recipe.batch_size,
-        optimisation=replace(recipe.optimisation, learning_rate=options.learning_rate or rate),
         balances=options.loss_weights == "initial",
         decoder=options.decoder or recipe.decoder,
         decoder_depth=options.decoder_depth or recipe.decoder_depth,
     )
 
 
-def _weights_of(variables: parsing.SomeWords) -> dict[str, float]:
-    """Table II's, in its order, and summing to 1 as they do."""
+def _loss_weights_of(variables: parsing.SomeWords) -> dict[str, float]:
+    """Return the paper's weights of these variables, in its order, and scaled to sum to 1."""
     names = [name.lower() for name in parsing.words(variables)]
     if not names or set(names) - set(PAPER.loss_weights):
         raise LandgaugeError(f"--variables is {variables!r}. Choose from {', '.join(PAPER.loss_weights)}.")
@@ -234,18 +300,17 @@ def _weights_of(variables: parsing.SomeWords) -> dict[str, float]:
     return {name: weight / sum(chosen.values()) for name, weight in chosen.items()}
 
 
-def _require_meaningful(options: TrainingSettings) -> None:
-    for name, known in (
-        ("baseline", BASELINES),
-        ("decoder", get_args(Decoder)),
-        ("loss_weights", ("paper", "initial")),
-    ):
-        if (value := getattr(options, name)) is not None and value not in known:
-            raise LandgaugeError(f"--{name.replace('_', '-')} is {value!r}. Choose from {', '.join(known)}.")
-    if options.decoder_depth is not None:
-        if not 1 <= options.decoder_depth <= _DEEPEST_MLP:
-            raise LandgaugeError(f"--decoder-depth is {options.decoder_depth}. Give 1 to {_DEEPEST_MLP}.")
-        if options.decoder not in (None, "mlp"):
-            raise LandgaugeError(f"--decoder-depth is the MLP's. Leave it out with --decoder {options.decoder}.")
+def _require_consistent(options: TrainOptions) -> None:
+    if options.baseline is not None and options.baseline not in BASELINES:
+        raise LandgaugeError(f"--baseline is {options.baseline!r}. Choose from {', '.join(BASELINES)}.")
+    if options.decoder_depth is not None and options.decoder not in (None, "mlp"):
+        raise LandgaugeError(f"--decoder-depth is the MLP's. Leave it out with --decoder {options.decoder}.")
     if options.baseline and (options.decoder or options.decoder_depth):
         raise LandgaugeError(f"--baseline {options.baseline} has its own decoder. Leave the decoder's options out.")
+
+
+def require_one_backbone(options: TrainOptions | PretrainOptions) -> None:
+    """Refuse a backbone or weights beside an encoder's file, which has its own."""
+    has_weights = isinstance(options, TrainOptions) and options.weights
+    if options.encoder and (options.backbone or has_weights):
+        raise LandgaugeError(f"{options.encoder} already has a backbone and weights. Leave those options out.")
