@@ -58,11 +58,12 @@ def state():
 
 @pytest.mark.usefixtures("two_blas_threads")
 def test_a_call_leaves_nothing_changed_even_if_it_fails(inputs, tmp_path):
+    elevations = write(tmp_path / "elevations.tif", np.full((600, 600), 700, "float32"))
     before = state()
     use(inputs, tmp_path)
     assert state() == before
     with pytest.raises(LandgaugeError) as kept_traceback:
-        landgauge.map(inputs / "scene.tif", tmp_path / "other.tif", height=inputs / "heights.tif", height_unit="mm2 ft")
+        landgauge.map(inputs / "scene.tif", tmp_path / "other.tif", height=elevations)
     assert state() == before, kept_traceback
 
 
@@ -80,6 +81,20 @@ def test_concurrent_calls_agree_and_leave_nothing_changed(inputs, tmp_path):
     assert state() == before
     for name in names:
         np.testing.assert_array_equal(read(tmp_path / name)["agb"], read(inputs / "map.tif")["agb"])
+
+
+def test_no_call_swaps_the_warning_filters(inputs, tmp_path, monkeypatch):
+    """Two threads that leave `catch_warnings` out of order keep its filters for good, so nothing may use it."""
+    callers = []
+    enter = warnings.catch_warnings.__enter__
+
+    def spy(self):
+        callers.append(sys._getframe(1).f_code.co_filename)
+        return enter(self)
+
+    monkeypatch.setattr(warnings.catch_warnings, "__enter__", spy)
+    use(inputs, tmp_path)
+    assert not callers
 
 
 def settings_in_a_block():

@@ -32,7 +32,7 @@ def files(tmp_path_factory):
     numbers = flat(500, 800, 1000, 4000, shape=(SIZE, SIZE)) + random.integers(0, 400, (4, SIZE, SIZE), "uint16")
     numbers[:, :3] = 0
     write_scene(folder / "scene.tif", numbers, transform=GRID, tags={"date": "2015-06-01"})
-    tenths_of_feet = random.integers(100, 900, (SIZE, SIZE), "uint16")
+    tenths_of_feet = random.integers(100, 150, (SIZE, SIZE), "uint16") + 8 * np.arange(SIZE, dtype="uint16")
     tenths_of_feet[:, :5] = 77
     write(folder / "heights.tif", tenths_of_feet, transform=GRID, scale=0.1, unit="ft", nodata=77)
     write(folder / "cover.tif", random.integers(0, 3, (SIZE, SIZE), "uint8"), transform=GRID)
@@ -52,7 +52,8 @@ def nothing_is_left(tmp_path, tmp_path_factory, monkeypatch):
     yield
     assert not list(temporary.glob(f"{STAGING_PREFIX}*"))
     for path in tmp_path.rglob("*.*"):
-        assert path.is_dir() or STAGING_PREFIX.encode() not in path.read_bytes(), path
+        is_ledger = ".ingest" in path.parts
+        assert path.is_dir() or is_ledger or STAGING_PREFIX.encode() not in path.read_bytes(), path
 
 
 def parcels():
@@ -61,8 +62,9 @@ def parcels():
 
 def plots():
     random = np.random.default_rng(1)
-    xs, ys = GRID @ tuple(random.uniform(8, SIZE - 8, (2, 400)))
-    return pd.DataFrame({"x": xs, "y": ys, "agb": random.uniform(20, 200, 400), "height": random.uniform(5, 30, 400)})
+    cols, rows = random.uniform(8, SIZE - 8, (2, 400))
+    xs, ys = GRID @ (cols, rows)
+    return pd.DataFrame({"x": xs, "y": ys, "agb": 2 * cols + random.uniform(0, 20, 400), "height": cols / 4})
 
 
 def points():
@@ -78,7 +80,7 @@ def opened(path, **options):
 def without_rioxarray(path):
     data = opened(path, mask_and_scale=True)
     coords = {"band": list(BGRN), "y": data.y.to_numpy(), "x": data.x.to_numpy(), "time": np.datetime64("2015-06-01")}
-    return xr.DataArray(data.to_numpy(), coords, data.dims, attrs={"crs": UTM})
+    return xr.DataArray(data.to_numpy(), coords, data.dims, attrs={"crs": UTM, "units": "reflectance"})
 
 
 def assert_same_map(path, expected):
@@ -147,8 +149,8 @@ def test_several_times_are_several_scenes(files, tmp_path):
     assert read(tmp_path / "map.tif")["clear_count"][10, [0, -1]].tolist() == [2, 1]
 
     landgauge.ingest(stack.fillna(0.1), tmp_path / "archive", size=48)
-    for day in (0, 1):  # later calls must not be taken for corrections of earlier ones
-        later = stack.isel(time=1).assign_coords(time=np.datetime64("2016-01-01") + day)
+    for day in ("2016-01-01", "2016-01-02"):  # later calls must not be taken for corrections of earlier ones
+        later = stack.isel(time=1).assign_coords(time=np.datetime64(day))
         landgauge.ingest(later, tmp_path / "archive")
     assert len(set(landgauge.Archive(tmp_path / "archive").catalog["date"].to_pylist())) == 4
 

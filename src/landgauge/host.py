@@ -24,7 +24,7 @@ STAGING_PREFIX = "landgauge-objects-"
 """The start of the name of the temporary folder that holds a call's objects as files."""
 
 _AMPLE_FILES = 1 << 16
-_OBJECT_NAME = r"the \w+ given as [\w\[\]]+(?: at [-\dT]+)?(?: \(\w+\))?"
+_OBJECT_NAME = r"the \w+ given as [\w\[\]]+(?: at [-\dT]+)?"
 
 
 class SharedSetting[Value]:
@@ -179,4 +179,4 @@ def name_objects(text: str) -> str:
     roots = {tempfile.gettempdir(), os.path.realpath(tempfile.gettempdir())}
     root = "|".join(separator.join(map(re.escape, re.split(separator, each))) for each in roots)
     folder = rf"(?:{root}){separator}{STAGING_PREFIX}\w+{separator}"
-    return re.sub(rf"(?:{folder})?({_OBJECT_NAME})\.(?:tif|parquet|csv)", r"\1", text)
+    return re.sub(rf"(?:{folder})?({_OBJECT_NAME})\.(?:tif|parquet)", r"\1", text)

@@ -60,6 +60,7 @@ _TAKE_SEVERAL_DATES = ("scenes", "image", "labels")
 _MAX_LONGITUDE = 180
 _MAX_LATITUDE = 90
 _TILE = 256
+_LAYOUT = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band", "photometric": "minisblack"}
 _BLOCK_VALUES = 1 << 24  # computed at once, unless one of the array's own chunks holds more
 _UNSTAGED_TAGS = ("bidx", "ns", "_FillValue", "missing_value", "scale_factor", "add_offset", "scales", "offsets")
 
@@ -78,8 +79,10 @@ def call[Result](run: Callable[[dict[str, Any]], Result], arguments: Mapping[str
             error.args = tuple(_with_names(each) for each in error.args)
             raise
         if stage.is_used and isinstance(result, dict):
-            if stage.notes:
-                result["notes"] = [*stage.notes, *result.get("notes", ())]
+            notes = list(result.get("notes", ()))
+            unreported = [note for note in stage.notes.values() if note not in notes]
+            if unreported:
+                result["notes"] = unreported + notes
             _with_names(result)
         return result
 
@@ -115,7 +118,7 @@ class _Stage:
     """The temporary files of one call, and the notes on how its objects were read."""
 
     def __init__(self, arguments: Mapping[str, Any], cleanup: ExitStack) -> None:
-        self.notes: list[str] = []
+        self.notes: dict[str, str] = {}
         self._arguments = dict(arguments)
         self._cleanup = cleanup
         self._folder: Path | None = None
@@ -205,7 +208,7 @@ class _Stage:
 
         from landgauge.outputs import explained
 
-        metadata = {}
+        metadata = {"landgauge_note": self.notes[name]} if name in self.notes else {}
         if shapes is not None:
             geometry = "geometry"
             while geometry in fields:
@@ -237,7 +240,7 @@ class _Stage:
                 )
             crs = systems[0]
             reading = f"in the raster's CRS, {crs_name(crs)}"
-        self.notes.append(f"{name[0].upper()}{name[1:]} has no CRS, so it was read {reading}.")
+        self.notes[name] = f"{name[0].upper()}{name[1:]} has no CRS, so it was read {reading}."
         return str(crs.to_wkt())
 
     def _systems_of_rasters(self) -> list[CRS]:
@@ -307,8 +310,9 @@ def _remedy(parameter: str) -> str:
 
 def _require_accepted(kind: ObjectKind, name: str, parameter: str) -> None:
     if kind not in ACCEPTED[parameter]:
-        cause = "has no shapes" if kind is ObjectKind.TABLE and ObjectKind.SHAPES in ACCEPTED[parameter] else ""
-        raise LandgaugeError(f"{name} {cause or 'is the wrong kind of object'}. {_remedy(parameter)}")
+        lacks_shapes = kind is ObjectKind.TABLE and ObjectKind.SHAPES in ACCEPTED[parameter]
+        cause = "has no shapes" if lacks_shapes else "is the wrong kind of object"
+        raise LandgaugeError(f"{name} {cause}. {_remedy(parameter)}")
 
 
 def _require_coordinates(headings: list[str], name: str) -> None:
@@ -390,24 +394,11 @@ def _write_geotiff(file: ArrayFile, path: Path) -> None:
     cols = round_up(min(file.header.block_shape[1], grid.width), _TILE)
     if file.is_striped:
         cols = min(cols, round_up(max(_BLOCK_VALUES // (rows * len(bands)), 1), _TILE))
-    layout = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
+    profile = {"count": len(bands), "dtype": dtype, "nodata": nodata, "crs": grid.crs, "transform": grid.transform}
     with (
         explained(path, "Set TMPDIR"),
         reading(),
-        rasterio.open(
-            path,
-            "w",
-            "GTiff",
-            grid.width,
-            grid.height,
-            len(bands),
-            grid.crs,
-            grid.transform,
-            dtype,
-            nodata,
-            photometric="minisblack",
-            **layout,
-        ) as target,
+        rasterio.open(path, "w", "GTiff", grid.width, grid.height, **profile, **_LAYOUT) as target,
     ):
         target.update_tags(**_staged_tags(file.header.tags))
         target.descriptions = [band.description for band in bands]

@@ -30,7 +30,20 @@ _ROOT_TO_SHOOT = {  # IPCC 2006, volume 4, table 4.4: (up to this many t/ha abov
 
 @dataclass(frozen=True)
 class Allometry:
-    """Above-ground biomass in t/ha is `a` times the height in metres to the power `b`."""
+    """A power law from canopy height in metres to above-ground biomass in t/ha: biomass = a x height ^ b.
+
+    Parameters
+    ----------
+    a : float
+        The factor, above 0.
+    b : float
+        The exponent, above 0 and up to 10.
+
+    Examples
+    --------
+    >>> round(float(landgauge.Allometry(a=2, b=1.5).agb(25)))
+    250
+    """
 
     a: float
     b: float
@@ -40,13 +53,35 @@ class Allometry:
             raise LandgaugeError(f"The allometry has a = {self.a}, b = {self.b}. Give a above 0 and b from 0 to 10.")
 
     def agb(self, height_m: np.ndarray) -> np.ndarray:
-        """Return the biomass in t/ha of these heights. A negative height counts as 0."""
+        """Turn heights into biomass.
+
+        Parameters
+        ----------
+        height_m : numpy.ndarray
+            Canopy heights in metres. A negative one counts as 0.
+
+        Returns
+        -------
+        numpy.ndarray
+            Above-ground biomass in t/ha.
+        """
         with np.errstate(divide="ignore"):  # twice as fast as a power, which NumPy does not vectorise
             log_height = np.log(np.maximum(height_m, 0))
             return self.a * np.exp(self.b * log_height)
 
     def height_m(self, agb: np.ndarray) -> np.ndarray:
-        """Return the heights that have this biomass."""
+        """Find the heights that have some biomass.
+
+        Parameters
+        ----------
+        agb : numpy.ndarray
+            Above-ground biomass in t/ha.
+
+        Returns
+        -------
+        numpy.ndarray
+            Canopy heights in metres.
+        """
         return (np.maximum(agb, 0) / self.a) ** (1 / self.b)
 
 

@@ -64,7 +64,18 @@ class Unit(StrEnum):
         return self in (Unit.SURFACE, Unit.TOP_OF_ATMOSPHERE, Unit.REFLECTANCE)
 
     def matches(self, other: Unit) -> bool:
-        """Say whether values in this unit can be mixed with those in `other`."""
+        """Say whether values in two units can be mixed.
+
+        Parameters
+        ----------
+        other : Unit
+            The other unit.
+
+        Returns
+        -------
+        bool
+            True for the same unit, and for plain reflectance with either other kind of reflectance.
+        """
         return self is other or (Unit.REFLECTANCE in (self, other) and self.is_reflectance and other.is_reflectance)
 
 

@@ -30,6 +30,7 @@ _TIME_NAMES = ("time", "t", "date")
 _BAND_NAMES = ("band", "bands", "variable")
 _MIN_WAVELENGTH_NM = 300  # whole numbers below this count the bands
 _CONTIGUOUS_ROWS = 16
+_DECODING_ERROR = 0.02  # in stored numbers; float32 loses about this much of 65535
 _UNNAMED = "__values__"
 
 
@@ -114,11 +115,8 @@ class ArrayFile(RasterFile):
             layers = []
             for index in indexes:
                 values = loaded[index].transpose(y, x).to_numpy()
-                layers.append(values.astype(self.header.bands[index - 1].dtype, copy=False))
-        stored = np.stack(layers)
-        if self._is_object:
-            self._require_packed(stored, indexes)
-        return stored
+                layers.append(self._as_stored(values, index))
+        return np.stack(layers)
 
     @contextmanager
     def reporting_damage(self) -> Iterator[None]:
@@ -141,16 +139,23 @@ class ArrayFile(RasterFile):
             return "Zarr", tuple(sorted(str(file) for file in path.rglob("*") if file.is_file()))
         return "netCDF", (self.uri,)
 
-    def _require_packed(self, stored: np.ndarray, indexes: Sequence[int]) -> None:
-        """Refuse fractions that still have a scale. Arithmetic keeps attributes, so it may have been applied."""
-        for values, index in zip(stored, indexes, strict=True):
-            scale = self.header.bands[index - 1].scale
-            if scale != 1 and values.dtype.kind == "f" and (np.abs(values - np.rint(values)) > 0).any():
-                raise LandgaugeError(
-                    f"{self} holds fractions and also has a scale of {scale:g} among its attributes, which may have "
-                    "been applied already. Apply it if it has not been, and delete scale_factor and add_offset from "
-                    "the attributes."
-                )
+    def _as_stored(self, values: np.ndarray, index: int) -> np.ndarray:
+        """Return a band's values as the numbers that its scale and offset apply to."""
+        band = self.header.bands[index - 1]
+        values = values.astype(band.dtype, copy=False)
+        if not self._is_object or band.scale == 1 or values.dtype.kind != "f":
+            return values
+        if _is_decoded(self.cube[self._layers[index - 1].variable]):
+            numbers = (values.astype(float) - band.offset) / band.scale
+            whole = np.rint(numbers)
+            return np.where(np.abs(numbers - whole) < _DECODING_ERROR, whole, numbers).astype(band.dtype)
+        if (np.abs(values - np.rint(values)) > 0).any():  # arithmetic keeps an array's attributes
+            raise LandgaugeError(
+                f"{self} holds fractions and also has a scale of {band.scale:g} among its attributes, which may have "
+                "been applied already. Apply it if it has not been, and delete scale_factor and add_offset from the "
+                "attributes."
+            )
+        return values
 
     @cached_property
     def _axes(self) -> tuple[str, str]:
@@ -324,9 +329,24 @@ class ArrayFile(RasterFile):
         return LONLAT if self._axes[1].lower().startswith("lon") else None
 
 
+def _is_decoded(variable: xarray.DataArray) -> bool:
+    """Say whether xarray applied a scale as it opened the variable. Any arithmetic since drops that record."""
+    has_own_scale = not {"scale_factor", "scales"}.isdisjoint(variable.attrs)
+    return variable.dtype.kind == "f" and variable.encoding.get("scale_factor", 1) != 1 and not has_own_scale
+
+
 def _own_attributes(variable: xarray.DataArray) -> dict[Any, Any]:
-    """Return the attributes that describe the values. A comparison keeps those of the numbers that it compared."""
-    return {} if variable.dtype.kind == "b" else variable.attrs
+    """Return the attributes that describe the values.
+
+    A comparison keeps those of the numbers that it compared, which no longer hold. A decoded variable gets its scale
+    back, so that it is read as its file would be.
+    """
+    if variable.dtype.kind == "b":
+        return {}
+    if _is_decoded(variable):
+        packing = {key: variable.encoding[key] for key in ("scale_factor", "add_offset") if key in variable.encoding}
+        return variable.attrs | packing
+    return variable.attrs
 
 
 def _stored_type(variable: xarray.DataArray) -> tuple[np.dtype, float | None]:

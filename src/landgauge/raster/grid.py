@@ -162,28 +162,73 @@ class Grid:
         return Grid(self.crs, self.transform @ Affine.translation(window.col, window.row), *window.shape)
 
     def north_up(self) -> Grid:
-        """Return the grid with its rows reversed if they run from south to north, and otherwise itself."""
+        """Reverse the rows if they run from south to north.
+
+        Returns
+        -------
+        Grid
+            A grid of the same pixels whose first row is the northernmost.
+        """
         if self.crs is None or self.transform.e <= 0 or self.transform.b or self.transform.d:
             return self
         return replace(self, transform=self.transform @ Affine(1, 0, 0, 0, -1, self.height))
 
     def rescaled(self, across: float, down: float) -> Grid:
-        """Return a grid of the same area from the same corner, with pixels this many times as wide and as tall."""
+        """Change the size of the pixels.
+
+        Parameters
+        ----------
+        across, down : float
+            How many times as wide and as tall the new pixels are.
+
+        Returns
+        -------
+        Grid
+            A grid that covers the same area from the same corner.
+        """
         height = math.ceil(self.height / down - _SAME_PIXEL)
         width = math.ceil(self.width / across - _SAME_PIXEL)
         return Grid(self.crs, self.transform @ Affine.scale(across, down), max(height, 1), max(width, 1))
 
     def coordinates(self, cols: Sequence[float] | np.ndarray, rows: Sequence[float] | np.ndarray) -> np.ndarray:
-        """Return the x and y, stacked, of positions given in pixels."""
+        """Locate positions in the grid's CRS.
+
+        Parameters
+        ----------
+        cols, rows : array_like
+            Positions in pixels, counted from the grid's outer corner.
+
+        Returns
+        -------
+        numpy.ndarray
+            Their x and y, stacked.
+        """
         return apply_affine(self.transform, np.asarray(cols, float), np.asarray(rows, float))
 
     def lonlat(self, cols: Sequence[float], rows: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the longitudes and latitudes of nearby positions in pixels, with no jump at the antimeridian."""
+        """Locate nearby positions in degrees.
+
+        Parameters
+        ----------
+        cols, rows : array_like
+            Positions in pixels, counted from the grid's outer corner.
+
+        Returns
+        -------
+        tuple of numpy.ndarray
+            Their longitudes, with no jump at the antimeridian, and their latitudes.
+        """
         lons, lats = transform_points(self.crs, LONLAT, *self.coordinates(cols, rows))
         return np.unwrap(lons, period=360), lats
 
     def outline(self) -> np.ndarray:
-        """Return the x and y, stacked, of points around the grid's edge."""
+        """Trace the grid's edge, with enough points to follow its bends in another CRS.
+
+        Returns
+        -------
+        numpy.ndarray
+            The x and y of the points, stacked.
+        """
         ramp = np.linspace(0, 1, _OUTLINE_POINTS)
         zeros = np.zeros(_OUTLINE_POINTS)
         across = np.concatenate([ramp, zeros + 1, 1 - ramp, zeros])
@@ -211,7 +256,20 @@ class Grid:
         return math.sqrt(math.prod(self.pixel_size_m))
 
     def pixels_of(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> np.ndarray:
-        """Return the columns and rows, stacked, of coordinates in any CRS."""
+        """Find where points lie on the grid.
+
+        Parameters
+        ----------
+        xs, ys : numpy.ndarray
+            The coordinates of the points.
+        crs : rasterio.crs.CRS or None
+            Their CRS.
+
+        Returns
+        -------
+        numpy.ndarray
+            Their columns and rows, stacked, with fractions of a pixel.
+        """
         xs, ys = transform_points(crs, self.crs, xs, ys)
         with np.errstate(invalid="ignore"):
             if self.crs is not None and self.crs.is_geographic:
@@ -220,7 +278,20 @@ class Grid:
             return apply_affine(~self.transform, xs, ys)
 
     def window_around(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> Window | None:
-        """Return the smallest window that holds the points, or None if this CRS cannot express them."""
+        """Find the smallest window that holds some points.
+
+        Parameters
+        ----------
+        xs, ys : numpy.ndarray
+            The coordinates of the points.
+        crs : rasterio.crs.CRS or None
+            Their CRS.
+
+        Returns
+        -------
+        Window or None
+            The window, or None if this grid's CRS cannot express the points.
+        """
         cols, rows = self.pixels_of(xs, ys, crs)
         if not (np.isfinite(cols).all() and np.isfinite(rows).all()):
             return None
@@ -231,12 +302,34 @@ class Grid:
         return Window(row, col, max(bottom - row, 1), max(right - col, 1))
 
     def window_of(self, other: Grid) -> Window | None:
-        """Return the smallest window that holds another grid, or None if this CRS cannot express it."""
+        """Find the smallest window that holds another grid.
+
+        Parameters
+        ----------
+        other : Grid
+            Another grid, in any CRS.
+
+        Returns
+        -------
+        Window or None
+            The window, which may reach outside this grid, or None if this grid's CRS cannot express the other.
+        """
         xs, ys = other.outline()
         return self.window_around(xs, ys, other.crs)
 
     def overlap(self, other: Grid) -> Window | None:
-        """Return the part of this grid that `other` reaches, or None if it reaches none."""
+        """Find the part of this grid that another reaches.
+
+        Parameters
+        ----------
+        other : Grid
+            Another grid, in any CRS.
+
+        Returns
+        -------
+        Window or None
+            That part, or None if the grids do not meet.
+        """
         window = self.window_of(other)
         if window is not None:
             return window.intersection(self.window)
@@ -245,7 +338,18 @@ class Grid:
         return self.window if back and back.intersection(other.window) else None
 
     def aligned_window(self, other: Grid) -> Window | None:
-        """Return `other` as a window of this grid if their pixels coincide, and otherwise None."""
+        """Express another grid as a window of this one.
+
+        Parameters
+        ----------
+        other : Grid
+            Another grid, in any CRS.
+
+        Returns
+        -------
+        Window or None
+            The window, or None unless the pixels of the two grids coincide.
+        """
         if other.crs is not self.crs and other.crs != self.crs:
             return None
         step = ~self.transform @ other.transform
@@ -257,7 +361,13 @@ class Grid:
         return Window(row, col, *other.shape)
 
     def describe(self) -> str:
-        """Return the bounds and the CRS in words, for a message."""
+        """Put the bounds and the CRS into words.
+
+        Returns
+        -------
+        str
+            A phrase for a message.
+        """
         west, south, east, north = self.bounds
         return f"x {west:.9g} to {east:.9g}, y {south:.9g} to {north:.9g} in {crs_name(self.crs)}"
 

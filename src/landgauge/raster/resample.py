@@ -10,9 +10,13 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
+import rasterio
 from rasterio import warp
 from rasterio.enums import Resampling
+from rasterio.errors import NotGeoreferencedWarning
+from rasterio.io import DatasetWriter
 
+from landgauge.host import ignoring_warnings
 from landgauge.raster.grid import Grid, Window
 
 _CACHED_VALUES = 1 << 17
@@ -134,21 +138,33 @@ def _nearest(values: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
 
 
 def _warp(values: np.ndarray, source: Grid, target: Grid, resampling: Resampling) -> np.ndarray:
+    """Run GDAL's warper.
+
+    It is given datasets, since rasterio wraps arrays inside `warnings.catch_warnings`, by which two threads can leave
+    the host's filters changed.
+    """
     values = values if values.dtype.kind == "f" else values.astype(np.float32)
     warped = np.full((len(values), *target.shape), np.nan, values.dtype)
-    warp.reproject(
-        values,
-        warped,
-        src_transform=source.transform,
-        src_crs=source.crs,
-        dst_transform=target.transform,
-        dst_crs=target.crs,
-        resampling=resampling,
-        init_dest_nodata=False,
-        XSCALE=1,  # GDAL otherwise sizes its kernel block by block
-        YSCALE=1,
-    )
+    with _in_memory(values, source) as old, _in_memory(warped, target) as new:
+        warp.reproject(
+            rasterio.band(old, old.indexes),
+            rasterio.band(new, new.indexes),
+            resampling=resampling,
+            init_dest_nodata=False,
+            XSCALE=1,  # GDAL otherwise sizes its kernel block by block
+            YSCALE=1,
+        )
+        new.read(out=warped)
     return warped
+
+
+def _in_memory(values: np.ndarray, grid: Grid) -> DatasetWriter:
+    with ignoring_warnings(NotGeoreferencedWarning):
+        dataset = rasterio.open(
+            "", "w+", "MEM", grid.width, grid.height, len(values), grid.crs, grid.transform, values.dtype
+        )
+    dataset.write(values)
+    return dataset
 
 
 class Interpolation:
