@@ -98,6 +98,7 @@ SCENES = {
     "south up": lambda path: opened(path).sortby("y"),
     "plain": without_rioxarray,
     "dataset": lambda path: without_rioxarray(path).to_dataset("band"),
+    "numbered dataset": lambda path: opened(path).to_dataset("band"),
     "ours": lambda path: landgauge.open_scene(path).to_xarray(),
     "list": lambda path: [opened(path)],
 }

@@ -28,6 +28,7 @@ _X_NAMES = ("x", "lon", "longitude", "easting")
 _Y_NAMES = ("y", "lat", "latitude", "northing")
 _TIME_NAMES = ("time", "t", "date")
 _BAND_NAMES = ("band", "bands", "variable")
+_BAND_ATTRIBUTES = ("units", "scale_factor", "add_offset", "_FillValue", "nodata")
 _MIN_WAVELENGTH_NM = 300  # whole numbers below this count the bands
 _CONTIGUOUS_ROWS = 16
 _DECODING_ERROR = 0.02  # in stored numbers; float32 loses about this much of 65535
@@ -67,6 +68,8 @@ class ArrayFile(RasterFile):
         if isinstance(data, xarray.DataArray):
             is_named = isinstance(data.name, str) and data.name not in data.coords
             data = data.to_dataset(name=data.name if is_named else _UNNAMED)
+        else:
+            data = _with_shared_attributes(data)
         file = cls(name)
         file.cube = data
         file._is_object = True
@@ -327,6 +330,18 @@ class ArrayFile(RasterFile):
                 if stated:
                     return CRS.from_user_input(pyproj.CRS.from_user_input(stated))
         return LONLAT if self._axes[1].lower().startswith("lon") else None
+
+
+def _with_shared_attributes(data: xarray.Dataset) -> xarray.Dataset:
+    """Give the bands what `to_dataset("band")` moves from them to the Dataset: their unit, scale, nodata and names."""
+    data = data.copy()
+    shared = {key: data.attrs[key] for key in _BAND_ATTRIBUTES if key in data.attrs}
+    for name in data.data_vars:
+        if data[name].ndim >= 2:
+            data[name].attrs = shared | data[name].attrs
+    labels = np.ravel(data.attrs.get("long_name", ())).tolist()
+    numbered = {number: label for number, label in enumerate(labels, 1) if label and number in data.data_vars}
+    return data.rename(numbered) if len(set(numbered.values())) == len(numbered) else data
 
 
 def _is_decoded(variable: xarray.DataArray) -> bool:
