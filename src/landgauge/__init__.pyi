@@ -28,7 +28,6 @@ from .results import AllometryInfo as AllometryInfo
 from .results import ArchiveInfo as ArchiveInfo
 from .results import AuditResult as AuditResult
 from .results import BandInfo as BandInfo
-from .results import BandStatistics as BandStatistics
 from .results import BenchmarkResult as BenchmarkResult
 from .results import CalibrateResult as CalibrateResult
 from .results import CarbonDemoResult as CarbonDemoResult
@@ -46,6 +45,7 @@ from .results import HeightModelInfo as HeightModelInfo
 from .results import HeightTrainResult as HeightTrainResult
 from .results import InfoResult as InfoResult
 from .results import IngestResult as IngestResult
+from .results import MapBandStatistics as MapBandStatistics
 from .results import MapInfo as MapInfo
 from .results import MapResult as MapResult
 from .results import PairsResult as PairsResult

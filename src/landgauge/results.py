@@ -57,7 +57,7 @@ class PretrainingScores(TypedDict):
     ratio: float | None  # the first over the second
 
 
-class BandStatistics(TypedDict):
+class MapBandStatistics(TypedDict):
     """The statistics of one band of a map. A band that is empty, or holds classes, has only the first."""
 
     valid_percent: float
@@ -76,7 +76,7 @@ class MapResult(TypedDict):
     width: int  # in pixels
     height: int
     crs: str
-    statistics: dict[str, BandStatistics]  # by band
+    statistics: dict[str, MapBandStatistics]  # by band
     notes: list[str]
 
 
@@ -490,7 +490,7 @@ class MapInfo(GridInfo):
 
     kind: Literal["map"]
     path: str
-    bands: list[dict[str, Any]]  # each band's name, unit and BandStatistics
+    bands: list[dict[str, Any]]  # each band's name, unit and MapBandStatistics
     metadata: dict[str, Any]  # how the map was made
 
 

@@ -192,7 +192,7 @@ def _checked(parameter: Parameter, value: Any) -> object:
     if parameter.alternatives in ((int,), (float,)):
         return _checked_number(parameter, value)
     if not _is_of_type(value, parameter.type):
-        shown = reprlib.repr(value) if type(value).__module__ == "builtins" else f"a {type(value).__name__}"
+        shown = reprlib.repr(value) if type(value).__module__ == "builtins" else f"of type {type(value).__name__}"
         raise LandgaugeError(f"{parameter.label} is {shown}. Give a value of type {parameter.type_text}.")
     return value
 
