@@ -19,8 +19,8 @@ import shapely
 
 import landgauge
 from benchmarks.measure import WORK
-from landgauge.height.block_split import SeenPixels
-from landgauge.models.spec import read_height_spec
+from landgauge.height.validation import SeenPixels
+from landgauge.models.spec import read_spec
 from landgauge.physics.uncertainty import TREE_M, Z90
 from landgauge.raster.grid import Grid, Window
 
@@ -45,7 +45,7 @@ def score_site(model: Path, image: Path, validation: bool) -> dict[str, np.ndarr
         true, profile = source.read(1, masked=True).filled(np.nan), source.profile
         grid = Grid(source.crs, source.transform, *source.shape)
     if validation:
-        true[~SeenPixels(read_height_spec(model).split).masks(grid)[1]] = np.nan
+        true[~SeenPixels(read_spec(model).split).masks(grid)[1]] = np.nan
     with rasterio.open(
         SCRATCH / "measured.tif", "w", **profile | {"dtype": "uint8", "nodata": None, "predictor": 1}
     ) as mask:

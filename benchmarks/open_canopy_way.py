@@ -5,8 +5,6 @@ other variables and writing are landgauge's, so only the way of running the netw
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -18,18 +16,14 @@ from landgauge.mapping.map_scenes import select_variables
 from landgauge.mapping.mapper import Mapper
 from landgauge.models.inference import WindowedNetwork
 from landgauge.models.spec import Tiling
-from landgauge.models.storage import load_model
+from landgauge.models.storage import load_network
 
 
 class OneBatchAtATime(PredictedHeights):
     block_shape = (1792, 1792)  # a multiple of both 112 and a tile, so that no window is run twice
 
-    @contextmanager
-    def running(self) -> Iterator[int]:
-        yield 1
 
-
-network, description = load_model(Path(sys.argv[1]))
+network, description = load_network(Path(sys.argv[1]), "height")
 tiling = Tiling(stride=112, margin=56, fixed=True)
 windowed = WindowedNetwork(network, tiling, torch.device("cpu"), torch.float32)
 predictor = Predictor(
@@ -37,4 +31,4 @@ predictor = Predictor(
 )
 scene = landgauge.open_scene(sys.argv[2])
 source = OneBatchAtATime(predictor, scene)
-Mapper(scene, select_variables(scene, None, [], source.names)[0], source).write(Path(sys.argv[3]))
+Mapper(scene, select_variables(scene, None, [], source)[0], source).write(Path(sys.argv[3]))

@@ -15,6 +15,8 @@ from .api.functions import task as task
 from .api.functions import train as train
 from .archive.archive import Archive as Archive
 from .errors import LandgaugeError as LandgaugeError
+from .mapping.model import Model as Model
+from .mapping.model import load_model as load_model
 from .physics.allometry import Allometry as Allometry
 from .physics.variables import Unit as Unit
 from .physics.variables import evi as evi

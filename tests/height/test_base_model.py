@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.height.block_split import SeenPixels
+from landgauge.height.validation import SeenPixels
 from landgauge.measurements.rasters import TargetRaster
 from landgauge.models.spec import read_height_spec
 from tests.rasters import BGRN, flat, placed, read, read_band, write, write_scene

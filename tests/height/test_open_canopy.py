@@ -13,10 +13,10 @@ from rasterio.shutil import copy
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.height import train
-from landgauge.height.block_split import SeenPixels
 from landgauge.height.samples import CropSampler
+from landgauge.height.validation import SeenPixels
 from landgauge.measurements.rasters import HeightRaster
-from landgauge.models.spec import read_height_spec
+from landgauge.models.spec import read_spec
 from tests.rasters import flat, placed, read, write, write_scene, write_shapes
 
 LAMBERT, WEST, NORTH = "EPSG:2154", 700_000, 6_600_000
@@ -65,7 +65,7 @@ def test_it_trains_on_its_own_split_and_is_scored_under_its_own_mask(root, tmp_p
         result = landgauge.train(open_canopy=root.parent, output=tmp_path / "model", **TINY)
     labels = np.concatenate([made[0][step].targets["height"] for step in range(4)])
     assert set(np.unique(labels[~np.isnan(labels)]).round(3)) == {0, 10}
-    description = read_height_spec(tmp_path / "model")
+    description = read_spec(tmp_path / "model")
     assert (result["training_pixels"], description.inputs.mean) == (67 * 67, pytest.approx((40, 60, 20, 160)))
     grid = landgauge.open_scene(root / "2021/spot.vrt").grid
     assert [set(np.nonzero(mask)[1]) for mask in SeenPixels(description.split).masks(grid)] == [

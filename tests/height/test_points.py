@@ -11,17 +11,17 @@ from pyproj import Transformer
 from rasterio.features import rasterize
 
 import landgauge
-from landgauge.carbon.biomass import StatedCoefficients
+from landgauge.carbon.biomass import Biomass
 from landgauge.errors import LandgaugeError
 from landgauge.height.pairs import pair_with_points
 from landgauge.height.point_labels import PointLabels
-from landgauge.measurements.height_points import HeightOptions
-from landgauge.models.spec import BlockSplit, HeightKind, read_height_spec
+from landgauge.models.spec import BlockSplit, HeightKind, read_spec
+from landgauge.options.groups import BiomassOptions, PairOptions
 from landgauge.raster.earth_blocks import block_ids, ground_positions
 from landgauge.raster.grid import Window
 from tests.rasters import SHARED, UTM, needs_shared, placed, read_band, square, write_scene, write_shapes
 
-BIOMASS = StatedCoefficients().resolve()
+BIOMASS = Biomass.from_options(BiomassOptions())
 TO_LONLAT = Transformer.from_crs(UTM, 4326, always_xy=True)
 
 
@@ -31,7 +31,7 @@ def scene(tmp_path_factory):
 
 
 def laid(scene, path, max_years=2, **options):
-    (pair,), notes = pair_with_points([scene], [str(path)], HeightOptions(**options), max_years)
+    (pair,), notes = pair_with_points([scene], [str(path)], PairOptions(**options, max_years=max_years))
     return pair.heights.read_onto(scene.grid, BIOMASS), pair.kind, " ".join(notes)
 
 
@@ -156,7 +156,7 @@ def test_a_model_learns_from_points_and_says_so(site, train_tiny, tmp_path):
     table = np.column_stack([*grid.coordinates(cols + 0.5, rows + 0.5), heights[rows, cols]])
     np.savetxt(points := tmp_path / "points.csv", table, "%.2f", ",", header="x,y,height_m", comments="")
     train_tiny(model := tmp_path / "m.safetensors", height=points, steps=100, learning_rate=5e-3)
-    assert read_height_spec(model).heights == HeightKind(source="points")
+    assert read_spec(model).heights == HeightKind(source="points")
     scores = landgauge.evaluate(model, image=site / "scene.tif", height=site / "east.tif")
     assert scores["metrics"]["height"]["mae"] < 0.7 * scores["baseline"]["height"]["mae"]
     wide = landgauge.evaluate(model, image=site / "scene.tif", height=points, radius=50)

@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
+import shapely
 import torch
 from sklearn import metrics
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.carbon.biomass import StatedCoefficients
+from landgauge.carbon.biomass import Biomass
+from landgauge.height.metrics import RegressionScores
 from landgauge.height.training_job import quantile_loss
-from landgauge.models.spec import OutputSpec, read_height_spec
-from landgauge.training.metrics import RegressionScores
-from tests.rasters import placed, read, write
+from landgauge.models.spec import OutputSpec, read_spec
+from landgauge.options.groups import BiomassOptions
+from tests.rasters import placed, read, write, write_shapes
 
 
 def test_metrics_agree_with_scikit_learn_and_pool_over_blocks():
@@ -21,7 +23,7 @@ def test_metrics_agree_with_scikit_learn_and_pool_over_blocks():
         scores.add({"height": guess[part]}, {"height": true[part]}, np.ones(len(part), bool))
     true, guess = true[true < 60], guess[true < 60]
     rmse, trees = metrics.root_mean_squared_error(true, guess), true >= 2
-    assert scores.metrics(StatedCoefficients().resolve())["height"] == pytest.approx(
+    assert scores.metrics(Biomass.from_options(BiomassOptions()))["height"] == pytest.approx(
         {
             "mae": metrics.mean_absolute_error(true, guess),
             "rmse": rmse,
@@ -51,18 +53,21 @@ def test_evaluate_scores_the_map_and_beats_the_median(site, model, tmp_path):
     mapped, true = read(tmp_path / "map.tif")["height"][:, 208:], read(site / "east.tif")["height"]
     classes = np.repeat(np.uint8([6, 7, 9, 0]), 80)[:, None].repeat(320, 1)
     mask = write(tmp_path / "mask.tif", classes, crs="EPSG:32632", transform=placed(1, y=5_200_000))
-    for options, rows in [({}, 320), ({"mask": mask}, 240), ({"mask": mask, "classes": "6,7"}, 160)]:
+    # The polygon reaches into row 100, but not to its pixels' centres.
+    north = write_shapes(tmp_path / "north.gpkg", [shapely.box(499_000, 5_199_899.7, 501_000, 5_200_100)], "EPSG:32632")
+    cases = [({}, 320), ({"mask": mask}, 240), ({"mask": mask, "classes": "6,7"}, 160), ({"mask": north}, 100)]
+    for options, rows in cases:
         result = landgauge.evaluate(model, image=site / "scene.tif", height=site / "east.tif", **options)
         errors = (mapped - true)[:rows]
         assert result["pixels"] == np.isfinite(errors).sum()
         assert result["metrics"]["height"]["mae"] == pytest.approx(np.nanmean(abs(errors)), rel=0.01)
-        baseline = abs(true[:rows] - read_height_spec(model).medians["height"])[np.isfinite(errors)].mean()
+        baseline = abs(true[:rows] - read_spec(model).medians["height"])[np.isfinite(errors)].mean()
         assert result["baseline"]["height"]["mae"] == pytest.approx(baseline, rel=1e-5)
         assert result["metrics"]["height"]["mae"] < 0.7 * baseline
 
 
 def test_training_ground_is_left_out_of_a_score(site, model):
-    description = read_height_spec(model)
+    description = read_spec(model)
     pair = {"image": site / "scene.tif", "height": site / "west.tif"}
     result = landgauge.evaluate(model, **pair)
     assert result["training_pixels"] == pytest.approx(description.training["pixels"], abs=5)

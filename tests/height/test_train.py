@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.height import samples, training_job
-from landgauge.height.block_split import SeenPixels
+from landgauge.height.validation import SeenPixels
 from landgauge.models.spec import read_height_spec
 from landgauge.training import recipes
 from landgauge.training import trainer as loop
@@ -240,7 +240,7 @@ def test_the_ground_around_a_small_label_is_not_learned(tmp_path, train_tiny, mo
     heights[0, 5, 5] = np.nan
     scene, made = write_scene(tmp_path / "scene.tif", shape=(20, 20)), []
     monkeypatch.setattr(training_job, "CropSampler", lambda *given: made.append(samples.CropSampler(*given)) or made[0])
-    monkeypatch.setattr("landgauge.height.block_split._MIN_BLOCK_PIXELS", 2)
+    monkeypatch.setattr("landgauge.height.validation._MIN_BLOCK_PIXELS", 2)
     result = train_tiny(tmp_path / "model", image=scene, height=write(tmp_path / "heights.tif", heights), steps=2)
     for labels in made[0][0].targets["height"]:
         assert labels[~labels.isnan()].tolist() == [7] * result["training_pixels"]

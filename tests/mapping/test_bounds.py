@@ -8,9 +8,9 @@ import shapely
 import torch
 
 import landgauge
-from landgauge.height.export_onnx import Standalone
+from landgauge.height.export_onnx import variables_from
 from landgauge.height.predict import Predictor
-from landgauge.models.storage import load_model
+from landgauge.models.spec import read_spec
 from landgauge.physics.uncertainty import BoundedHeights, Stretch
 from tests.rasters import read, write_shapes
 
@@ -28,7 +28,6 @@ def test_heights_under_the_ceiling_are_kept_and_others_are_brought_under_it():
 
 
 def test_a_wild_high_quantile_is_bounded_alike_in_a_map_and_an_export():
-    network, description = load_model(MODEL)
     quantiles = np.array([[[0, 4]], [[0, 500]], [[150, 900]]], np.float32)
     familiar = np.zeros((1, 2), np.float32)
     layers = dict(zip(("height_low", "height", "height_high"), quantiles, strict=True))
@@ -37,7 +36,7 @@ def test_a_wild_high_quantile_is_bounded_alike_in_a_map_and_an_export():
     tallest = np.nanmax(next(iter(read(RELEASED / "heights.tif").values())))
     assert mapped["height_high"].max() < 2 * tallest
     assert mapped["agb"][0, 0] < 0.185 * 0.067 * (2 * tallest) ** 2.58
-    exported = Standalone(network, description, any_size=False)._variables({"height": torch.tensor(quantiles[None])})
+    exported = variables_from({"height": torch.tensor(quantiles[None])}, read_spec(MODEL))
     for name, values in exported.items():
         np.testing.assert_allclose(values[0], mapped[name], rtol=1e-5)
 

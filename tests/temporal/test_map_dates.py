@@ -12,7 +12,7 @@ import rasterio
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.archive.cells import Cell
-from landgauge.models.spec import Timing, read_temporal_spec
+from landgauge.models.spec import Timing, read_spec
 from landgauge.simulation.time_series import SimulatedLand
 from landgauge.tasks.task import IGNORE
 from landgauge.temporal.map_dates import choose_dates, parse_target_date
@@ -75,7 +75,7 @@ def test_a_map_agrees_with_evaluate_among_other_years(series, years, tmp_path, h
 
 def choose(horizon, trained, dates, asked=None, keep_all=False, dated=True):
     """Return the dates and the day chosen for a model that learned from (first, last, target), and the notes."""
-    description = read_temporal_spec(RELEASED)
+    description = read_spec(RELEASED)
     target = description.target.model_copy(update={"horizon": horizon, "dated": dated})
     timings = tuple(Timing(first=first, last=last, target=aim) for first, last, aim in trained)
     description = description.model_copy(update={"target": target, "timings": timings})
@@ -135,7 +135,7 @@ def test_a_target_that_cannot_be_mapped(asked, message):
 
 
 def test_a_static_mosaic_keeps_tiles_of_other_days(tmp_path):
-    description = read_temporal_spec(RELEASED)
+    description = read_spec(RELEASED)
     target = description.target.model_copy(update={"horizon": "static"})
     description = description.model_copy(update={"target": target})  # its ground lists 2004-09-10
     scenes = []

@@ -20,7 +20,6 @@ from landgauge import parsing
 from landgauge.archive.cutting import archived_bands
 from landgauge.carbon.biomass import Biomass
 from landgauge.errors import LandgaugeError
-from landgauge.height.block_split import split_as_published, split_blocks
 from landgauge.height.compatibility import require_bands, require_frames, scenes_by_day
 from landgauge.height.pairs import Pair
 from landgauge.height.samples import (
@@ -32,6 +31,7 @@ from landgauge.height.samples import (
     separate_footprints,
     true_values,
 )
+from landgauge.height.validation import split_as_published, split_blocks
 from landgauge.measurements.rasters import TargetRaster
 from landgauge.models.backbones import inspect_backbone
 from landgauge.models.baselines import baseline_backbone, baseline_decoder

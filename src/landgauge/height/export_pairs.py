@@ -1,9 +1,4 @@
-"""MERGED: rewrite this docstring.
-
-The paper's data set: square images, each beside its eight targets.
-
-`landgauge pairs`.
-"""
+"""The `pairs` command: the paper's data set of square images, each beside its eight targets."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,113 +8,123 @@ from typing import Any
 import numpy as np
 
 from landgauge import parsing
-from landgauge.carbon.biomass import Biomass, StatedCoefficients
+from landgauge.carbon.biomass import Biomass
 from landgauge.errors import LandgaugeError
-from landgauge.height.open_pairs import files_of, open_pairs
-from landgauge.height.pairs import Pair
+from landgauge.height.pairs import Pair, files_of, open_pairs
 from landgauge.height.samples import TrainingWindow, nominal_scale, true_values
+from landgauge.host import name_objects
 from landgauge.models.spec import BANDS
 from landgauge.options.per_command import ExportPairsOptions
-from landgauge.outputs import atomic_folder, claim_folder, guarded
+from landgauge.outputs import atomic_folder, check_folder, claim_folder, guarded
 from landgauge.physics.variables import INDICES, STRUCTURE
 from landgauge.raster.file import reading
 from landgauge.raster.geotiff import geotiff_bytes
 from landgauge.raster.grid import Grid, Window, crs_name
 from landgauge.raster.parallel import run_blocks
+from landgauge.results import PairsResult
 from landgauge.tables import as_csv
 from landgauge.training.recipes import PAPER
 
-TARGETS = {variable.name: variable.unit for variable in (*INDICES, *STRUCTURE)}
-FOLDERS = {"image": "images", "targets": "targets"}
+_TARGET_UNITS = {variable.name: variable.unit for variable in (*INDICES, *STRUCTURE)}
+_IMAGES = "images"
+_TARGETS = "targets"
+_TABLE = "samples.csv"
+_RECORD = "dataset.json"
 _CACHE_BYTES = 256 << 20
-_SIZES = range(8, 4097)
-_TABLE, _RECORD = "samples.csv", "dataset.json"
 
 
-def write_samples(
-    pairs: Sequence[Pair], folder: Path, size: int, biomass: Biomass, nominal_scale: float | None
+@guarded
+def export_pairs(options: ExportPairsOptions) -> PairsResult:
+    """Write a folder of four-band images, each beside its five indices, height, biomass and carbon."""
+    folder = parsing.path(options.output)
+    with reading(_CACHE_BYTES):
+        biomass = Biomass.from_options(options)
+        pairs, notes = open_pairs(options, ("train", "val", "test"))
+        imagery = pairs[0].imagery
+        biomass.require_overlap(imagery.grid, imagery)
+        inputs = list(files_of(pairs))
+        if biomass.types:
+            inputs += biomass.types.paths
+        check_folder(
+            folder, overwrite=options.overwrite, inputs=inputs, what="a data set from `pairs`", is_ours=_is_data_set
+        )
+        claim_folder(folder, overwrite=options.overwrite, inputs=inputs)
+
+        scale = nominal_scale(pairs, PAPER)
+        result: PairsResult = {
+            "output": str(folder),
+            "samples": 0,
+            "size": options.size,
+            "unit": str(imagery.unit),
+            "targets": dict(_TARGET_UNITS),
+            "nominal_scale": scale,
+            "coefficients": biomass.record(),
+            "notes": notes,
+        }
+        with atomic_folder(folder) as scratch:
+            rows = _write_samples(pairs, scratch, options.size, biomass, scale)
+            if not rows:
+                raise LandgaugeError(
+                    f"No pixel is valid in both {imagery} and {pairs[0].heights}. Give heights under clear imagery."
+                )
+            record = {key: value for key, value in result.items() if key not in ("output", "samples", "notes")}
+            (scratch / _TABLE).write_bytes(as_csv(rows))
+            (scratch / _RECORD).write_text(name_objects(json.dumps(record, indent=1)))
+        if biomass.types:
+            notes += biomass.types.notes
+    if scale:
+        notes.append("The images are 8-bit display values: SAVI and EVI have a nominal scale of 1/255.")
+    result["samples"] = len(rows)
+    return result
+
+
+def _is_data_set(folder: Path) -> bool:
+    return {path.name for path in folder.iterdir()} == {_IMAGES, _TARGETS, _TABLE, _RECORD}
+
+
+def _write_samples(
+    pairs: Sequence[Pair], folder: Path, size: int, biomass: Biomass, scale: float | None
 ) -> list[dict[str, Any]]:
-    """A row for each sample. Those at an edge are filled out with NaN, so that no ground is in two."""
-    cells = [
-        TrainingWindow(pair, pair.imagery.grid, window)
-        for pair in pairs
-        for window in (pair.imagery.grid.overlap(pair.extent) or pair.imagery.grid.window).split(size, size)
-    ]
-    for name in FOLDERS.values():
-        (folder / name).mkdir()
+    """Write the samples, and return a row for each. Those at an edge are filled out with NaN, so that none overlap."""
+    cells = []
+    for pair in pairs:
+        grid = pair.imagery.grid
+        labelled = grid.overlap(pair.extent) or grid.window
+        cells += [TrainingWindow(pair, grid, window) for window in labelled.split(size, size)]
+    (folder / _IMAGES).mkdir()
+    (folder / _TARGETS).mkdir()
 
     def write(position: int) -> dict[str, Any] | None:
         cell = cells[position]
-        pair, whole = cell.pair, Window(cell.window.row, cell.window.col, size, size)
         image, measured = cell.read(cell.window, biomass)
-        if not (labelled := np.count_nonzero(~np.isnan(measured[0]))):
+        labelled_pixels = np.count_nonzero(~np.isnan(measured[0]))
+        if not labelled_pixels:
             return None
-        true = true_values(list(TARGETS), image, dict(zip(pair.measured, measured, strict=True)), nominal_scale)
-        grid, files = cell.grid[whole], {role: f"{name}/{position:07}.tif" for role, name in FOLDERS.items()}
-        _write(folder / files["image"], image, grid, dict.fromkeys(BANDS, str(pair.imagery.unit)))
-        _write(folder / files["targets"], np.stack(list(true.values())), grid, TARGETS)
-        place = dict(zip(("west", "south", "east", "north"), (f"{edge:.12g}" for edge in grid.bounds), strict=True))
-        split = pair.tile.split if pair.tile else None
-        return files | {"split": split, "labelled_share": float(labelled / size**2), "crs": crs_name(grid.crs)} | place
+        true = true_values(list(_TARGET_UNITS), image, dict(zip(cell.pair.measured, measured, strict=True)), scale)
+        square = cell.grid[Window(cell.window.row, cell.window.col, size, size)]
+        image_file = f"{_IMAGES}/{position:07}.tif"
+        targets_file = f"{_TARGETS}/{position:07}.tif"
+        _write_geotiff(folder / image_file, image, square, dict.fromkeys(BANDS, str(cell.pair.imagery.unit)))
+        _write_geotiff(folder / targets_file, np.stack(list(true.values())), square, _TARGET_UNITS)
+        row = {
+            "image": image_file,
+            "targets": targets_file,
+            "split": cell.pair.tile.split if cell.pair.tile else None,
+            "labelled_share": float(labelled_pixels / size**2),
+            "crs": crs_name(square.crs),
+        }
+        for side, edge in zip(("west", "south", "east", "north"), square.bounds, strict=True):
+            row[side] = f"{edge:.12g}"
+        return row
 
     rows = [row for row in run_blocks(write, range(len(cells)), label="Writing") if row]
     for pair in pairs:
         pair.heights.verify()
-    return sorted(rows, key=lambda row: row["image"])
+    return rows
 
 
-def _write(path: Path, layers: np.ndarray, grid: Grid, units: Mapping[str, str]) -> None:
-    missing = [(0, full - length) for full, length in zip(grid.shape, layers.shape[1:], strict=True)]
-    padded = np.pad(layers, [(0, 0), *missing], constant_values=np.nan).astype(np.float32, copy=False)
+def _write_geotiff(path: Path, layers: np.ndarray, grid: Grid, units: Mapping[str, str]) -> None:
+    padding = [(0, 0), (0, grid.height - layers.shape[1]), (0, grid.width - layers.shape[2])]
+    padded = np.pad(layers, padding, constant_values=np.nan).astype(np.float32, copy=False)
     options = {"nodata": np.nan, "compress": "zstd", "zstd_level": 1, "predictor": 3}
     path.write_bytes(geotiff_bytes(padded, grid, options, {}, descriptions=tuple(units), units=tuple(units.values())))
-
-
-@guarded
-def export_pairs(options: ExportPairsOptions) -> dict[str, Any]:
-    """Write a folder of four-band images, each beside its five indices, height, biomass and carbon."""
-    given, folder = vars(options), parsing.path(options.output)
-    if options.size not in _SIZES:
-        raise LandgaugeError(f"--size is {options.size}. Give {_SIZES[0]} to {_SIZES[-1]} pixels.")
-    with reading(_CACHE_BYTES):
-        biomass = StatedCoefficients(
-            options.forest_type, None, options.agb_a, options.agb_b, options.carbon_fraction
-        ).resolve()
-        found, notes = open_pairs(given, ("train", "val", "test"))
-        biomass.require_overlap(found[0].imagery.grid, found[0].imagery)
-        inputs = [*files_of(found), *(biomass.types.paths if biomass.types else ())]
-        _check_folder(folder, inputs, options.overwrite)
-        claim_folder(folder, overwrite=options.overwrite, inputs=inputs)
-        nominal = nominal_scale(found, PAPER)
-        record = {
-            "size": options.size,
-            "unit": str(found[0].imagery.unit),
-            "targets": TARGETS,
-            "nominal_scale": nominal,
-        }
-        record |= {"coefficients": biomass.record()}
-        with atomic_folder(folder) as scratch:
-            if not (rows := write_samples(found, scratch, options.size, biomass, nominal)):
-                raise LandgaugeError(
-                    f"No pixel is valid in both {found[0].imagery} and {found[0].heights}. "
-                    "Give heights under clear imagery."
-                )
-            (scratch / _TABLE).write_bytes(as_csv(rows))
-            (scratch / _RECORD).write_text(json.dumps(record, indent=1))
-        if biomass.types:
-            notes += biomass.types.notes
-    if nominal:
-        notes.append("The images are 8-bit display values: SAVI and EVI have a nominal scale of 1/255.")
-    return {"output": str(folder), "samples": len(rows), **record, "notes": notes}
-
-
-def _check_folder(folder: Path, inputs: list[Path], overwrite: bool) -> None:
-    """Only an earlier data set is ever replaced."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    if any(path.resolve().is_relative_to(folder.resolve()) for path in inputs):
-        raise LandgaugeError(f"{folder} holds one of the inputs. Give -o another folder.")
-    if not folder.is_dir() or {path.name for path in folder.iterdir()} != {*FOLDERS.values(), _TABLE, _RECORD}:
-        raise LandgaugeError(f"{folder} holds something other than a data set from `pairs`. Give -o a new folder.")
-    if not overwrite:
-        raise LandgaugeError(f"{folder} already exists. Pass --overwrite to replace it, or choose another name.")

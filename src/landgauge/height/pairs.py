@@ -15,8 +15,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.height.compatibility import require_compatible
 from landgauge.height.point_labels import PointLabels, point_labels_on
 from landgauge.inputs import find_points, find_rasters
-from landgauge.measurements import height_points
 from landgauge.measurements.coordinates import Extent
+from landgauge.measurements.height_points import read_height_points
 from landgauge.measurements.rasters import HeightRaster, TargetRaster, parse_target
 from landgauge.models.spec import BANDS, HeightKind, HeightModelSpec
 from landgauge.options.declaration import flag, parameters
@@ -24,7 +24,7 @@ from landgauge.options.groups import PairOptions, PointOptions, SomeTargets
 from landgauge.physics.variables import STRUCTURE_NAMES
 from landgauge.raster.grid import LONLAT, Grid, transform_points
 from landgauge.raster.single_band import notes_of_tiles
-from landgauge.sensors.checks import require_stated_scaling
+from landgauge.sensors.checks import require_valid_scaling
 from landgauge.sensors.composite import Imagery, combine_scenes, require_one_unit, scenes_of, select_scenes
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
@@ -72,17 +72,15 @@ def open_pairs(
 
     `splits` are those to take from Open-Canopy. A `target` is a variable that takes the place of heights.
     """
-    overrides = Overrides.parse(options.bands, options.wavelengths, options.scale, options.offset, options.date)
+    overrides = Overrides.parse(options)
     if options.open_canopy:
         from landgauge.height.open_canopy import open_tiles
 
         tiles, notes = open_tiles(parsing.path(options.open_canopy), splits, overrides)
         return [Pair(tile.scene, tile.heights, tile) for tile in tiles], notes
 
-    if not options.max_years >= 0:
-        raise LandgaugeError(f"--max-years is {options.max_years}. Give a number of years, from 0 up.")
     period = parsing.period(options.dates)
-    height_date = None if options.height_date is None else parsing.date(options.height_date, "--height-date")
+    height_date = _height_date(options)
     points = find_points(options.height or ())
     rasters = [] if points else _open_rasters(options, target, height_date)
     scenes = select_scenes(open_scenes(options.image or (), overrides), period)
@@ -90,18 +88,15 @@ def open_pairs(
     images = [combine_scenes(group, period, options.cloud_buffer) for group in _overlapping_groups(scenes)]
 
     if points:
-        reading = height_points.HeightOptions(
-            options.height_unit, height_date, options.height_field, options.radius, options.crs
-        )
-        pairs, notes = pair_with_points(images, points, reading, options.max_years)
+        pairs, notes = pair_with_points(images, points, options)
     else:
         pairs = pair_with_rasters(images, rasters, options.max_years)
         paired = {id(pair.heights) for pair in pairs}
         notes = notes_of_tiles(raster for raster in rasters if id(raster) in paired)
     for imagery in _distinct_imagery(pairs):
         imagery.require(BANDS, "a height model")
+        require_valid_scaling(imagery, BANDS)
         for scene in scenes_of(imagery):
-            require_stated_scaling(scene, BANDS, overrides)
             notes += scene.notes
 
     undated = [scene for scene in scenes if not scene.date]
@@ -125,15 +120,15 @@ def files_of(pairs: Sequence[Pair]) -> Iterator[Path]:
 
 
 def pair_with_points(
-    images: Sequence[Imagery], sources: Sequence[str], options: height_points.HeightOptions, max_years: float
+    images: Sequence[Imagery], sources: Sequence[str], options: PairOptions
 ) -> tuple[list[Pair], list[str]]:
     """Pair each image with the scattered heights that lie on it, and return the pairs with notes on the points."""
     boxes = defaultdict(list)
     for image in images:
         boxes[image.grid.crs].append(shapely.box(*image.grid.bounds))
     extent = Extent({crs: tuple(shapely.total_bounds(each)) for crs, each in boxes.items()}, "points", "the imagery")
-    point_sets = height_points.read_height_points(sources, extent, options)
-    labels, notes = point_labels_on(images, point_sets, options.date, max_years)
+    point_sets = read_height_points(sources, extent, options)
+    labels, notes = point_labels_on(images, point_sets, _height_date(options), options.max_years)
     return [Pair(images[position], labels[position]) for position in sorted(labels)], notes
 
 
@@ -155,6 +150,10 @@ def pair_with_rasters(
             f"{rasters[0].grid.describe()}. Give rasters of the same ground, and check the CRS of each."
         )
     return pairs
+
+
+def _height_date(options: PairOptions) -> dt.date | None:
+    return None if options.height_date is None else parsing.date(options.height_date, "--height-date")
 
 
 def _open_rasters(

@@ -1,4 +1,4 @@
-"""Scattered heights as labels: each is laid on the pixels of its footprint, and the ground between has none."""
+"""Scattered heights as labels: each is laid on the pixels of its footprint, and the pixels between have none."""
 
 import datetime as dt
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _YEAR = np.timedelta64(dt.timedelta(days=365.25))
 
 @dataclass(frozen=True)
 class PointLabels:
-    """Stands where a `HeightRaster` would in a pair."""
+    """The scattered heights on one image. In a pair they are read as a `HeightRaster` is."""
 
     name: str
     paths: list[Path]
@@ -45,47 +45,60 @@ class PointLabels:
     def grid(self) -> Grid:
         """The part of the imagery that holds them."""
         corners = np.array([self._boxes[:, :2].min(axis=0), self._boxes[:, 2:].max(axis=0)])
-        (left, top), (right, bottom) = np.floor(corners / self.imagery_grid.pixel_size_m).astype(int).tolist()
+        pixels = np.floor(corners / self.imagery_grid.pixel_size_m).astype(int)
+        left, top, right, bottom = pixels.ravel().tolist()
         window = Window(top, left, bottom - top + 1, right - left + 1).intersection(self.imagery_grid.window)
         return self.imagery_grid[window or self.imagery_grid.window]
 
     def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:
-        """`grid` is the imagery's, cut or rescaled. Where footprints overlap, a pixel has their mean."""
+        """Return height, biomass and carbon on a grid, with their mean where footprints overlap.
+
+        The grid is the imagery's, cut or rescaled.
+        """
         owners, pixels = self._covered(grid)
         if self.split:
-            sides = (
-                np.isin(block_ids(positions, self.split.block_m), self.split.validation)
-                for positions in (self._positions[:, owners], ground_positions(grid).reshape(2, -1)[:, pixels])
-            )
-            agree = np.equal(*sides)
-            owners, pixels = owners[agree], pixels[agree]
-        counts, heights = np.bincount(pixels, minlength=grid.window.area), self.heights_m[owners]
-        height, *candidates = (
-            (np.bincount(pixels, values, len(counts)) / np.where(counts, counts, np.nan))
-            .reshape(grid.shape)
-            .astype("f4")
-            for values in (heights, *biomass.candidates(heights))
-        )
+            pixel_positions = ground_positions(grid).reshape(2, -1)[:, pixels]
+            centre_held_out = np.isin(block_ids(self._positions[:, owners], self.split.block_m), self.split.validation)
+            pixel_held_out = np.isin(block_ids(pixel_positions, self.split.block_m), self.split.validation)
+            same_side = centre_held_out == pixel_held_out
+            owners = owners[same_side]
+            pixels = pixels[same_side]
+        counts = np.bincount(pixels, minlength=grid.window.area)
+        divisors = np.where(counts, counts, np.nan)
+
+        def mean_by_pixel(values: np.ndarray) -> np.ndarray:
+            means = np.bincount(pixels, values, len(counts)) / divisors
+            return means.reshape(grid.shape).astype(np.float32)
+
+        heights = self.heights_m[owners]
+        height = mean_by_pixel(heights)
+        candidates = [mean_by_pixel(values) for values in biomass.candidates(heights)]
         agb = biomass.choose(candidates, grid)
         return {"height": height, "agb": agb, "carbon": agb * biomass.carbon_fraction}
 
     def verify(self) -> None:
-        """They were checked as they were read."""
+        """Do nothing, since points are checked as they are read."""
 
     def _covered(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-        """Footprints, each beside a flat pixel: those whose centres it holds, and the one that holds its own."""
+        """Return footprints, each beside a flat pixel: those whose centres it holds, and the one at its own centre."""
         to_metres = Affine.scale(*self.imagery_grid.pixel_size_m) @ ~self.imagery_grid.transform @ grid.transform
-        origin, step = np.array([to_metres.c, to_metres.f]), np.array([to_metres.a, to_metres.e])
+        origin = np.array([to_metres.c, to_metres.f])
+        step = np.array([to_metres.a, to_metres.e])
         near = self._index.query(shapely.box(*origin, *(origin + step * grid.shape[::-1])))
-        first, last = (
-            np.floor((self._boxes[near, part] - origin) / step).astype(int).clip(0, [grid.width - 1, grid.height - 1])
-            for part in (slice(2), slice(2, 4))
-        )
-        sizes = last - first + 1
+
+        def pixels_at(metres: np.ndarray) -> np.ndarray:
+            unclipped = np.floor((metres - origin) / step).astype(int)
+            return unclipped.clip(0, [grid.width - 1, grid.height - 1])
+
+        # Every pixel of every footprint's bounding box is a candidate.
+        first = pixels_at(self._boxes[near, :2])
+        sizes = pixels_at(self._boxes[near, 2:]) - first + 1
         areas = sizes.prod(axis=1)
         box = np.repeat(np.arange(len(near)), areas)
-        down, across = np.divmod(np.arange(len(box)) - (areas.cumsum() - areas)[box], sizes[box, 0])
-        owners, places = near[box], first[box] + np.column_stack([across, down])
+        box_starts = areas.cumsum() - areas
+        down, across = np.divmod(np.arange(len(box)) - box_starts[box], sizes[box, 0])
+        owners = near[box]
+        places = first[box] + np.column_stack([across, down])
         centres = origin + step * (places + 0.5)
         inside = np.hypot(*(centres - self._centres[owners]).T) <= self.radii_m[owners]
         inside |= (places == np.floor((self._centres[owners] - origin) / step)).all(axis=1)
@@ -99,7 +112,8 @@ class PointLabels:
 
     @cached_property
     def _positions(self) -> np.ndarray:
-        return positions_of(np.array(self.imagery_grid.lonlat(*(self._centres / self.imagery_grid.pixel_size_m).T)))
+        cols, rows = (self._centres / self.imagery_grid.pixel_size_m).T
+        return positions_of(np.array(self.imagery_grid.lonlat(cols, rows)))
 
     @cached_property
     def _boxes(self) -> np.ndarray:
@@ -111,44 +125,60 @@ class PointLabels:
 
 
 def point_labels_on(
-    stacks: Sequence[Imagery], sets: Sequence[HeightPoints], date: dt.date | None, max_years: float
+    images: Sequence[Imagery], sets: Sequence[HeightPoints], date: dt.date | None, max_years: float
 ) -> tuple[dict[int, PointLabels], list[str]]:
-    """For the position of each imagery that has any, those centred on it and near it in time; and notes."""
-    kind, name, paths = _kind_of(sets), sets[0].source, [path for each in sets for path in each.paths]
-    radii, heights = np.concatenate([each.radii_m for each in sets]), np.concatenate([each.heights_m for each in sets])
-    days = np.concatenate(
-        [
-            np.where(np.isnat(each.days), np.datetime64(date or find_date(each.paths[0].name, {}), "D"), each.days)
-            for each in sets
-        ]
-    )
-    found, gaps = {}, []
-    for crs in dict.fromkeys(stack.grid.crs for stack in stacks):
+    """Give each image the heights that are centred on it and near it in time.
+
+    The labels are returned by the position of their image, with notes. `date` is for points that have none.
+    """
+    kind = _kind_of(sets)
+    name = sets[0].source
+    paths = [path for each in sets for path in each.paths]
+    radii = np.concatenate([each.radii_m for each in sets])
+    heights = np.concatenate([each.heights_m for each in sets])
+    days = np.concatenate([_days_of(each, date) for each in sets])
+
+    labels = {}
+    refused_gaps = []
+    for crs in dict.fromkeys(image.grid.crs for image in images):
         shapes = np.concatenate([reproject(each.shapes, each.crs, crs) for each in sets])
         index = shapely.STRtree(shapely.centroid(shapes))
-        for position, stack in [(at, stack) for at, stack in enumerate(stacks) if stack.grid.crs == crs]:
-            inside = np.sort(
-                index.query(shapely.Polygon(stack.grid.coordinates(*_corners(stack.grid)).T), "intersects")
-            )
-            taken = np.array([scene.date for scene in scenes_of(stack)], "M8[D]")
-            years = np.nan_to_num(abs(days[inside, None] - taken) / _YEAR).max(axis=1)
-            gaps += years[years > max_years].tolist()
-            if len(kept := inside[years <= max_years]):
-                local = _in_metres(shapes[kept], stack.grid)
-                found[position] = PointLabels(name, paths, kind, stack.grid, local, radii[kept], heights[kept])
-    if gaps and not found:
+        for position, image in enumerate(images):
+            if image.grid.crs != crs:
+                continue
+            inside = np.sort(index.query(_outline(image.grid), "intersects"))
+            acquired = np.array([scene.date for scene in scenes_of(image)], "M8[D]")
+            years = np.nan_to_num(abs(days[inside, None] - acquired) / _YEAR).max(axis=1)
+            refused_gaps += years[years > max_years].tolist()
+            kept = inside[years <= max_years]
+            if len(kept):
+                local = _in_metres(shapes[kept], image.grid)
+                labels[position] = PointLabels(name, paths, kind, image.grid, local, radii[kept], heights[kept])
+
+    if refused_gaps and not labels:
         raise LandgaugeError(
-            f"{name} is {min(gaps):.1f} years or more from {stacks[0]}, and trees grow and are felled in that time. "
-            f"Use closer dates, or accept the gap with --max-years {int(max(gaps)) + 1}."
+            f"{name} is {min(refused_gaps):.1f} years or more from {images[0]}, and trees grow and are felled in that "
+            f"time. Use closer dates, or accept the gap with --max-years {int(max(refused_gaps)) + 1}."
         )
-    if not found:
-        raise LandgaugeError(f"No height in {name} lies on {stacks[0]} or any other image. Check the CRS of each.")
-    late = f"{len(gaps):,} heights are more than {max_years:g} years from their image and were not used."
-    return found, [note for each in sets for note in each.notes] + [late] * bool(gaps)
+    if not labels:
+        raise LandgaugeError(f"No height in {name} lies on {images[0]} or any other image. Check the CRS of each.")
+    notes = [note for each in sets for note in each.notes]
+    if refused_gaps:
+        notes.append(
+            f"{len(refused_gaps):,} heights are more than {max_years:g} years from their image and were not used."
+        )
+    return labels, notes
 
 
-def _corners(grid: Grid) -> tuple[list[int], list[int]]:
-    return [0, grid.width, grid.width, 0], [0, 0, grid.height, grid.height]
+def _days_of(points: HeightPoints, date: dt.date | None) -> np.ndarray:
+    """Return each point's own day, or else the given one, or else the one in the file's name."""
+    fallback = np.datetime64(date or find_date(points.paths[0].name, {}), "D")
+    return np.where(np.isnat(points.days), fallback, points.days)
+
+
+def _outline(grid: Grid) -> shapely.Polygon:
+    corners = grid.coordinates([0, grid.width, grid.width, 0], [0, 0, grid.height, grid.height])
+    return shapely.Polygon(corners.T)
 
 
 def _in_metres(shapes: np.ndarray, grid: Grid) -> np.ndarray:

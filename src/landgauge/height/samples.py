@@ -1,21 +1,19 @@
-"""MERGED: rewrite this docstring.
+"""What a height model learns from: its pairs cut into cells, a sample of their labels, and batches of random crops.
 
-The true value of each variable, from an image and measured heights.
-
-The labelled ground, cut into cells, and a survey of it that does not grow with its size.
-
-Training batches of random crops. A batch depends only on the seed and its step, so a run can be resumed.
+The sample does not grow with the labelled area. A batch depends only on the seed and its step, so a run can be
+resumed. Only batches need torch, which `landgauge pairs` therefore never loads.
 """
 
+import logging
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from torch.nn import functional
-from torch.utils.data import Dataset
+from cachetools import LRUCache, cachedmethod
 
 from landgauge.carbon.biomass import Biomass
 from landgauge.errors import LandgaugeError
@@ -31,20 +29,24 @@ from landgauge.raster.parallel import run_blocks
 from landgauge.raster.resample import mirror_into_gaps, read_mirrored, resample
 from landgauge.sensors.composite import scenes_of
 from landgauge.training.augment import random_gains
-from landgauge.training.cache import Recent
 from landgauge.training.recipes import Recipe
 
+if TYPE_CHECKING:
+    import torch
+
+_LOG = logging.getLogger(__name__)
 _DISPLAY_SCALE = 1 / 255
-CELL = 256
+_CELL = 256
 _MAX_SURVEYED_PIXELS = 1 << 21
 _MIN_SURVEYED_PER_CELL = 4
 _MIN_POINTS = 100
 _CACHE_BYTES = 512 << 20
+_CACHE_LOCK = threading.Lock()  # shared, since a sampler with a lock of its own could not be pickled
 _CROPS_PER_NEW_CELL = 8
 
 
 def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
-    """What makes SAVI and EVI targets of 8-bit display values, as the paper's data are."""
+    """Return the scale that gives SAVI and EVI targets from 8-bit display values, or None if none is needed."""
     learns_scaled = any(VARIABLES[name].needs_reflectance for name in recipe.loss_weights)
     if not learns_scaled or pairs[0].imagery.unit.is_reflectance:
         return None
@@ -61,7 +63,10 @@ def nominal_scale(pairs: Sequence[Pair], recipe: Recipe) -> float | None:
 def scored_values(
     variables: Sequence[str], image: np.ndarray, measured: Mapping[str, np.ndarray], nominal_scale: float | None
 ) -> dict[str, np.ndarray]:
-    """Those of a model's variables that these labels can judge, and the labels, since height decides what counts."""
+    """Return the true values of the variables that these labels can judge, with the labels themselves.
+
+    The labels come too because height decides which pixels count.
+    """
     known = [name for name in variables if name in measured or (name in VARIABLES and "height" in measured)]
     return true_values(known, image, measured, nominal_scale) | dict(measured)
 
@@ -69,7 +74,7 @@ def scored_values(
 def true_values(
     names: Sequence[str], image: np.ndarray, measured: Mapping[str, np.ndarray], nominal_scale: float | None
 ) -> dict[str, np.ndarray]:
-    """Indices come from their formulas, on ground that has a height, so that every task shares one split."""
+    """Return each variable's true values. Indices are computed only where there is a height, to share its split."""
     if all(name in measured for name in names):
         return {name: measured[name] for name in names}
     scaled = np.where(np.isnan(measured["height"]), np.nan, image * (nominal_scale or 1))
@@ -88,10 +93,11 @@ class TrainingWindow:
     def read(
         self, window: Window, biomass: Biomass, encoding: EncoderBackboneSpec | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The network's input, mirrored beyond its edges, and the measured variables, NaN unless both are valid."""
+        """Read the network's input, mirrored beyond its edges, and the labels, which are NaN where it is missing."""
+        imagery = self.pair.imagery
 
         def read_input(part: Window) -> np.ndarray:
-            imagery, grid = self.pair.imagery, self.grid[part]
+            grid = self.grid[part]
             broad = resample(partial(imagery.read_window, BANDS), len(BANDS), imagery.grid, grid)
             return with_frames(broad, imagery, encoding, grid)
 
@@ -121,7 +127,7 @@ class LabelSample:
 
 
 def separate_footprints(cells: Sequence[TrainingWindow], split: BlockSplit) -> list[TrainingWindow]:
-    """The same cells, in which no point's footprint labels both training and validation ground."""
+    """Return the same cells, such that no point's footprint labels both training and validation pixels."""
     pairs = {id(cell.pair): cell.pair for cell in cells}
     for key, pair in pairs.items():
         if isinstance(pair.heights, PointLabels):
@@ -130,6 +136,7 @@ def separate_footprints(cells: Sequence[TrainingWindow], split: BlockSplit) -> l
 
 
 def pair_footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, Window]:
+    """Return the imagery's grid at the model's pixel size, and the window of it that has labels."""
     grid = grid_at(pair.imagery.grid, pixel_size_m)
     return grid, grid.overlap(pair.extent) or grid.window
 
@@ -144,8 +151,9 @@ def sample_labels(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) 
         )
     cells = []
     for pair in pairs:
-        grid, shared = pair_footprint(pair, pixel_size_m)
-        cells += [TrainingWindow(pair, grid, window) for window in shared.split(CELL, CELL)]
+        grid, footprint = pair_footprint(pair, pixel_size_m)
+        cells += [TrainingWindow(pair, grid, window) for window in footprint.split(_CELL, _CELL)]
+    _LOG.info("Reading the labels of %d pairs.", len(pairs))
     quota = max(_MAX_SURVEYED_PIXELS // len(cells), _MIN_SURVEYED_PER_CELL)
 
     def sample(position: int) -> tuple[np.ndarray, ...]:
@@ -155,7 +163,8 @@ def sample_labels(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) 
         chosen = np.random.default_rng(position).permutation(labelled)[:quota]
         layers = (ground_positions(cell.grid[cell.window]), image, measured)
         weights = np.full(len(chosen), len(labelled) / max(len(chosen), 1))
-        return np.full(len(chosen), position), weights, *(part.reshape(len(part), -1)[:, chosen] for part in layers)
+        values = [layer.reshape(len(layer), -1)[:, chosen] for layer in layers]
+        return np.full(len(chosen), position), weights, *values
 
     samples = list(run_blocks(sample, range(len(cells)), label="Reading"))
     for pair in pairs:
@@ -175,34 +184,29 @@ def sample_labels(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) 
 
 
 class CropBatch(NamedTuple):
+    """One step's crops of the network's input, with their labels."""
+
     image: torch.Tensor
     targets: dict[str, torch.Tensor]
-    """(batch, row, column) for each task, NaN where there is no label."""
+    """(batch, row, column) for each variable, NaN where there is no label."""
 
 
-def random_flip_rotate(batch: CropBatch) -> CropBatch:
-    """Each crop turned and flipped at random, by torch's generator."""
-    moves = torch.randint(8, (len(batch.image),)).tolist()
+class _LoadedCell(NamedTuple):
+    """A cell in memory, with a margin for the crops at its edges."""
 
-    def move(crops: torch.Tensor) -> torch.Tensor:
-        return torch.stack(
-            [(crop.mT if by > 3 else crop).rot90(by, (-2, -1)) for crop, by in zip(crops, moves, strict=True)]
-        )
-
-    return CropBatch(move(batch.image), {name: move(values) for name, values in batch.targets.items()})
-
-
-class _Loaded(NamedTuple):
     layers: np.ndarray
-    held: Window
+    extent: Window
     centres: np.ndarray
     """Flat positions, within the cell, of its training pixels."""
 
 
 @dataclass
-class CropSampler(Dataset[CropBatch]):
+class CropSampler:
+    """The training batches, indexed by step. Crops are centred on labelled pixels of the training blocks."""
+
     cells: list[TrainingWindow]
     weights: np.ndarray
+    """How many training labels each cell has."""
     description: HeightModelSpec
     biomass: Biomass
     recipe: Recipe
@@ -210,19 +214,18 @@ class CropSampler(Dataset[CropBatch]):
 
     def __post_init__(self) -> None:
         self._measured = self.cells[0].pair.measured
-        self._layers, self._encoding = (
-            self.description.architecture.input_layers,
-            self.description.architecture.encoding,
-        )
+        self._layers = self.description.architecture.input_layers
+        self._encoding = self.description.architecture.encoding
         self._margin = int(self.recipe.crop * self.recipe.zoom) // 2 + 1
-        side = min(CELL, max(max(cell.window.shape) for cell in self.cells)) + 2 * self._margin
-        self._capacity = max(_CACHE_BYTES // (side**2 * 4 * (self._layers + len(self._measured))), 4)
-        self._cache: Recent[int, _Loaded] = Recent(self._capacity)
+        side = min(_CELL, max(max(cell.window.shape) for cell in self.cells)) + 2 * self._margin
+        cell_bytes = side**2 * 4 * (self._layers + len(self._measured))
+        self._capacity = max(_CACHE_BYTES // cell_bytes, 4)
+        self._cache: LRUCache[object, _LoadedCell] = LRUCache(self._capacity)
         self._order = np.random.default_rng(self.seed).permutation(len(self.cells))
 
     @property
     def ground_pixels(self) -> float:
-        """How much ground the crops must cover to meet every label. Scattered ones are spread over whole cells."""
+        """The area that the crops must cover to meet every label. Scattered ones are spread over whole cells."""
         if self.description.heights.source == "raster":
             return float(self.weights.sum())
         return sum(
@@ -231,44 +234,58 @@ class CropSampler(Dataset[CropBatch]):
         )
 
     def __getitem__(self, step: int) -> CropBatch:
+        import torch
+
         random = np.random.default_rng([self.seed, step])
         pool = self._pool(step)
         chosen = random.choice(pool, self.recipe.batch_size, p=self.weights[pool] / self.weights[pool].sum())
         crops = np.stack([self._crop(position, random) for position in chosen], axis=1)
-        image, measured = crops[: self._layers], dict(zip(self._measured, crops[self._layers :], strict=True))
-        broad, scale = image[: len(BANDS)], self.description.inputs.nominal_scale
-        targets = true_values(self.description.learned, broad, measured, scale)
+        image = crops[: self._layers]
+        broad = image[: len(BANDS)]
+        measured = dict(zip(self._measured, crops[self._layers :], strict=True))
+        targets = true_values(self.description.learned, broad, measured, self.description.inputs.nominal_scale)
         if self.recipe.jitter:
-            shared, each = random_gains(random, self.recipe.jitter, broad.shape[:2], band_axis=0)
-            broad *= each
+            image_gains, band_gains = random_gains(random, self.recipe.jitter, broad.shape[:2], band_axis=0)
+            broad *= band_gains
             if self._encoding:
-                image[len(BANDS) :][: self._encoding.band_layers] *= shared
-        return CropBatch(torch.from_numpy(image).transpose(0, 1), {k: torch.from_numpy(v) for k, v in targets.items()})
+                image[len(BANDS) : len(BANDS) + self._encoding.band_layers] *= image_gains
+        tensors = {name: torch.from_numpy(values) for name, values in targets.items()}
+        return CropBatch(torch.from_numpy(image).transpose(0, 1), tensors)
 
     def _pool(self, step: int) -> np.ndarray:
-        """The cells that this step draws from. When they do not all fit in memory, the pool rolls through them."""
+        """Return the cells that a step draws from. When they do not all fit in memory, the pool rolls through them."""
         if len(self.cells) <= self._capacity:
             return self._order
         start = step * self.recipe.batch_size // _CROPS_PER_NEW_CELL
         return self._order.take(range(start, start + self._capacity * 3 // 4), mode="wrap")
 
     def _crop(self, position: int, random: np.random.Generator) -> np.ndarray:
-        cell, loaded, size = self.cells[position], self._cache.get(position, self._load, lambda _: 1), self.recipe.crop
-        row, col = divmod(int(random.choice(loaded.centres)), cell.window.width)
-        zooms = self.recipe.zoom > 1 and random.random() < 0.5
-        side = round(size * self.recipe.zoom ** random.uniform(-1, 1)) if zooms else size
-        window = Window(cell.window.row + row - side // 2, cell.window.col + col - side // 2, side, side)
-        crop = window.view(loaded.layers, loaded.held)
-        if side != size:
-            crop = functional.interpolate(torch.from_numpy(crop)[None], size, mode="bilinear")[0].numpy()
-        return np.rot90(crop, int(random.integers(4)), (1, 2)) if self.recipe.turns else crop
+        import torch
 
-    def _load(self, position: int) -> _Loaded:
-        cell, split = self.cells[position], self.description.split
-        held = cell.window.padded(self._margin)
-        image, measured = cell.read(held, self.biomass, self._encoding)
-        in_training = np.isin(block_ids(ground_positions(cell.grid[held]), split.block_m), split.training)
-        np.copyto(measured, np.nan, where=~in_training)
-        centres = np.flatnonzero(~np.isnan(cell.window.view(measured[0], held))).astype(np.int32)
+        cell = self.cells[position]
+        loaded = self._load(position)
+        row, col = divmod(int(random.choice(loaded.centres)), cell.window.width)
+        side = self.recipe.crop
+        if self.recipe.zoom > 1 and random.random() < 0.5:
+            side = round(side * self.recipe.zoom ** random.uniform(-1, 1))
+        window = Window(cell.window.row + row - side // 2, cell.window.col + col - side // 2, side, side)
+        crop = window.view(loaded.layers, loaded.extent)
+        if side != self.recipe.crop:
+            zoomed = torch.nn.functional.interpolate(torch.from_numpy(crop)[None], self.recipe.crop, mode="bilinear")
+            crop = zoomed[0].numpy()
+        if self.recipe.turns:
+            crop = np.rot90(crop, int(random.integers(4)), (1, 2))
+        return crop
+
+    @cachedmethod(attrgetter("_cache"), lock=lambda _: _CACHE_LOCK)
+    def _load(self, position: int) -> _LoadedCell:
+        cell = self.cells[position]
+        split = self.description.split
+        extent = cell.window.padded(self._margin)
+        image, measured = cell.read(extent, self.biomass, self._encoding)
+        ids = block_ids(ground_positions(cell.grid[extent]), split.block_m)
+        np.copyto(measured, np.nan, where=~np.isin(ids, split.training))
+        labelled = ~np.isnan(cell.window.view(measured[0], extent))
+        centres = np.flatnonzero(labelled).astype(np.int32)
         layers = np.concatenate([mirror_into_gaps(image, len(BANDS)), measured])
-        return _Loaded(layers, held, centres if len(centres) else np.zeros(1))
+        return _LoadedCell(layers, extent, centres if len(centres) else np.zeros(1))

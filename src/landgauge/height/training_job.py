@@ -14,6 +14,7 @@ from landgauge import parsing
 from landgauge.carbon.biomass import Biomass
 from landgauge.errors import LandgaugeError
 from landgauge.height.configure import BaseModelFile, describe_model, design_network, plan_encoder, survey_pairs
+from landgauge.height.metrics import TALLEST_SCORED_M, Metrics
 from landgauge.height.pairs import Pair
 from landgauge.height.predict import Predictor
 from landgauge.height.samples import CropBatch, CropSampler
@@ -27,7 +28,6 @@ from landgauge.options.per_command import TrainOptions
 from landgauge.training import distributed
 from landgauge.training.augment import random_flip_rotate
 from landgauge.training.encoder_setup import SpectralStatistics, load_initial_weights
-from landgauge.training.metrics import TALLEST_SCORED_M, Metrics
 from landgauge.training.recipes import COMPACT, Recipe, names_an_encoder
 from landgauge.training.trainer import Tensors, TrainingJob, seed_generators
 

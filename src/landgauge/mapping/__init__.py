@@ -1,1 +1,1 @@
-"""The `map` command: it chooses the variables and their source, and writes them block by block."""
+"""Maps: the `map` command (`map_scenes`), the `Model` that Python users load (`model`), and their one `mapper`."""

@@ -1,5 +1,6 @@
 """The device to run on, and the fastest arithmetic that it has."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ _PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": 
 # Only torch's own GPU allocator raises OutOfMemoryError. These are the CPU's, CUDA's, cuBLAS's and cuDNN's words.
 _OUT_OF_MEMORY = ("DefaultCPUAllocator", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
 _THREAD_COUNT_LOCK = threading.Lock()
+_MAX_WINDOWS_AT_ONCE = 4  # each takes some 300 MB; further cores work inside the windows
 
 
 def choose_device(name: str | None = None, notes: list[str] | None = None) -> torch.device:
@@ -77,6 +79,17 @@ def choose_precision(device: torch.device, name: str | None = None, *, training:
 
 def autocast(device: torch.device, precision: torch.dtype) -> AbstractContextManager[object]:
     return torch.autocast(device.type, precision if precision != torch.float32 else None, precision != torch.float32)
+
+
+def split_cores(cores: int) -> tuple[int, int]:
+    """Return how many windows to run at once, and how many torch threads each gets.
+
+    Cores that each take a window wait less than cores that share every layer of one.
+    """
+    if "OMP_NUM_THREADS" in os.environ:
+        cores = min(cores, torch.get_num_threads())
+    windows = min(cores, _MAX_WINDOWS_AT_ONCE)
+    return windows, cores // windows
 
 
 @contextmanager

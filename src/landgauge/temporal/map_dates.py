@@ -18,7 +18,7 @@ SEASON_DAYS = 31
 """A scene this near to the training's time of year counts as being of its season."""
 _TOLERANCES_DAYS = (SEASON_DAYS, 92, 366)
 _MIN_RELATIVE_COVERAGE = 0.75
-_MIN_SHARED_GROUND = 0.9
+_MIN_OVERLAP_FRACTION = 0.9
 _MID_YEAR = (7, 2)
 
 TargetDate = dt.date | int
@@ -27,6 +27,8 @@ TargetDate = dt.date | int
 
 @dataclass(frozen=True)
 class DateChoice:
+    """The scenes and the day that a map is made from, with notes on the choice."""
+
     scenes: list[Scene]
     day: dt.date | None
     """The day to ask the model about. None stands for each window's last frame, as with labels of a whole year."""
@@ -43,6 +45,7 @@ class _Match:
 
 
 def parse_target_date(value: parsing.SomeDate | int | None) -> TargetDate | None:
+    """Return the day or the year that --target-date names."""
     if value is None:
         return None
     text = str(value).strip()
@@ -76,7 +79,7 @@ def choose_dates(
 ) -> DateChoice:
     """Choose the scenes and the target day. `keep_all` says that the user has chosen the scenes with --dates."""
     horizon = description.target.horizon
-    days = [day for scene in scenes if (day := solar_day(scene))]
+    days = _days_of(scenes)
     timings = description.timings or _inferred_timings(model, description)
     if len(days) < len(scenes) or not timings:
         if asked:
@@ -93,19 +96,11 @@ def choose_dates(
     else:
         match = _choose_period(dates, timings, horizon, asked)
     if match is None:
-        wanted = f" for --target-date {asked}" if asked else ""
-        if horizon == "change":
-            raise LandgaugeError(
-                f"{model} compares two dates, and the scenes have {len(dates)} ({_span(dates)}), with no pair known "
-                f"to be like its training's{wanted}. Give the scenes of two dates."
-            )
-        raise LandgaugeError(
-            f"{model} learned from imagery of {_span([timings[-1].first, timings[-1].last])}, and the scenes "
-            f"({_span(dates)}) have no dates like those{wanted}. Give other scenes, or choose them with --dates."
-        )
+        raise _no_match_error(model, dates, timings[-1], horizon, asked)
     chosen = set(match.dates)
     kept = [scene for scene, day in zip(scenes, days, strict=True) if day in chosen]
-    if horizon == "static" and (elsewhere := _on_other_ground(scenes, kept)):
+    elsewhere = _scenes_elsewhere(scenes, kept) if horizon == "static" else []
+    if elsewhere:
         # Neighbouring tiles have dates of their own, and the mosaic must not lose them.
         kept += choose_dates(elsewhere, model, description, None, keep_all=False).scenes
 
@@ -124,12 +119,35 @@ def choose_dates(
     return DateChoice(kept, day, notes)
 
 
+def _days_of(scenes: Sequence[Scene]) -> list[dt.date]:
+    """Return the day of each scene that has one."""
+    days = (solar_day(scene) for scene in scenes)
+    return [day for day in days if day]
+
+
+def _no_match_error(
+    model: Path, dates: Sequence[dt.date], trained: Timing, horizon: str, asked: TargetDate | None
+) -> LandgaugeError:
+    wanted = f" for --target-date {asked}" if asked else ""
+    if horizon == "change":
+        return LandgaugeError(
+            f"{model} compares two dates, and the scenes have {len(dates)} ({_span(dates)}), with no pair known "
+            f"to be like its training's{wanted}. Give the scenes of two dates."
+        )
+    return LandgaugeError(
+        f"{model} learned from imagery of {_span([trained.first, trained.last])}, and the scenes "
+        f"({_span(dates)}) have no dates like those{wanted}. Give other scenes, or choose them with --dates."
+    )
+
+
 def _inferred_timings(model: Path, description: TaskModelSpec) -> tuple[Timing, ...]:
     """Work out the periods of a model that lists only each sample's last frame, from how tasks are made by default."""
     rows = read_seen_cells(model).get("training")
+    if rows is None:
+        return ()
     horizon = description.target.horizon
     samples = []
-    for number in () if rows is None else set(rows[:, -1].tolist()):
+    for number in set(rows[:, -1].tolist()):
         last = EPOCH + dt.timedelta(number)
         if horizon == "short":
             samples.append(Timing(first=dt.date(last.year, 1, 1), last=last, target=last))
@@ -165,9 +183,11 @@ def _keep_dates(dates: list[dt.date], timings: Sequence[Timing], horizon: str, a
     """Take every date, and find only the target. A forecast is for the year after the last of them."""
     if horizon == "long" and not asked:
         asked = dates[-1].year + 1
-    if match := _choose_period(dates, timings, horizon, asked):
+    match = _choose_period(dates, timings, horizon, asked)
+    if match:
         return _Match(match.trained, match.moved, dates)
-    return _Match(*list(_candidates(dates, timings, asked))[-1], dates)
+    trained, moved = list(_candidates(dates, timings, asked))[-1]
+    return _Match(trained, moved, dates)
 
 
 def _choose_pair(
@@ -177,8 +197,10 @@ def _choose_pair(
     if len(dates) == 2 and not asked:
         trained = min(timings, key=lambda each: abs((each.last - each.first) - (dates[1] - dates[0])))
         return _Match(trained, _moved(trained, dates[1].year - trained.last.year), dates)
+    if not is_recorded:
+        return None
     matches = []
-    for trained, moved in _candidates(dates, timings, asked) if is_recorded else ():
+    for trained, moved in _candidates(dates, timings, asked):
         delay = asked - moved.last if isinstance(asked, dt.date) else dt.timedelta()
         pair = [_nearest(dates, moved.first + delay), _nearest(dates, moved.last + delay)]
         miss = max(abs(pair[0] - moved.first - delay), abs(pair[1] - moved.last - delay))
@@ -193,7 +215,8 @@ def _candidates(
     """Yield each of the training's periods, beside that period in each year that may be meant."""
     for trained in timings:
         if asked:
-            yield trained, _moved(trained, (asked if isinstance(asked, int) else asked.year) - trained.target.year)
+            year = asked if isinstance(asked, int) else asked.year
+            yield trained, _moved(trained, year - trained.target.year)
         else:
             for years in range(dates[0].year - trained.last.year, dates[-1].year - trained.first.year + 1):
                 yield trained, _moved(trained, years)
@@ -234,12 +257,14 @@ def _preference(match: _Match) -> tuple[bool, int, int]:
     return match.moved == match.trained, match.moved.target.year, len(match.dates)
 
 
-def _on_other_ground(scenes: Sequence[Scene], kept: Sequence[Scene]) -> list[Scene]:
+def _scenes_elsewhere(scenes: Sequence[Scene], kept: Sequence[Scene]) -> list[Scene]:
+    """Return the scenes whose area none of those kept covers."""
+
     def is_covered(scene: Scene) -> bool:
         for other in kept:
             window = scene.grid.window_of(other.grid)
-            shared = window and window.intersection(scene.grid.window)
-            if shared and shared.area >= _MIN_SHARED_GROUND * scene.grid.window.area:
+            overlap = window and window.intersection(scene.grid.window)
+            if overlap and overlap.area >= _MIN_OVERLAP_FRACTION * scene.grid.window.area:
                 return True
         return False
 
@@ -253,7 +278,7 @@ def _notes(
     target = description.target
     trained = match.trained
     is_recorded = bool(description.timings) or target.horizon == "static"
-    used = sorted(date for scene in kept if (date := solar_day(scene)))
+    used = sorted(_days_of(kept))
     learned = _span([trained.first, trained.last]) if is_recorded else f"dates up to {trained.last}"
     if len(kept) < given or day:
         described = f", for {day}" if day else ""
@@ -261,7 +286,8 @@ def _notes(
             f"Mapped from {len(kept)} of {given} scenes ({_span(used)}){described}. The model learned from imagery of "
             f"{learned}. --dates chooses other scenes, and --target-date another day or year."
         )
-    start, end = match.dates[0], match.dates[-1]
+    start = match.dates[0]
+    end = match.dates[-1]
     misses = [(end - match.moved.last).days]
     if target.horizon == "static":
         misses = [max((match.moved.first - start).days, (end - match.moved.last).days, 0)]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 
@@ -12,12 +13,13 @@ from landgauge.carbon.biomass import Biomass
 from landgauge.physics.metrics import ErrorSums
 from landgauge.physics.uncertainty import TREE_M
 from landgauge.physics.variables import VARIABLES
+from landgauge.results import VariableScores
 
 TALLEST_SCORED_M = 60.0
 HEIGHT_CLASSES_M = tuple(pairwise((0, 2, 5, 10, 15, 20, 30, 60)))
 _INDEX_RANGE = 2.0
 
-Metrics = dict[str, dict[str, float | None]]
+Metrics = dict[str, VariableScores]
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ class RegressionScores:
             psnr = None
             if sums.rmse and name in VARIABLES:
                 psnr = 20 * math.log10(peaks.get(name, _INDEX_RANGE) / sums.rmse)
-            results[name] = sums.metrics() | {"psnr": psnr}
+            scores = sums.metrics() | {"psnr": psnr}
             if name == "height":
-                results[name] |= self._trees.metrics()
+                scores |= self._trees.metrics()
+            results[name] = cast("VariableScores", scores)
         return results
