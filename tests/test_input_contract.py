@@ -140,6 +140,12 @@ def with_band(counts, fill, ground):
     return np.concatenate([np.where(is_fill(counts), 9000, counts), band[None]])
 
 
+def assert_same(found, expected, case):
+    assert found.keys() == expected.keys()
+    for key, values in expected.items():
+        np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-6, err_msg=f"{key}, with {case}")
+
+
 def test_fill_scale_and_date_mean_the_same_however_they_are_given(run):
     expected, _ = run(lambda counts: np.where(is_fill(counts), 60000, counts), nodata=60000, scale=1e-4)
     stated = {"scale": 1e-4, "date": DAY}
@@ -148,16 +154,19 @@ def test_fill_scale_and_date_mean_the_same_however_they_are_given(run):
         "masked by the band ALPHA": run(lambda counts: with_band(counts, 0, 65535), names=(*BGRN, "alpha"), scale=1e-4),
         "Sentinel-2": run(lambda counts: with_band(counts, 0, 4), names=("B2", "B3", "B4", "B8", "SCL")),
         "saturated in all": run(lambda counts: np.where(is_fill(counts), 65535, counts), scale=1e-4),
-        "masked by the band SCL": run(
-            lambda counts: (with_band(counts, 9, 4) / 10000).astype("float32"),
-            names=[f"T31TCH_{name}" for name in ("B2", "B3", "B4", "B8", "SCL")],
-        ),
     }
     for reported, (found, notes) in awkward.items():
         assert reported in " ".join(notes)
-        assert found.keys() == expected.keys()
-        for key, values in expected.items():
-            np.testing.assert_allclose(found[key], values, rtol=1e-5, atol=1e-6, err_msg=f"{key}, with {reported}")
+        assert_same(found, expected, reported)
+
+
+def test_an_export_that_was_divided_whole_keeps_its_clouds_masked(run):
+    def divided(cloud, clear):
+        return lambda counts: with_band((counts / 10000).astype("float32"), cloud, clear)
+
+    expected, _ = run(divided(9, 4), names=(*BGRN, "SCL"))
+    names = [f"T31TCH_{name}" for name in ("B2", "B3", "B4", "B8", "SCL")]  # as from toBands()
+    assert_same(run(divided(9e-4, 4e-4), names=names)[0], expected, "SCL / 10000")
 
 
 def test_a_wrong_scale_is_refused(run):

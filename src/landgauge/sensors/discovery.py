@@ -55,7 +55,7 @@ _MAX_EXPLAINED = 100
 _PATTERNS = [(reader, re.compile(reader.pattern, re.I)) for reader in READERS]
 
 
-type Place = Folder | File | BandFiles
+type SceneLocation = Folder | File | BandFiles
 
 
 @dataclass
@@ -84,13 +84,13 @@ class SceneSearch:
         self.left_out: dict[str, NoImageError] = {}
         """Products with no image that were passed over, by their messages."""
 
-    def locate(self, paths: Sequence[Path]) -> dict[Place, Path | None]:
+    def locate(self, paths: Sequence[Path]) -> dict[SceneLocation, Path | None]:
         """Return what the paths name, each with its path unless several paths name it together."""
         places = {self._locate(path): path for path in paths}
         files = [place for place in places if isinstance(place, File)]
         loose = [file for file in files if not (self._product_of(file) or self._item_of(file))]
         groups = group_band_files(loose, keep_order=True)
-        located: dict[Place, Path | None] = {}
+        located: dict[SceneLocation, Path | None] = {}
         for place, path in places.items():
             if isinstance(place, File) and place in groups:
                 located[groups[place]] = None
@@ -110,7 +110,7 @@ class SceneSearch:
             product.named.append(file)
         return file
 
-    def scenes(self, place: Place) -> list[Scene]:
+    def scenes(self, place: SceneLocation) -> list[Scene]:
         """Open what a place holds. A product with no image adds to `left_out` instead."""
         if isinstance(place, Folder):
             return self._in_folder(place)
