@@ -231,6 +231,12 @@ def test_an_offset_that_only_the_pixels_show_is_asked_for(tmp_path, names, numbe
     assert_allclose(open_scene(path, scale=scale, offset=offset).read(BGRN)[:, 0, 0], FOREST, atol=1e-6)
 
 
+def test_landsat_counts_of_a_desert_are_asked_about(tmp_path):
+    counts = (np.array([0.15, 0.22, 0.3, 0.35]) + 0.2) / 2.75e-5
+    with pytest.raises(LandgaugeError, match=r"--scale 0\.0000275 --offset -0\.2"):
+        means(stack(tmp_path, " ".join(BGRN), counts))
+
+
 @pytest.mark.parametrize("names", ["B2 B3 B4 B8", "blue green red nir"])
 @pytest.mark.parametrize(
     "reflectance",

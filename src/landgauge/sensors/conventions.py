@@ -64,6 +64,7 @@ _MIN_SHIFTED_COUNT = 700
 _MIN_SHIFTED_LAND_COUNT = 900
 _MIN_COUNT = 50  # in the brightest band; even clear water is above this
 _SENTINEL2_PIXELS_M = (5, 12)  # Landsat has no pixels this fine
+_LANDSAT_PIXELS_M = (15, 45)  # 30 m, which a grid in degrees or in Web Mercator stretches
 _MIN_EVIDENCE_FRACTION = 0.1
 _MIN_OVERCORRECTED = -0.03  # the reflectance that correcting for the atmosphere may give to shadow and water
 _MAX_OFFSET_SPOTS = 12
@@ -78,14 +79,16 @@ class _Shift(NamedTuple):
     offset: float
 
 
-_SENTINEL2_SHIFTS = (
+_LANDSAT_COUNTS = _Shift("Landsat", _LANDSAT_SCALE, _LANDSAT_OFFSET)
+_LANDSAT_DIVIDED = _Shift("Landsat", 0.275, _LANDSAT_OFFSET)  # its counts, divided by 10,000
+_SHIFTS = (
+    _LANDSAT_COUNTS,
+    _LANDSAT_DIVIDED,
+    _Shift("Landsat", 1, _LANDSAT_OFFSET),
+    _Shift("Landsat", 2e-5, -0.1),  # Level 1
     _Shift("Sentinel-2", _SENTINEL2_SCALE, _SENTINEL2_OFFSET),
     _Shift("Sentinel-2", 1, _SENTINEL2_OFFSET),
 )
-_LANDSAT_DIVIDED = _Shift("Landsat", 0.275, _LANDSAT_OFFSET)  # its counts, divided by 10,000
-_LANDSAT_MULTIPLIED = _Shift("Landsat", 1, _LANDSAT_OFFSET)
-_LANDSAT_SHIFTS = (_Shift("Landsat", _LANDSAT_SCALE, _LANDSAT_OFFSET), _LANDSAT_DIVIDED, _LANDSAT_MULTIPLIED)
-_LANDSAT_LEVEL1_SHIFT = _Shift("Landsat", 2e-5, -0.1)
 
 
 def interpret(scene: Scene, name: str = "") -> Scene:
@@ -392,7 +395,7 @@ def _is_too_dark_for_offset(scene: Scene, bands: list[Band], scale: float) -> bo
 
 
 def _ask_about_offset(scene: Scene, name: str) -> Scene:
-    """Ask for the offset of a scene that has none, if its vegetation looks as it does with one left in.
+    """Ask for the offset of a scene that has none, if its pixels look as they do with one left in.
 
     This is the last resort, for exports whose names or scale hid the offset from the rules above.
     """
@@ -412,8 +415,8 @@ def _ask_about_offset(scene: Scene, name: str) -> Scene:
         return replace(scene, needs_offset=True)
     scale = np.format_float_positional(shift.scale * colours["red"].scale, 6, fractional=False, trim="-")
     question = (
-        f"The vegetation of {scene} is as bright as it is with {shift.sensor}'s offset left in, which would bias every "
-        f"index. Pass --scale {scale} --offset {shift.offset:g} to take it off, or --offset 0 if there is none."
+        f"{scene} is as bright as imagery with {shift.sensor}'s offset left in, which would bias every index. "
+        f"Pass --scale {scale} --offset {shift.offset:g} to take it off, or --offset 0 if there is none."
     )
     if shift.sensor == "Landsat":
         question += " For Level 1 counts of Landsat 8 or 9, pass --scale 0.00002 --offset -0.1."
@@ -422,7 +425,7 @@ def _ask_about_offset(scene: Scene, name: str) -> Scene:
 
 def _find_shift(scene: Scene, bands: Sequence[Band]) -> _Shift | None:
     """Return the offset that leaves hardly a pixel negative, and turns a good part of them into dense vegetation."""
-    shifts = [*_LANDSAT_SHIFTS, _LANDSAT_LEVEL1_SHIFT, *_SENTINEL2_SHIFTS]
+    shifts = list(_SHIFTS)
     scales = np.array([[band.scale] for band in bands])
     values = np.empty((len(bands), 0))
     for spot in islice(sample_spots(scene, bands), _MAX_OFFSET_SPOTS):
@@ -430,8 +433,21 @@ def _find_shift(scene: Scene, bands: Sequence[Band]) -> _Shift | None:
         shifts = [shift for shift in shifts if _may_be_shifted(values, shift)]
         if not shifts:  # as the first spot shows of most scenes
             return None
+    if not values.size:
+        return None
     layers = {band.name: layer for band, layer in zip(bands, values, strict=True)}
-    return next((shift for shift in shifts if values.size and _is_vegetation(layers, shift)), None)
+    for shift in shifts:
+        if _is_vegetation(layers, shift):
+            return shift
+    # Bare land shows Landsat's offset too, since no other reading of its numbers is reflectance.
+    is_landsat_size = _LANDSAT_PIXELS_M[0] <= scene.grid.pixel_side_m <= _LANDSAT_PIXELS_M[1]
+    if is_landsat_size and (scales == 1).all():
+        divided = {name: layer / 1e4 for name, layer in layers.items()}
+        if _LANDSAT_COUNTS in shifts and _are_divided_landsat_counts(divided):
+            return _LANDSAT_COUNTS
+        if _LANDSAT_DIVIDED in shifts and _are_divided_landsat_counts(layers):
+            return _LANDSAT_DIVIDED
+    return None
 
 
 def _may_be_shifted(values: np.ndarray, shift: _Shift) -> bool:
