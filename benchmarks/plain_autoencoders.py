@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from landgauge.models.encoders import autoencoding, layers
-from landgauge.models.encoders.lessvit import SAMPLED_SHARE
+from landgauge.models.encoders import layers
+from landgauge.models.encoders.lessvit import SAMPLED_FRACTION
 
 
 def spectralvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
@@ -60,9 +60,9 @@ def spectralvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
 
 def lessvit_loss(model: Any, image: Tensor, valid: Tensor) -> Tensor:
     encoder, patch, batch = model.encoder, model.encoder.patch, len(image)
-    groups = autoencoding.sample_bands(model.groups, SAMPLED_SHARE) if model.training else model.groups
+    groups = layers.sample_bands(model.groups, SAMPLED_FRACTION) if model.training else model.groups
     bands = torch.cat(groups).sort().values
-    shown = torch.searchsorted(bands, autoencoding.visible_bands(groups, batch, 0.75))
+    shown = torch.searchsorted(bands, layers.visible_bands(groups, batch, 0.75))
     wavelengths = encoder.wavelengths[bands]
     places = layers.grid_positions((image.shape[2] // patch, image.shape[3] // patch), image.device)
     kept = torch.rand(batch, len(places)).argsort()[:, : len(places) // 4]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.plain_autoencoders import lessvit_loss, spectralvit_loss
-from landgauge.models.encoders.registry import build_encoder
+from landgauge.models.encoders import build_encoder
 from landgauge.models.spec import EncoderSpec
 
 HYPERION_GROUPS = (

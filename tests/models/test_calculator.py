@@ -14,8 +14,8 @@ from landgauge.height.configure import design_network
 from landgauge.models.backbones import Backbone, inspect_backbone
 from landgauge.models.calculator import Adapter, Calculator
 from landgauge.models.inference import accelerate
-from landgauge.models.spec import BroadBandInputs, OutputSpec, read_height_spec
-from landgauge.models.storage import load_model
+from landgauge.models.spec import Architecture, BroadBandInputs, OutputSpec, read_spec
+from landgauge.models.storage import load_network
 from landgauge.training.recipes import DEFAULT
 
 
@@ -62,9 +62,19 @@ def test_backbones_of_every_family_give_pixel_maps_and_survive_acceleration(back
     with torch.no_grad():
         network(image)  # moves the normalisation statistics off their defaults
         plain = network.eval()(image)["height"]
-        fast = accelerate(copy.deepcopy(network), torch.device("cpu"), torch.float32)(image)["height"]
+        fast = accelerate(copy.deepcopy(network), torch.device("cpu"))(image)["height"]
     assert plain.shape == (2, 3, recipe.crop, recipe.crop)
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backbone", ["compact", "resnet18", "test_resnet"])
+def test_acceleration_folds_every_batch_norm_of_a_resnet(backbone):
+    architecture = Architecture(
+        backbone=backbone, stages=(1, 2), token_stride=4, width=8, decoder_width=8, attention_radius=2
+    )
+    inputs = BroadBandInputs(unit="reflectance", mean=(0,) * 4, deviation=(1,) * 4, pixel_size_m=1)
+    network = accelerate(Calculator(architecture, inputs, []), torch.device("cpu"))
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules())
 
 
 def test_three_band_weights_give_near_infrared_the_red_filter(tmp_path):
@@ -107,11 +117,11 @@ def test_only_safetensors_are_fetched(tmp_path, monkeypatch):
     ],
 )
 def test_a_description_cannot_ask_for_a_huge_network(model, tmp_path, part, changes, message):
-    stated = read_height_spec(model).model_dump(mode="json")
+    stated = read_spec(model).model_dump(mode="json")
     stated[part] |= changes
     save_file({"a": torch.zeros(1)}, tmp_path / "huge", {"landgauge": json.dumps(stated)})
     with pytest.raises(LandgaugeError, match=f"huge .*{message}"):
-        load_model(tmp_path / "huge")
+        load_network(tmp_path / "huge")
 
 
 def test_missing_weights_and_unknown_names_are_errors(tmp_path):

@@ -10,10 +10,9 @@ from torch.nn import functional
 from benchmarks.plain_autoencoders import lessvit_loss, spectralvit_loss
 from benchmarks.pretraining_step import HYPERION_NM, assert_equal
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders import autoencoding, layers
+from landgauge.models.encoders import build_encoder, encoder_names, layers
 from landgauge.models.encoders.foundation import SENTINEL2_NM, SampledAttention
-from landgauge.models.encoders.lessvit import sources, spread
-from landgauge.models.encoders.registry import build_encoder, encoder_names
+from landgauge.models.encoders.lessvit import source_lines, spread
 from landgauge.models.encoders.spectralvit import SpectralAdapter
 from landgauge.models.spec import EncoderSpec
 
@@ -109,20 +108,20 @@ def test_640_m_reaches_the_four_edge_neighbours():
 
 
 def test_hyperion_has_five_groups_of_which_37_bands_stay_visible():
-    groups = autoencoding.band_groups(HYPERION_NM)
+    groups = layers.band_groups(HYPERION_NM)
     assert [len(group) for group in groups] == [48, 17, 19, 31, 40]
-    for shown in autoencoding.visible_bands(groups, 3, 0.75):
+    for shown in layers.visible_bands(groups, 3, 0.75):
         assert [int(torch.isin(group, shown).sum()) for group in groups] == [12, 4, 4, 7, 10]
 
 
 def test_every_visible_token_returns_to_its_own_cell():
     shown, visible = (
-        autoencoding.visible_bands(autoencoding.band_groups(HYPERION_NM), 2, 0.75),
+        layers.visible_bands(layers.band_groups(HYPERION_NM), 2, 0.75),
         torch.tensor([[5, 2], [0, 7]]),
     )
     rows, columns = (functional.pad(index + 1, (1, 0)) for index in (shown, visible))
     addresses = functional.pad(10 * rows[:, :, None] + columns[:, None], (0, 1, 0, 1), value=-1)
-    cells = spread(addresses, sources(shown, 155), sources(visible, 8))
+    cells = spread(addresses, source_lines(shown, 155), source_lines(visible, 8))
     assert ((cells == 10 * torch.arange(156)[:, None] + torch.arange(9)) | (cells == -1)).all()
     assert (cells >= 0).sum() == 2 * 38 * 3
 
@@ -182,7 +181,7 @@ def test_mixed_precision_and_dropout_give_finite_gradients(name, paper):
 
 def test_hidden_bands_are_guessed_on_straight_lines():
     wavelengths, visible = torch.tensor([400.0, 500, 600, 900, 1000]), torch.tensor([[3, 1]])
-    guess = torch.tensor([[9.0, 5.0]]) @ autoencoding.interpolate_spectral(wavelengths, visible)[0]
+    guess = torch.tensor([[9.0, 5.0]]) @ layers.interpolate_spectral(wavelengths, visible)[0]
     torch.testing.assert_close(guess[0], torch.tensor([5.0, 5, 6, 9, 9]))
 
 
@@ -296,6 +295,10 @@ def test_published_weights_load_whole_or_not_at_all(name, bands, tmp_path):
             model.load_published(path)
 
 
+def test_each_documented_size_of_conv_can_be_named():
+    assert [len(encoder(f"conv-{size}").blocks) - 1 for size in ("nano", "tiny", "small")] == [0, 2, 4]
+
+
 def test_a_hub_name_is_fetched_or_is_an_error(tmp_path, monkeypatch):
     save_file(checkpoint("dinov3-nano", 3), tmp_path / "hub")
     hub = {("someone/dino.v3", "model.safetensors"): tmp_path / "hub"}
@@ -323,5 +326,5 @@ def test_another_package_adds_a_backbone(tmp_path, monkeypatch):
 
 
 def test_names_and_specs_need_no_torch():
-    code = "import sys, landgauge.models.encoders.registry as r; r.encoder_names(); sys.exit('torch' in sys.modules)"
+    code = "import sys, landgauge.models.encoders as r; r.encoder_names(); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

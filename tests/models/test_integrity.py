@@ -12,7 +12,7 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.models.integrity import is_damaged
 from landgauge.models.spec import read_seen_cells
-from landgauge.models.storage import load_model, load_series_model, save_model, save_tensors
+from landgauge.models.storage import load_network, save_model, save_tensors
 from landgauge.training.trainer import Checkpoint, Trainer
 
 SAMPLES = Path(__file__).parents[1] / "stored/format-1"
@@ -28,10 +28,10 @@ def flip(path, position):
 def saved(tmp_path, monkeypatch):
     """The stored samples as the working folder, with each model saved again so that it has a checksum."""
     monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
-    for name, load in (("height", load_model), ("encoder", load_series_model), ("cover", load_series_model)):
+    for name in ("height", "encoder", "cover"):
         source = SAMPLES / f"{name}.safetensors"
         ground = {f"ground.{stage}": torch.from_numpy(rows) for stage, rows in read_seen_cells(source).items()}
-        save_model(Path(name), *load(source), ground)
+        save_model(Path(name), *load_network(source), ground)
 
 
 def test_no_flipped_bit_changes_what_is_read(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from landgauge.models.fusion import CausalTransformer, FrameDates, build_fusion
+from landgauge.models.fusion import FrameDates, build_fusion
 from landgauge.models.spec import EncoderSpec, FusionSpec, InputSpec, Target, TaskModelSpec
 from landgauge.models.temporal_networks import FrameBatch, TaskNetwork
 
@@ -29,7 +29,7 @@ def network(backbone, fusion, *, kind="segmentation", paper=False):
 
 @pytest.mark.parametrize("paper", [False, True])
 def test_a_later_frame_changes_no_earlier_state(paper):
-    module, tokens = CausalTransformer(32, 2, paper=paper), torch.randn(1, 4, 3, 32)
+    module, tokens = build_fusion(FusionSpec(name="random", paper=paper), 32), torch.randn(1, 4, 3, 32)
     changed = tokens.clone()
     changed[:, 2] = torch.randn(3, 32)
     before, after = (module.states(each, dates(), last=5) for each in (tokens, changed))

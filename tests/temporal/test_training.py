@@ -214,7 +214,7 @@ def test_what_cannot_work_stops_early(task_of, tmp_path, options, message):
 
 
 def test_a_huge_decoder_is_refused(series, tmp_path, monkeypatch):
-    monkeypatch.setattr("landgauge.models.size._MAX_BY_OPTIONS", 10**7)  # the encoder alone has a tenth of this
+    monkeypatch.setattr("landgauge.models.encoders.base._MAX_WEIGHTS_BY_OPTIONS", 10**7)  # the encoder alone has a tenth of this
     with pytest.raises(LandgaugeError, match="Lower its width or depth"):
         landgauge.pretrain(series / "archive", tmp_path / "e", backbone="spectralvit:decoder_width=8192", steps=1)
 

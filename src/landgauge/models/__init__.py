@@ -1,1 +1,1 @@
-"""Networks and their files. Nothing here reads a raster."""
+"""The networks, their descriptions and their files. Nothing here reads a raster."""

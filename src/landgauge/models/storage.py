@@ -1,7 +1,6 @@
-"""Models and checkpoints as safetensors files."""
+"""Loading and saving networks as safetensors files. `landgauge.models.spec` reads a description without torch."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, overload
 
@@ -11,8 +10,8 @@ from torch import nn
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.calculator import Calculator
+from landgauge.models.device import PrivateGenerator, weight_limit
 from landgauge.models.integrity import write_with_checksum
-from landgauge.models.size import at_most
 from landgauge.models.spec import (
     GROUND,
     METADATA_KEY,
@@ -23,21 +22,9 @@ from landgauge.models.spec import (
     TemporalSpec,
     read_spec,
 )
-from landgauge.models.temporal_networks import TemporalNetwork, build_network
+from landgauge.models.temporal_networks import Forecaster, MaskedModel, TaskNetwork, TemporalNetwork
 
-_ITS_PACKAGE = "the version of that backbone's package"
 _SPARE_WEIGHTS = 1 << 28  # timm builds a whole classifier before it cuts it short
-
-
-def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    on_cpu = {name: value.cpu().contiguous() for name, value in tensors.items()}
-    write_with_checksum(path, save(on_cpu), metadata)
-
-
-def save_model(
-    path: Path, network: nn.Module, description: Record, further: Mapping[str, torch.Tensor] | None = None
-) -> None:
-    save_tensors(path, {**network.state_dict(), **(further or {})}, {METADATA_KEY: description.model_dump_json()})
 
 
 @overload
@@ -52,18 +39,22 @@ def load_network(path: Path, require: Pipeline | None = None) -> tuple[Calculato
     The file holds the backbone too, so nothing is downloaded. `require` is as in `read_spec`.
     """
     spec = read_spec(path, require)
-    network: Calculator | TemporalNetwork
-    with _building(path):
-        if spec.kind == "calculator":
-            network = Calculator(spec.architecture, spec.inputs, spec.outputs)
-            library = _ITS_PACKAGE if spec.architecture.encoding else f"timm {spec.training.get('timm')}"
-            backbone = spec.architecture.backbone
-        else:
-            network = build_network(spec)
-            library = _ITS_PACKAGE
-            backbone = spec.encoder.name
-    _load_weights(path, network, backbone, library)
-    return network, spec
+    too_large = f"{path} describes a network far larger than the weights that it holds. Copy or train it again."
+    try:
+        with weight_limit(path.stat().st_size + _SPARE_WEIGHTS, too_large), PrivateGenerator():
+            network = _build_network(spec)
+    except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise LandgaugeError(
+            f"{path} describes a network that cannot be built here ({error!r:.200}). Upgrade landgauge and timm, "
+            "or copy the file again."
+        ) from error
+
+    weights = {name: tensor for name, tensor in load_file(path).items() if not name.startswith(GROUND)}
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise _weights_do_not_fit(path, spec) from error
+    return network.eval(), spec
 
 
 def load_model(path: Path) -> tuple[Calculator, HeightModelSpec]:
@@ -74,24 +65,32 @@ def load_series_model(path: Path) -> tuple[TemporalNetwork, TemporalSpec]:
     return load_network(path, "temporal")
 
 
-@contextmanager
-def _building(path: Path) -> Iterator[None]:
-    refusal = f"{path} describes a network far larger than the weights that it holds. Copy or train it again."
-    try:
-        with at_most(path.stat().st_size + _SPARE_WEIGHTS, refusal):
-            yield
-    except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
-        raise LandgaugeError(
-            f"{path} describes a network that cannot be built here ({error!r:.200}). Upgrade landgauge and timm, "
-            "or copy the file again."
-        ) from error
+def _build_network(spec: ModelSpec) -> Calculator | TemporalNetwork:
+    if spec.kind == "calculator":
+        return Calculator(spec.architecture, spec.inputs, spec.outputs)
+    if spec.kind == "task":
+        return TaskNetwork(spec)
+    return Forecaster(spec) if spec.temporal else MaskedModel(spec)
 
 
-def _load_weights(path: Path, network: nn.Module, backbone: str, library: str) -> None:
-    try:
-        network.eval().load_state_dict({k: v for k, v in load_file(path).items() if not k.startswith(GROUND)})
-    except RuntimeError as error:
-        raise LandgaugeError(
-            f"The weights in {path} do not fit its {backbone} network. Install {library}, which trained it, "
-            "or copy the file again."
-        ) from error
+def _weights_do_not_fit(path: Path, spec: ModelSpec) -> LandgaugeError:
+    backbone = spec.architecture.backbone if spec.kind == "calculator" else spec.encoder.name
+    library = "the version of that backbone's package"
+    if spec.kind == "calculator" and not spec.architecture.encoding:
+        library = f"timm {spec.training.get('timm')}"
+    return LandgaugeError(
+        f"The weights in {path} do not fit its {backbone} network. Install {library}, which trained it, "
+        "or copy the file again."
+    )
+
+
+def save_model(path: Path, network: nn.Module, spec: Record, further: Mapping[str, torch.Tensor] | None = None) -> None:
+    """Write a network's weights and its description, with any further tensors."""
+    tensors = {**network.state_dict(), **(further or {})}
+    save_tensors(path, tensors, {METADATA_KEY: spec.model_dump_json()})
+
+
+def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    """Write tensors from any device, with this metadata and a checksum."""
+    on_cpu = {name: value.cpu().contiguous() for name, value in tensors.items()}
+    write_with_checksum(path, save(on_cpu), metadata)

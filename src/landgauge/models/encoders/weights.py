@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Other people's weights, from a safetensors file or the Hugging Face hub, and the packages that hold their networks.
 
-Other people's weights, from a safetensors file or the Hugging Face hub. A pickle can run code, so none is read.
-
-Packages that only some models need.
+A pickle can run code, so none is read.
 """
 
 import re
@@ -19,6 +17,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.integrity import is_damaged
 
 _PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w-]*/[\w.-]+)(?:/(?P<file>.+\.safetensors))?")
 _CONVERSION = (
     "convert it with safetensors.torch.save_file(tensors, 'weights.safetensors'), as docs/backbones.md shows, "
     "and give that file"
@@ -26,7 +25,10 @@ _CONVERSION = (
 
 
 def read_weights(name: str, source: str | Path | None, *, pickled_at: str | None = None) -> dict[str, Tensor]:
-    """`source` is a file, owner/model or owner/model/file.safetensors. `pickled_at` says why there is no default."""
+    """Read the weights of the network `name` from a file, owner/model or owner/model/file.safetensors.
+
+    With no source it refuses, and names `pickled_at` as the place to convert them from.
+    """
     if source is None:
         if pickled_at is None:
             raise LandgaugeError(
@@ -41,10 +43,10 @@ def read_weights(name: str, source: str | Path | None, *, pickled_at: str | None
     if path.suffix in _PICKLES:
         raise LandgaugeError(f"{source} is a pickle, which landgauge does not open. If you trust it, {_CONVERSION}.")
     if not path.is_file():
-        hub = isinstance(source, str) and re.fullmatch(r"(\w[\w-]*/[\w.-]+)(?:/(.+\.safetensors))?", source)
-        if not hub or hub[1].endswith(".safetensors"):
+        hub = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+        if not hub or hub["repository"].endswith(".safetensors"):
             raise LandgaugeError(f"There are no weights at {source}. Give a safetensors file or a hub's owner/model.")
-        path = download(hub[1], hub[2] or "model.safetensors")
+        path = download(hub["repository"], hub["file"] or "model.safetensors")
     try:
         if is_damaged(path):
             raise LandgaugeError(f"{source} is damaged: it differs from its checksum. Copy it again.")
@@ -56,6 +58,7 @@ def read_weights(name: str, source: str | Path | None, *, pickled_at: str | None
 
 
 def download(repository: str, file: str) -> Path:
+    """Fetch a file from the Hugging Face hub, or find it in the hub's cache."""
     from huggingface_hub import hf_hub_download
 
     try:
@@ -68,14 +71,14 @@ def download(repository: str, file: str) -> Path:
 
 
 def load_matching(name: str, module: nn.Module, weights: dict[str, Tensor], optional: tuple[str, ...]) -> list[str]:
-    """Every weight must fit, unless its key holds one of `optional`; those that do not are returned.
+    """Load weights into a module, and return the keys that found none to fit.
 
-    Extra heads and decoders are passed over.
+    Only keys that hold one of `optional` may be among those. Extra heads and decoders are passed over.
     """
     own = module.state_dict()
     fitting = {key: value for key, value in weights.items() if key in own and value.shape == own[key].shape}
-    afresh = [key for key in own if key not in fitting]
-    wrong = [key for key in afresh if not any(part in key for part in optional)]
+    unmatched = [key for key in own if key not in fitting]
+    wrong = [key for key in unmatched if not any(part in key for part in optional)]
     wrong += [key for key in weights if key not in own and re.search(r"(^|\.)blocks\.", key)]
     if wrong:
         raise LandgaugeError(
@@ -83,12 +86,13 @@ def load_matching(name: str, module: nn.Module, weights: dict[str, Tensor], opti
             f"such as {wrong[0]}. Give the checkpoint of this backbone at this size."
         )
     module.load_state_dict(fitting, strict=False)
-    return afresh
+    return unmatched
 
 
 def import_optional(module: str, purpose: str, extra: str) -> Any:
+    """Import a package that only some models need, or say which extra installs it."""
     try:
-        with torch.device("cpu"):  # the constants that it makes must be real, even while only shapes are tried
+        with torch.device("cpu"):  # the constants that it makes must be real, even on the meta device
             return import_module(module)
     except ImportError as error:
         raise LandgaugeError(
