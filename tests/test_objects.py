@@ -126,6 +126,15 @@ def test_a_slice_is_placed_by_its_coordinates(files, tmp_path):
     np.testing.assert_array_equal(read(tmp_path / "map.tif")["ndvi"], read(files / "map.tif")["ndvi"][10:50:2, 20:])
 
 
+@pytest.mark.parametrize("form", ["stored", "ours"])
+def test_a_slice_of_a_rotated_grid_stays_in_place(tmp_path, form):
+    rotated = GRID @ GRID.rotation(20)
+    scene = SCENES[form](write_scene(tmp_path / "scene.tif", transform=rotated))
+    landgauge.map(scene[:, 2::2, 3:], tmp_path / "map.tif")
+    transform = landgauge.open_scene(tmp_path / "map.tif").grid.transform
+    assert transform @ (1.5, 1.5) == pytest.approx(rotated @ (4.5, 4.5), abs=1e-6)
+
+
 def test_a_lazy_array_is_computed_in_blocks(tmp_path):
     import dask.array
 

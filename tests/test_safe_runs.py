@@ -55,10 +55,13 @@ def test_a_second_command_is_refused_and_no_lock_is_left(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
-@pytest.mark.parametrize(("variable", "nodes"), [("LANDGAUGE_LOCAL_RANK", 1), ("NODE_RANK", 2)])
-def test_other_ranks_are_no_rivals(tmp_path, monkeypatch, variable, nodes):
+@pytest.mark.parametrize(
+    ("variables", "nodes"), [({"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}, 1), ({"NODE_RANK": "1"}, 2)]
+)
+def test_other_ranks_are_no_rivals(tmp_path, monkeypatch, variables, nodes):
     def follower():
-        monkeypatch.setenv(variable, "1")
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
         with ThreadPoolExecutor() as pool:
             pool.submit(write, tmp_path / "a", nodes=nodes).result()
 

@@ -23,7 +23,6 @@ _LOCK_SUFFIX = ".landgauge-lock"
 _ATTEMPTS = 5
 _RETRY_SECONDS = 0.02
 _lock_descriptors: set[int] = set()
-LOCAL_RANK_VARIABLE = "LANDGAUGE_LOCAL_RANK"
 
 
 @dataclass
@@ -90,8 +89,7 @@ def _is_writer(nodes: int | None) -> bool:
     rank = launcher_rank()
     if rank is not None:
         return rank == 0
-    is_first_node = nodes == 1 or not node_rank().strip("0")
-    return is_first_node and os.environ.get(LOCAL_RANK_VARIABLE, "0") == "0"
+    return nodes == 1 or not node_rank().strip("0")
 
 
 def hold(path: Path, *, overwrite: bool) -> None:

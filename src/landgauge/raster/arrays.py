@@ -17,9 +17,8 @@ from affine import Affine
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import RasterFile
+from landgauge.raster.file import BandHeader, Header, RasterFile
 from landgauge.raster.grid import LONLAT, Grid, Window
-from landgauge.raster.header import BandHeader, Header
 
 if TYPE_CHECKING:
     import xarray
@@ -277,7 +276,8 @@ class ArrayFile(RasterFile):
         crs = self._crs(variable)
         stated = self._stated_transform(variable)
         if not {x, y} <= set(self.cube.coords):
-            return Grid(crs, stated, *shape) if stated else Grid(None, Affine.identity(), *shape)
+            transform = self._transform_without_axes(stated)
+            return Grid(crs, transform, *shape) if transform else Grid(None, Affine.identity(), *shape)
         if min(shape) < 2 and not stated:
             return Grid(None, Affine.identity(), *shape)
         top, height = self._edge_and_step(y, stated.e if stated else 0)
@@ -289,6 +289,27 @@ class ArrayFile(RasterFile):
             if window := whole.aligned_window(grid):
                 return whole[window]
         return grid
+
+    def _transform_without_axes(self, stated: Affine | None) -> Affine | None:
+        """Return the transform of a grid that has no x and y coordinates, as a rotated one has not.
+
+        A slice keeps the stated transform, so its place is taken from the numbers of its rows and columns that
+        `Scene.to_xarray` gives, or from the positions of its pixels that rioxarray gives.
+        """
+        if stated is None:
+            return None
+        coordinates = self.cube.coords
+        if {"row", "col"} <= set(coordinates):
+            top, down = self._edge_and_step("row", 1)
+            left, across = self._edge_and_step("col", 1)
+            return stated @ Affine(across, 0, left + 0.5, 0, down, top + 0.5)
+        if not {"xc", "yc"} <= set(coordinates):
+            return stated
+        xs = coordinates["xc"].transpose(*self._axes)[:2, :2].to_numpy()
+        ys = coordinates["yc"].transpose(*self._axes)[:2, :2].to_numpy()
+        a, b = xs[0, 1] - xs[0, 0], xs[1, 0] - xs[0, 0]
+        d, e = ys[0, 1] - ys[0, 0], ys[1, 0] - ys[0, 0]
+        return Affine(a, b, xs[0, 0], d, e, ys[0, 0]) @ Affine.translation(-0.5, -0.5)
 
     def _edge_and_step(self, axis: str, stated_step: float) -> tuple[float, float]:
         stored = self.cube[axis].to_numpy()
@@ -375,7 +396,7 @@ def _stored_type(variable: xarray.DataArray) -> tuple[np.dtype, float | None]:
     return dtype, None if nodata is None else float(np.ravel(nodata)[0])
 
 
-class _Place(NamedTuple):
+class _BandPosition(NamedTuple):
     """Where a band's entry is in the attributes that list one for each band."""
 
     position: int
@@ -384,16 +405,16 @@ class _Place(NamedTuple):
     """The numbers of all the bands in the file that they were opened from, counted from 1, if those are known."""
 
 
-def _place_in_lists(variable: xarray.DataArray, position: dict[str, int]) -> _Place:
+def _place_in_lists(variable: xarray.DataArray, position: dict[str, int]) -> _BandPosition:
     count = math.prod(variable.sizes[dimension] for dimension in position)
     coordinate = variable.coords.get("band")
     numbers = []
     if coordinate is not None and coordinate.dtype.kind in "iu" and coordinate.size == count and coordinate.min() > 0:
         numbers = np.ravel(coordinate).tolist()
-    return _Place(max(position.values(), default=0), count, numbers)
+    return _BandPosition(max(position.values(), default=0), count, numbers)
 
 
-def _of_band(attribute: Any, place: _Place) -> Any:
+def _of_band(attribute: Any, place: _BandPosition) -> Any:
     """Return a band's entry of an attribute. Selecting or reordering bands leaves such a list as it was."""
     entries = np.ravel(attribute)
     if len(set(entries.tolist())) == 1:

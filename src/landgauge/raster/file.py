@@ -8,20 +8,22 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import rasterio
 from rasterio import env
-from rasterio.errors import NotGeoreferencedWarning
+from rasterio.crs import CRS
+from rasterio.enums import MaskFlags
+from rasterio.errors import CRSError, NotGeoreferencedWarning
 
 from landgauge import host
 from landgauge.errors import LandgaugeError
 from landgauge.outputs.claims import Snapshot
 from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import GDAL_ERRORS, Grid, Window
-from landgauge.raster.header import Header, read_header
 
 _MAX_MAGNITUDE = 1e30
 _SHARED_LANE = 0
@@ -45,6 +47,40 @@ _gdal_cache = host.SharedSetting[int](
 )
 
 
+@dataclass(frozen=True)
+class BandHeader:
+    """What a file says about one of its bands."""
+
+    index: int
+    description: str
+    dtype: str
+    nodata: float | None
+    scale: float
+    offset: float
+    unit: str
+    tags: dict[str, str]
+    colour: str
+    """GDAL's colour interpretation in lower case, such as `red`, `alpha`, `palette`, `gray` or `undefined`."""
+
+    @property
+    def is_alpha(self) -> bool:
+        """Whether the band is transparency."""
+        return self.colour == "alpha"
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a raster file says about itself, short of its pixels."""
+
+    driver: str
+    grid: Grid
+    bands: tuple[BandHeader, ...]
+    tags: dict[str, str]
+    block_shape: tuple[int, int]
+    has_mask_band: bool
+    files: tuple[str, ...]
+
+
 class RasterFile:
     """A raster by its GDAL name. It holds no open handle, so it can be pickled and shared by threads."""
 
@@ -66,7 +102,7 @@ class RasterFile:
     def header(self) -> Header:
         """What the file says about itself and its bands."""
         with self.dataset() as source, host.ignoring_warnings(NotGeoreferencedWarning):
-            return read_header(source, self)
+            return _read_header(source, self)
 
     @property
     def grid(self) -> Grid:
@@ -211,9 +247,88 @@ def reading(cache_bytes: int = 0) -> Iterator[None]:
         yield
 
 
+def require_georeferencing(grid: Grid, name: object) -> None:
+    """Refuse a raster that does not say where it lies."""
+    if grid.crs is None:
+        raise LandgaugeError(
+            f"{name} is not on a map grid: it has no CRS or no pixel size. Assign them (gdal_edit, or a world file "
+            "and a .prj of the same name), or orthorectify it from its control points (gdalwarp)."
+        )
+
+
 def max_handles() -> int:
     """Return how many datasets stay open. Each may hold a mask file too, and the rest of the program needs some."""
     return min(max(host.open_file_limit() // 4 - 4, 1), _MAX_HANDLES)
+
+
+def _read_header(source: rasterio.DatasetReader, name: object) -> Header:
+    """Return the header of an open dataset. `name` is what messages call it."""
+    crs = None if source.transform.is_identity else source.crs or _sidecar_crs(source)
+    properties = zip(
+        source.indexes,
+        source.descriptions,
+        source.dtypes,
+        source.nodatavals,
+        source.scales,
+        source.offsets,
+        source.units,
+        source.colorinterp,
+        strict=True,
+    )
+    bands = tuple(
+        BandHeader(
+            index,
+            description or "",
+            dtype,
+            nodata,
+            scale,
+            offset,
+            unit or "",
+            {**source.tags(index, ns="IMAGERY"), **source.tags(index)},
+            colour.name.lower(),
+        )
+        for index, description, dtype, nodata, scale, offset, unit, colour in properties
+    )
+    if not bands:
+        raise LandgaugeError(f"{name} holds no raster bands. Export the bands you want as a GeoTIFF.")
+    return Header(
+        source.driver,
+        Grid(crs, source.transform, source.height, source.width),
+        bands,
+        source.tags(),
+        _stored_block_shape(source),
+        source.mask_flag_enums[0] == [MaskFlags.per_dataset],
+        tuple(source.files),
+    )
+
+
+def _sidecar_crs(source: rasterio.DatasetReader) -> CRS | None:
+    """Return the CRS in the `.prj` beside a raster. GDAL reads a TIFF's world file, but not its `.prj`."""
+    stem = os.path.splitext(source.name)[0]  # noqa: PTH122, since Path would fold the // of a name inside a zip
+    for sidecar in (f"{stem}.prj", f"{stem}.PRJ", f"{source.name}.prj"):
+        if not (sidecar.startswith("/vsi") or Path(sidecar).is_file()):
+            continue
+        try:
+            crs = CRS.from_user_input(sidecar if sidecar.startswith("/vsi") else str(Path(sidecar).absolute()))
+        except CRSError as error:
+            if sidecar.startswith("/vsi"):
+                continue
+            raise LandgaugeError(
+                f"{sidecar} does not hold a CRS. Export it again, or assign the raster's CRS (gdal_edit -a_srs)."
+            ) from error
+        # ESRI's wording has no EPSG code, without which it would not equal the same CRS in another file.
+        code = crs.to_epsg(confidence_threshold=100)
+        return CRS.from_epsg(code) if code else crs
+    return None
+
+
+def _stored_block_shape(source: rasterio.DatasetReader) -> tuple[int, int]:
+    """Return the shape of what must be decoded at once. For a VRT, that is its first source's block."""
+    sources = [name for name in source.files[1:] if name.lower().endswith((".tif", ".tiff", ".jp2"))]
+    if source.driver == "VRT" and sources and Path(sources[0]).is_file():
+        with rasterio.open(sources[0]) as first:
+            return first.block_shapes[0]
+    return source.block_shapes[0]
 
 
 def _open(file: RasterFile, lane: int | None) -> _Handle:

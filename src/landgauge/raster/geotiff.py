@@ -1,23 +1,21 @@
-"""MERGED: rewrite this docstring.
+"""Writing GeoTIFFs: maps of any size through `write_map`, and small files as bytes.
 
-What happens to one square tile of a map: compression, halving for overviews, and statistics.
-
-The GeoTIFF around a map's tiles. GDAL words the geographic tags and tifffile lays out the directories.
-
-A small GeoTIFF as bytes. It is built in memory, since GDAL only logs a full disk when it closes a file.
+A map is tiled, with overviews and statistics. The thread that computed a block also compresses it and builds its
+overviews, which GDAL's writer cannot do. GDAL only encodes the geographic tags, and tifffile lays out the directories.
 """
 
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from compression import zstd
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from itertools import repeat
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
@@ -25,10 +23,12 @@ import tifffile
 from rasterio.io import MemoryFile
 
 from landgauge.host import name_objects
-from landgauge.raster.checksums import EMPTY_SEAL
-from landgauge.raster.grid import Grid
+from landgauge.outputs import atomic, flushing, scratch_beside, write_whole
+from landgauge.raster.checksums import EMPTY_SEAL, seal
+from landgauge.raster.grid import Grid, Window, round_up
 
 TILE = 256
+_HALF = TILE // 2
 _ZSTD_OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
@@ -40,120 +40,8 @@ _CODE_TYPES = ("uint8", "uint16", "int32", "uint32", "int64")
 _PALETTE_TYPES = _CODE_TYPES[:2]
 _CLASSIC_TIFF_BYTES = 4_000_000_000
 GeoTags = dict[int, tuple[int, int, int, Any, bool]]
-
-
-type Encoded = bytes | bytearray | memoryview
-
-
-def encode_tile(tile: np.ndarray) -> Encoded:
-    """Compress one square tile of float32."""
-    words = tile.view(np.uint32)
-    if words[0, 0] == words[-1, -1] == words[0, -1] and words.min() == words.max():
-        return _encode_constant(int(words[0, 0]))
-    return _encode_words(words)
-
-
-@lru_cache(maxsize=256)
-def _encode_constant(word: int) -> Encoded:
-    return _encode_words(np.full((TILE, TILE), word, np.uint32))
-
-
-def _encode_words(words: np.ndarray) -> Encoded:
-    """Apply TIFF's floating-point predictor, several times as fast as imagecodecs does, and then ZSTD."""
-    padded = np.zeros(TILE * TILE + 1, np.uint32)
-    padded[:-1].reshape(TILE, TILE)[:] = words
-    planes = np.empty((TILE, 4, TILE), np.uint8)
-    for byte in range(4):
-        # Narrowing words that start at this byte picks it out with vector instructions; a strided copy has none.
-        shifted = padded.view(np.uint8)[byte : byte + words.nbytes].view(np.uint32)
-        planes[:, 3 - byte] = shifted.astype(np.uint8).reshape(TILE, TILE)
-    rows = planes.reshape(TILE, -1)
-    differences = np.empty_like(rows)
-    np.subtract(rows.ravel()[1:], rows.ravel()[:-1], out=differences.ravel()[1:])
-    differences[:, 0] = rows[:, 0]
-    return _compress(differences)
-
-
-def encode_codes(tile: np.ndarray, codes: np.ndarray) -> Encoded:
-    """Compress one tile of a class map. It holds positions in `codes`, the last of which is for nodata."""
-    positions = np.nan_to_num(tile, nan=-1).astype(np.intp)
-    return _compress(codes[positions])
-
-
-def _compress(values: np.ndarray) -> Encoded:
-    """Return a ZSTD frame that ends in a checksum, which any reader's decoder verifies."""
-    return zstd.compress(values.data, options=_ZSTD_OPTIONS)
-
-
-def thin(layer: np.ndarray) -> np.ndarray:
-    """Return every other pixel, since classes cannot be averaged."""
-    return layer[::2, ::2]
-
-
-def halve(layer: np.ndarray) -> np.ndarray:
-    """Return the mean of each 2 x 2 square, down and then across, skipping missing pixels at each step."""
-    pairs = _twice_the_mean(layer[0::2], layer[1::2])
-    means = _twice_the_mean(pairs[:, 0::2].copy(), pairs[:, 1::2].copy())
-    means *= 0.25
-    return means
-
-
-def _twice_the_mean(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Add two layers, counting one twice where the other is NaN. fmin and fmax need no branch for that."""
-    total = np.fmin(first, second)
-    total += np.fmax(first, second)
-    return total
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """The moments and range of the valid pixels. Those of separate blocks add up."""
-
-    count: int = 0
-    total: float = 0.0
-    squares: float = 0.0
-    minimum: float = math.inf
-    maximum: float = -math.inf
-    of_classes: bool = False
-    """Classes have no mean or range."""
-
-    @classmethod
-    def of(cls, layer: np.ndarray) -> Statistics:
-        """Measure one block."""
-        values = layer.ravel()
-        minimum = float(np.fmin.reduce(values))
-        maximum = float(np.fmax.reduce(values))
-        if math.isnan(minimum):
-            return cls()
-        count = np.count_nonzero(values == values)
-        # Measured from the minimum, which keeps float32 from cancelling and lets fmax turn NaN into 0.
-        above = values - minimum
-        rows = above.reshape(len(layer), -1)
-        np.fmax(rows, np.zeros_like(rows[0]), out=rows)
-        total_above = float(np.vecdot(rows, np.ones_like(rows[0])).sum(dtype=float))
-        squares_above = float(np.vecdot(rows, rows).sum(dtype=float))
-        total = minimum * count + total_above
-        squares = squares_above + 2 * minimum * total_above + minimum**2 * count
-        return cls(int(count), total, squares, minimum, maximum)
-
-    def __add__(self, other: Statistics) -> Statistics:
-        return Statistics(
-            self.count + other.count,
-            self.total + other.total,
-            self.squares + other.squares,
-            min(self.minimum, other.minimum),
-            max(self.maximum, other.maximum),
-            self.of_classes,
-        )
-
-    def summary(self, pixels: int) -> dict[str, float]:
-        """Return the statistics of a band of this many pixels, under GDAL's names for them."""
-        found = {"valid_percent": 100 * self.count / pixels}
-        if self.count and not self.of_classes:
-            mean = self.total / self.count
-            std = math.sqrt(max(self.squares / self.count - mean**2, 0))
-            found |= {"minimum": self.minimum, "maximum": self.maximum, "mean": mean, "stddev": std}
-        return found
+_Quarters = dict[tuple[int, int], list[np.ndarray]]
+type _TileBytes = bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True)
@@ -173,6 +61,34 @@ class MapClass(NamedTuple):
     code: int
     name: str
     colour: tuple[int, int, int]
+
+
+@contextmanager
+def write_map(path: Path, container: GeoTiffContainer, *, cog: bool = False) -> Iterator[MapWriter]:
+    """Yield a writer. The map, with its statistics, appears at `path` only if the block succeeds."""
+    with atomic(path) as finished, scratch_beside(path) as unordered:
+        first = unordered if cog else finished
+        container.create(first)
+        with first.open("ab") as file, nullcontext() if cog else flushing(finished):
+            writer = MapWriter(container, file)
+            yield writer
+        container = _with_statistics(container, writer.statistics)
+        if cog:
+            container.create(finished)
+            with flushing(finished):
+                _copy_smallest_first(unordered, finished, writer.index)
+        else:
+            container.write_metadata(finished)
+        container.write_index(finished, writer.index)
+        seal(finished)
+    # QGIS would lay the old map's statistics and overviews over this one.
+    path.with_name(f"{path.name}.ovr").unlink(missing_ok=True)
+    sidecar = path.with_name(f"{path.name}.aux.xml")
+    legend = container.category_names()
+    if legend:
+        write_whole(sidecar, legend)
+    else:
+        sidecar.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -267,6 +183,207 @@ class GeoTiffContainer:
         for code in range(max(names) + 1):
             SubElement(listed, "Category").text = names.get(code)
         return tostring(root, "utf-8")
+
+
+class MapWriter:
+    """Takes each block of a map once, from any thread. Blocks start on multiples of `TILE`."""
+
+    def __init__(self, container: GeoTiffContainer, file: BinaryIO) -> None:
+        self.index = container.empty_index()
+        self.statistics = [Statistics(of_classes=bool(container.classes)) for _ in container.bands]
+        self._file = file
+        self._encode: Callable[[np.ndarray], _TileBytes] = _encode_tile
+        self._halve = _thin if container.classes else _halve
+        if container.classes:
+            codes = [*(each.code for each in container.classes), np.iinfo(container.dtype).max]
+            self._encode = partial(_encode_codes, codes=np.array(codes, container.dtype))
+        self._lock = threading.Lock()
+        self._waiting: dict[tuple[int, int, int], _Quarters] = {}
+
+    def write(self, window: Window, layers: Sequence[np.ndarray]) -> None:
+        """Compress one block, append its tiles, and pass it on to the overviews."""
+        statistics = [Statistics.of(layer) for layer in layers]
+        with self._lock:
+            self.statistics = [old + new for old, new in zip(self.statistics, statistics, strict=True)]
+        self._write_level(0, window.row // TILE, window.col // TILE, [_whole_tiles(layer) for layer in layers])
+
+    def _write_level(self, level: int, top: int, left: int, layers: Sequence[np.ndarray]) -> None:
+        places = list(np.ndindex(layers[0].shape[0] // TILE, layers[0].shape[1] // TILE))
+        tiles = {
+            (band, top + row, left + col): self._encode(_square(layer, row, col, TILE))
+            for row, col in places
+            for band, layer in enumerate(layers)
+        }
+        with self._lock:
+            offset = self._file.tell()
+            for place, tile in tiles.items():
+                self.index[level][place] = offset, len(tile)
+                offset += len(tile)
+            self._file.writelines(tiles.values())
+        if level + 1 < len(self.index):
+            halves = [self._halve(layer) for layer in layers]
+            for row, col in places:
+                self._pass_up(level, top + row, left + col, [_square(half, row, col, _HALF) for half in halves])
+
+    def _pass_up(self, level: int, row: int, col: int, quarter: list[np.ndarray]) -> None:
+        """Hand a halved tile to its overview tile, and write that one once it has all of its quarters."""
+        top = row // 2
+        left = col // 2
+        siblings = self.index[level][0, 2 * top : 2 * top + 2, 2 * left : 2 * left + 2, 0].size
+        with self._lock:
+            quarters = self._waiting.setdefault((level, top, left), {})
+            quarters[row % 2, col % 2] = quarter
+            if len(quarters) < siblings:
+                return
+            del self._waiting[level, top, left]
+        parent = np.full((len(quarter), TILE, TILE), np.nan, np.float32)
+        for place, layers in quarters.items():
+            for target, layer in zip(parent, layers, strict=True):
+                _square(target, *place, _HALF)[:] = layer
+        self._write_level(level + 1, top, left, list(parent))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The moments and range of the valid pixels. Those of separate blocks add up."""
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    minimum: float = math.inf
+    maximum: float = -math.inf
+    of_classes: bool = False
+    """Classes have no mean or range."""
+
+    @classmethod
+    def of(cls, layer: np.ndarray) -> Statistics:
+        """Measure one block."""
+        values = layer.ravel()
+        minimum = float(np.fmin.reduce(values))
+        maximum = float(np.fmax.reduce(values))
+        if math.isnan(minimum):
+            return cls()
+        count = np.count_nonzero(values == values)
+        # Measured from the minimum, which keeps float32 from cancelling and lets fmax turn NaN into 0.
+        above = values - minimum
+        rows = above.reshape(len(layer), -1)
+        np.fmax(rows, np.zeros_like(rows[0]), out=rows)
+        total_above = float(np.vecdot(rows, np.ones_like(rows[0])).sum(dtype=float))
+        squares_above = float(np.vecdot(rows, rows).sum(dtype=float))
+        total = minimum * count + total_above
+        squares = squares_above + 2 * minimum * total_above + minimum**2 * count
+        return cls(int(count), total, squares, minimum, maximum)
+
+    def __add__(self, other: Statistics) -> Statistics:
+        return Statistics(
+            self.count + other.count,
+            self.total + other.total,
+            self.squares + other.squares,
+            min(self.minimum, other.minimum),
+            max(self.maximum, other.maximum),
+            self.of_classes,
+        )
+
+    def summary(self, pixels: int) -> dict[str, float]:
+        """Return the statistics of a band of this many pixels, under GDAL's names for them."""
+        found = {"valid_percent": 100 * self.count / pixels}
+        if self.count and not self.of_classes:
+            mean = self.total / self.count
+            std = math.sqrt(max(self.squares / self.count - mean**2, 0))
+            found |= {"minimum": self.minimum, "maximum": self.maximum, "mean": mean, "stddev": std}
+        return found
+
+
+def _with_statistics(container: GeoTiffContainer, statistics: Sequence[Statistics]) -> GeoTiffContainer:
+    bands = []
+    for band, found in zip(container.bands, statistics, strict=True):
+        summary = found.summary(container.grid.window.area)
+        tags = {f"STATISTICS_{name.upper()}": value for name, value in summary.items()}
+        bands.append(replace(band, tags={**band.tags, **tags}))
+    return replace(container, bands=bands)
+
+
+def _copy_smallest_first(source: Path, target: Path, index: Sequence[np.ndarray]) -> None:
+    """Copy compressed tiles in the order that a cloud-optimised GeoTIFF needs, and update `index`."""
+    with source.open("rb") as old, target.open("ab") as new:
+        for level in reversed(index):
+            for row, col in np.ndindex(level.shape[1:3]):
+                for entry in level[:, row, col]:
+                    old.seek(entry[0])
+                    entry[0] = new.tell()
+                    new.write(old.read(entry[1]))
+
+
+def _square(layer: np.ndarray, row: int, col: int, side: int) -> np.ndarray:
+    return layer[row * side : (row + 1) * side, col * side : (col + 1) * side]
+
+
+def _whole_tiles(layer: np.ndarray) -> np.ndarray:
+    layer = np.ascontiguousarray(layer, np.float32)
+    padding = [(0, round_up(length, TILE) - length) for length in layer.shape]
+    if not any(after for _, after in padding):
+        return layer
+    return np.pad(layer, padding, constant_values=np.nan)
+
+
+def _encode_tile(tile: np.ndarray) -> _TileBytes:
+    """Compress one square tile of float32."""
+    words = tile.view(np.uint32)
+    if words[0, 0] == words[-1, -1] == words[0, -1] and words.min() == words.max():
+        return _encode_constant(int(words[0, 0]))
+    return _encode_words(words)
+
+
+@lru_cache(maxsize=256)
+def _encode_constant(word: int) -> _TileBytes:
+    return _encode_words(np.full((TILE, TILE), word, np.uint32))
+
+
+def _encode_words(words: np.ndarray) -> _TileBytes:
+    """Apply TIFF's floating-point predictor, several times as fast as imagecodecs does, and then ZSTD."""
+    padded = np.zeros(TILE * TILE + 1, np.uint32)
+    padded[:-1].reshape(TILE, TILE)[:] = words
+    planes = np.empty((TILE, 4, TILE), np.uint8)
+    for byte in range(4):
+        # Narrowing words that start at this byte picks it out with vector instructions; a strided copy has none.
+        shifted = padded.view(np.uint8)[byte : byte + words.nbytes].view(np.uint32)
+        planes[:, 3 - byte] = shifted.astype(np.uint8).reshape(TILE, TILE)
+    rows = planes.reshape(TILE, -1)
+    differences = np.empty_like(rows)
+    np.subtract(rows.ravel()[1:], rows.ravel()[:-1], out=differences.ravel()[1:])
+    differences[:, 0] = rows[:, 0]
+    return _compress(differences)
+
+
+def _encode_codes(tile: np.ndarray, codes: np.ndarray) -> _TileBytes:
+    """Compress one tile of a class map. It holds positions in `codes`, the last of which is for nodata."""
+    positions = np.nan_to_num(tile, nan=-1).astype(np.intp)
+    return _compress(codes[positions])
+
+
+def _compress(values: np.ndarray) -> _TileBytes:
+    """Return a ZSTD frame that ends in a checksum, which any reader's decoder verifies."""
+    return zstd.compress(values.data, options=_ZSTD_OPTIONS)
+
+
+def _thin(layer: np.ndarray) -> np.ndarray:
+    """Return every other pixel, since classes cannot be averaged."""
+    return layer[::2, ::2]
+
+
+def _halve(layer: np.ndarray) -> np.ndarray:
+    """Return the mean of each 2 x 2 square, down and then across, skipping missing pixels at each step."""
+    pairs = _twice_the_mean(layer[0::2], layer[1::2])
+    means = _twice_the_mean(pairs[:, 0::2].copy(), pairs[:, 1::2].copy())
+    means *= 0.25
+    return means
+
+
+def _twice_the_mean(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Add two layers, counting one twice where the other is NaN. fmin and fmax need no branch for that."""
+    total = np.fmin(first, second)
+    total += np.fmax(first, second)
+    return total
 
 
 def geo_tags(grid: Grid, bands: Sequence[MapBand], tags: Mapping[str, object], dtype: str, nodata: float) -> GeoTags:

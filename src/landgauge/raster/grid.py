@@ -29,7 +29,21 @@ _OUTLINE_POINTS = 9  # on each side, because straight edges bend in another CRS
 
 
 class Window(NamedTuple):
-    """A rectangle of pixels, which may reach outside its grid. Rows come first, unlike in rasterio's `Window`."""
+    """A rectangle of pixels, which may reach outside its grid. Rows come first, whereas rasterio puts columns first.
+
+    Attributes
+    ----------
+    row, col : int
+        The position of its first pixel.
+    height, width : int
+        Its numbers of rows and of columns.
+
+    Examples
+    --------
+    >>> scene = landgauge.open_scene("scene.tif")
+    >>> for window in scene.grid.window.split(512, 512):
+    ...     red = scene.read("red", window)
+    """
 
     row: int
     col: int
@@ -57,11 +71,33 @@ class Window(NamedTuple):
         return self.col, self.row, self.col + self.width, self.row + self.height
 
     def padded(self, margin: int) -> Window:
-        """Return the window with this many more pixels on every side."""
+        """Add a margin.
+
+        Parameters
+        ----------
+        margin : int
+            The number of pixels to add on every side.
+
+        Returns
+        -------
+        Window
+            The larger window.
+        """
         return Window(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
 
     def snapped(self, stride: int) -> Window:
-        """Return the smallest window that holds this one and has its edges on multiples of `stride`."""
+        """Move the edges outward to a lattice.
+
+        Parameters
+        ----------
+        stride : int
+            The spacing of the lattice, in pixels.
+
+        Returns
+        -------
+        Window
+            The smallest window that holds this one and has its edges on multiples of `stride`.
+        """
         row = self.row // stride * stride
         col = self.col // stride * stride
         bottom = round_up(self.row + self.height, stride)
@@ -69,7 +105,18 @@ class Window(NamedTuple):
         return Window(row, col, bottom - row, right - col)
 
     def intersection(self, other: Window) -> Window | None:
-        """Return the pixels that both windows hold, or None if there are none."""
+        """Find the pixels that two windows share.
+
+        Parameters
+        ----------
+        other : Window
+            Another window of the same grid.
+
+        Returns
+        -------
+        Window or None
+            Those pixels, or None if there are none.
+        """
         row = max(self.row, other.row)
         col = max(self.col, other.col)
         height = min(self.row + self.height, other.row + other.height) - row
@@ -77,7 +124,18 @@ class Window(NamedTuple):
         return Window(row, col, height, width) if height > 0 and width > 0 else None
 
     def union(self, other: Window) -> Window:
-        """Return the smallest window that holds both."""
+        """Join two windows.
+
+        Parameters
+        ----------
+        other : Window
+            Another window of the same grid.
+
+        Returns
+        -------
+        Window
+            The smallest window that holds both.
+        """
         row = min(self.row, other.row)
         col = min(self.col, other.col)
         bottom = max(self.row + self.height, other.row + other.height)
@@ -85,13 +143,37 @@ class Window(NamedTuple):
         return Window(row, col, bottom - row, right - col)
 
     def view(self, array: np.ndarray, outer: Window) -> np.ndarray:
-        """Return this window's part of an array whose last two axes cover the window `outer`."""
+        """Take this window's part of an array, without copying it.
+
+        Parameters
+        ----------
+        array : numpy.ndarray
+            Values whose last two axes are rows and columns.
+        outer : Window
+            The window that the array covers, which holds this one.
+
+        Returns
+        -------
+        numpy.ndarray
+            A view of the array.
+        """
         row = self.row - outer.row
         col = self.col - outer.col
         return array[..., row : row + self.height, col : col + self.width]
 
     def split(self, height: int, width: int) -> list[Window]:
-        """Return blocks of at most this size that cover the window, row by row."""
+        """Cut the window into blocks.
+
+        Parameters
+        ----------
+        height, width : int
+            The size of a block. Those at the bottom and the right may be smaller.
+
+        Returns
+        -------
+        list of Window
+            The blocks, row by row.
+        """
         return [
             Window(self.row + row, self.col + col, min(height, self.height - row), min(width, self.width - col))
             for row in range(0, self.height, height)

@@ -95,7 +95,7 @@ def _band_coordinates(raster: LazyRaster) -> dict[str, Any]:
 
 
 def _grid_coordinates(grid: Grid) -> dict[str, Any]:
-    """Return the grid mapping of CF and, unless the grid is rotated, the centres of its pixels."""
+    """Return the grid mapping of CF and the centres of the pixels, or for a rotated grid their rows and columns."""
     transform = grid.transform
     mapping: dict[str, Any] = {"GeoTransform": " ".join(map(str, transform.to_gdal()))}
     if grid.crs:
@@ -105,4 +105,7 @@ def _grid_coordinates(grid: Grid) -> dict[str, Any]:
     if not (transform.b or transform.d):
         coordinates["y"] = transform.f + transform.e * (np.arange(grid.height) + 0.5)
         coordinates["x"] = transform.c + transform.a * (np.arange(grid.width) + 0.5)
+    else:
+        coordinates["row"] = ("y", np.arange(grid.height))
+        coordinates["col"] = ("x", np.arange(grid.width))
     return coordinates

@@ -18,9 +18,8 @@ from typing import Protocol
 import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import RasterFile
+from landgauge.raster.file import BandHeader, RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid, Window
-from landgauge.raster.header import BandHeader, require_georeferencing
 from landgauge.raster.resample import resample
 
 UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
