@@ -19,11 +19,10 @@ from affine import Affine
 from rasterio.vrt import WarpedVRT
 
 from benchmarks.measure import WORK
-from landgauge.archive.cells import CellGrid, zone_of
+from landgauge.archive.cells import CellGeometry, CellGrid, zone_of
 from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.grid import Grid
-from landgauge.tasks.cell_geometry import CellGeometry
-from landgauge.tasks.label_rasters import RasterLabels
+from landgauge.tasks.label_readers import RasterLabels
 
 CELLS, TILE, CACHE_BYTES = CellGrid(), 512, 128 << 20
 CONTINENT = Grid(rasterio.CRS.from_epsg(5070), Affine(30, 0, -2_356_095, 0, -30, 3_172_605), 96_523, 153_811)

@@ -9,11 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from landgauge.archive.cells import CellGrid
+from landgauge.archive.cells import CellGeometry, CellGrid
 from landgauge.tasks.audit import find_leaks
-from landgauge.tasks.cell_geometry import CellGeometry, swath_members
 from landgauge.tasks.definition import SPLITS, TaskDefinition
-from landgauge.tasks.split import SplitSamples, SplitSettings, assign_splits
+from landgauge.tasks.split import SplitSamples, SplitSettings, assign_splits, swath_members
 
 PATCHES, CLASSES, SWATH = 500_000, 16, (2, 25)
 

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.archive import cutting
-from landgauge.archive.ledger import digest
 from landgauge.archive.patches import read_patch
+from landgauge.archive.store import digest
 from landgauge.simulation.time_series import product_grid
 from tests.archive.scenes import contents, ingest, scene
 from tests.archive.test_ingest import repacked

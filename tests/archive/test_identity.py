@@ -1,12 +1,12 @@
 import os
 
-from landgauge.archive import ledger
+from landgauge.archive import ingest as ingestion
 from tests.archive.scenes import ingest, scene
 
 
 def test_a_scene_keeps_the_identity_that_format_1_gave_it(tmp_path, monkeypatch):
     source, realpath = scene(tmp_path), os.path.realpath
-    monkeypatch.setattr(ledger, "file_version", lambda _: (1000, 2000))
+    monkeypatch.setattr(ingestion, "file_version", lambda _: (1000, 2000))
     monkeypatch.setattr(
         os.path, "realpath", lambda path, **options: "/data/a.tif" if path == str(source) else realpath(path, **options)
     )

@@ -19,7 +19,7 @@ from distributed import Client, LocalCluster
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.archive import ingest as ingestion
-from landgauge.archive import ledger, store
+from landgauge.archive import store
 from tests.archive.scenes import contents, ingest, scene
 from tests.rasters import flat, read, write, write_scene
 
@@ -110,10 +110,10 @@ def test_each_tile_of_a_day_costs_the_same(tmp_path, monkeypatch):
     (folder := tmp_path / "in").mkdir()
     for tile in range(8):
         scene(folder, f"t{tile}_2020-06-01", shape=(16, 16), col=8 + 16 * tile)
-    opened, parsed, read_entry = [], [], ledger._read_entry
+    opened, parsed, read_entry = [], [], store._read_entry
     open_scenes = ingestion.open_scenes
     monkeypatch.setattr(ingestion, "open_scenes", lambda *given: opened.append(given) or open_scenes(*given))
-    monkeypatch.setattr(ledger, "_read_entry", lambda path: parsed.append(path) or read_entry(path))
+    monkeypatch.setattr(store, "_read_entry", lambda path: parsed.append(path) or read_entry(path))
     assert len(ingest(shutil.make_archive(folder, "zip", folder), tmp_path / "archive")) == 7
     assert len(opened) == 1
     assert len(parsed) <= 2 * 8  # each tile, and then its neighbour's change to it

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import landgauge
-from landgauge.archive.ledger import digest
+from landgauge.archive.store import digest
 from landgauge.simulation.landscape import save_heights, save_image, simulate
 from landgauge.simulation.time_series import SimulatedLand
 from tests.rasters import placed, write, write_scene

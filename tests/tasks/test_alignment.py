@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from pyproj import Transformer
 
 from benchmarks.labels import agreement
-from landgauge.archive.cells import CellGrid
+from landgauge.archive.cells import CellGeometry, CellGrid
 from landgauge.raster.file import RasterFile, reading
-from landgauge.tasks import label_rasters
-from landgauge.tasks.cell_geometry import CellGeometry
-from landgauge.tasks.label_rasters import RasterLabels
+from landgauge.tasks import label_readers
+from landgauge.tasks.label_readers import RasterLabels
 from tests.rasters import SHARED, needs_shared, placed, write
 from tests.tasks.sites import COL, ROW, SIDE, everything, sample_at, stripes, write_labels
 
@@ -81,7 +80,7 @@ def test_a_cell_across_the_antimeridian_takes_both_tiles(tmp_path, crs, edge, si
 def test_a_fine_raster_is_read_in_bounded_windows(tmp_path, monkeypatch):
     path = write(tmp_path / "a.tif", NUMBERED, transform=placed(10, 130 * 3840, 1300 * 3840), nodata=-1)
     areas, read = [], RasterFile.read
-    monkeypatch.setattr(label_rasters, "_MAX_PIXELS_READ", 5000)
+    monkeypatch.setattr(label_readers, "_MAX_PIXELS_READ", 5000)
     monkeypatch.setattr(
         RasterFile, "read", lambda file, bands, window: areas.append(window.area) or read(file, bands, window)
     )

@@ -143,3 +143,14 @@ def test_a_full_disk_or_a_locked_folder_leaves_the_earlier_task(make, tmp_path, 
         patched.setattr(step, refuse)
         landgauge.task(task.archive.root, labels, task.path, overwrite=True)
     assert contents(tmp_path) == before
+
+
+def test_a_label_whose_header_is_damaged_is_refused(make, tmp_path):
+    task = make(write_labels(tmp_path / "a.tif", stripes(1, 2)))
+    sample = task.samples("train")[0]
+    path = task.folder / sample.label_path
+    content = path.read_bytes()
+    assert b"-32768\0" in content
+    path.write_bytes(content.replace(b"-32768\0", b"+00001\0"))  # class 1 would now be nodata
+    with pytest.raises(LandgaugeError, match=f"{path.name}: it is damaged"):
+        task.label(sample)

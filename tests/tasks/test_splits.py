@@ -10,11 +10,10 @@ from pyproj import Transformer
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.archive.cells import CellGrid
+from landgauge.archive.cells import CellGeometry, CellGrid
 from landgauge.tasks.audit import find_leaks
-from landgauge.tasks.cell_geometry import CellGeometry, swath_members
 from landgauge.tasks.definition import SPLITS, Separation, TaskDefinition
-from landgauge.tasks.split import SplitSamples, SplitSettings, assign_splits
+from landgauge.tasks.split import SplitSamples, SplitSettings, assign_splits, swath_members
 from tests.rasters import write_shapes
 from tests.tasks.sites import COL, ROW, ZONE, box, everything, places, stripes, swath, three_swaths, write_labels
 

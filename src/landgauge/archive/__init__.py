@@ -1,1 +1,1 @@
-"""Scenes cut onto a fixed grid of cells, with a catalog."""
+"""Archives: scenes cut into patches on a fixed grid of cells, with a catalog."""

@@ -1,4 +1,4 @@
-"""A scene's own numbers on the grid of a cell. Fill never bleeds into a valid pixel."""
+"""Resampling a scene's own numbers onto the grids of cells. Fill never bleeds into a valid pixel."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,6 +27,7 @@ _MAX_CROP_VALUES = 1_000_000_000
 
 
 def archived_bands(scene: Scene) -> list[Band]:
+    """Return the bands of a scene that an archive keeps: those of its detectors, or else all."""
     names = [name for detector in scene.detectors for name in detector]
     if not names:
         return list(scene.bands)
@@ -37,9 +38,14 @@ def archived_bands(scene: Scene) -> list[Band]:
 
 
 class PatchCutter:
+    """Cuts the patches of one scene, for any of the cells of one zone."""
+
     def __init__(self, scene: Scene, bands: Sequence[Band], cells: CellGrid, epsg: int, threads: int | None) -> None:
         self.scene = scene
-        self.bands, self.cells, self.epsg, self.threads = bands, cells, epsg, threads
+        self.bands = bands
+        self.cells = cells
+        self.epsg = epsg
+        self.threads = threads
         self.cell_values = cells.size**2 * len(bands)
         self.is_small = self.cell_values < _SMALL_CELL_VALUES
         together = self.is_small and len(bands) <= _MAX_BROAD_BANDS
@@ -48,28 +54,35 @@ class PatchCutter:
         self.calibration = Calibration(tuple(b.scale for b in bands), tuple(b.offset for b in bands), radiance)
 
     def reaches(self, cell: Cell) -> bool:
+        """Tell whether the scene's extent reaches into a cell."""
         return self.cells.window(cell).intersection(self._reach) is not None
 
     def in_order(self, cells: Sequence[Cell]) -> list[Cell]:
-        """Block by block, which is the order in which `cuts` are cheapest to make."""
+        """Sort cells block by block, which is the order in which `cuts` are cheapest to make."""
         return sorted(cells, key=lambda cell: (-cell.row // self._span, cell.col // self._span))
 
-    def cuts(self, cells: Sequence[Cell], least: Sequence[float]) -> list[Cut | None]:
-        """None where it is already plain that no more than the `least` share of a cell is valid."""
+    def cuts(self, cells: Sequence[Cell], min_valid: Sequence[float]) -> list[Cut | None]:
+        """Return each cell's cut, or None where it is plain that no more than `min_valid` of it is valid."""
         reached = [position for position, cell in enumerate(cells) if self.reaches(cell)]
         if self.scene.detectors:
-            cuts = self._band_by_band([self.cells.grid(cells[at]) for at in reached], [least[at] for at in reached])
+            grids = [self.cells.grid(cells[at]) for at in reached]
+            cuts = self._band_by_band(grids, [min_valid[at] for at in reached])
         else:
-            blocks = lru_cache(int(self._span > 1))(self._block)
+            blocks = lru_cache(maxsize=1)(self._block) if self._span > 1 else self._block
             cuts = [partial(self._from_block, cells[at], blocks) for at in reached]
-        return list(map(dict(zip(reached, cuts, strict=True)).get, range(len(cells))))
+        by_position = dict(zip(reached, cuts, strict=True))
+        return [by_position.get(position) for position in range(len(cells))]
 
     def cache_bytes(self, cell: Cell) -> int:
-        """Room for what the files store under one row of blocks."""
+        """Return the room that GDAL's cache needs for what the files store under one row of blocks."""
         if self.scene.detectors:
             return 0
-        files, grid = self.scene.files_for([band.name for band in self.bands]), self.cells.grid(cell)
-        return sum(file.row_bytes(self._span * at.height) for file in files if (at := file.grid.window_of(grid)))
+        grid = self.cells.grid(cell)
+        total = 0
+        for file in self.scene.files_for([band.name for band in self.bands]):
+            if window := file.grid.window_of(grid):
+                total += file.row_bytes(self._span * window.height)
+        return total
 
     @cached_property
     def _origin(self) -> Grid:
@@ -92,7 +105,7 @@ class PatchCutter:
         return patch if patch.valid.any() else None
 
     def _block(self, block: Window) -> np.ndarray:
-        """In parts, where a much finer scene of many bands would not fit in memory."""
+        """Resample a block of cells, in parts where a much finer scene of many bands would not fit in memory."""
         finer = self.cells.resolution / self.scene.grid.pixel_side_m
         side = max(int(math.sqrt(_MAX_READ_VALUES / len(self.bands)) / finer), 1)
         numbers = np.empty((len(self.bands), *block.shape), self._dtype)
@@ -102,24 +115,24 @@ class PatchCutter:
         return numbers
 
     def _resampled(self, grid: Grid) -> np.ndarray:
-        living = np.zeros(len(self.bands), bool)
+        has_values = np.zeros(len(self.bands), bool)
 
         def read(window: Window) -> np.ndarray:
             numbers = self.scene.read_numbers(self.bands, window)
             missing = np.isnan(numbers)
             # Bands that are fill throughout, as EnMAP's water-vapour bands are, must not empty the others.
-            dead = missing.all(axis=(1, 2)) & (len(self.bands) > _MAX_BROAD_BANDS)
-            living[~dead] = True
-            numbers[dead] = 0
-            np.copyto(numbers, np.nan, where=missing[~dead].any(axis=0) | dead.all())
+            is_empty = missing.all(axis=(1, 2)) & (len(self.bands) > _MAX_BROAD_BANDS)
+            has_values[~is_empty] = True
+            numbers[is_empty] = 0
+            np.copyto(numbers, np.nan, where=missing[~is_empty].any(axis=0) | is_empty.all())
             return numbers
 
         values = resample(read, len(self.bands), self.scene.grid, grid)
-        values[~living] = np.nan
+        values[~has_values] = np.nan
         return values
 
-    def _band_by_band(self, grids: Sequence[Grid], least: Sequence[float]) -> list[Cut | None]:
-        """A zipped band can only be inflated whole, so each is read once and dealt out to all the cells."""
+    def _band_by_band(self, grids: Sequence[Grid], min_valid: Sequence[float]) -> list[Cut | None]:
+        """Read each band once and share it among all the cells, since a zipped band is inflated whole."""
         if not grids:
             return []
         spread = np.linspace(0, len(self.bands) - 1, _PROBED_BANDS).astype(int)
@@ -127,27 +140,27 @@ class PatchCutter:
         seen = np.logical_or.reduce([layer != 0 for layer in probes.values()])
         whole = self.scene.grid.window
         crops: dict[int, tuple[Window, Window, np.ndarray]] = {}
-        for position, (grid, share) in enumerate(zip(grids, least, strict=True)):
+        for position, (grid, fraction) in enumerate(zip(grids, min_valid, strict=True)):
             needed = self.scene.grid.window_of(grid)
             inside = needed and needed.intersection(whole)
-            if needed and inside and inside.view(seen, whole).sum() > max(share - _PROBE_SLACK, 0) * needed.area:
-                held = needed.padded(2)
-                if held.area * len(self.bands) > _MAX_CROP_VALUES:
+            if needed and inside and inside.view(seen, whole).sum() > max(fraction - _PROBE_SLACK, 0) * needed.area:
+                padded = needed.padded(2)
+                if padded.area * len(self.bands) > _MAX_CROP_VALUES:
                     raise LandgaugeError(
                         f"One cell would take over {_MAX_CROP_VALUES:,} numbers of {self.scene}. "
                         "Lower --size or --resolution."
                     )
-                numbers = np.zeros((len(self.bands), *held.shape), self._dtype)
-                crops[position] = held, held.intersection(whole) or inside, numbers
+                numbers = np.zeros((len(self.bands), *padded.shape), self._dtype)
+                crops[position] = padded, padded.intersection(whole) or inside, numbers
 
-        def deal(band: int) -> None:
+        def distribute(band: int) -> None:
             layer = probes[band] if band in probes else self._whole(band)
-            for held, inside, numbers in crops.values():
-                inside.view(numbers[band], held)[:] = inside.view(layer, whole)
+            for padded, inside, numbers in crops.values():
+                inside.view(numbers[band], padded)[:] = inside.view(layer, whole)
 
-        for _ in run_blocks(deal, range(len(self.bands) if crops else 0), threads=self.threads):
+        for _ in run_blocks(distribute, range(len(self.bands) if crops else 0), threads=self.threads):
             pass
-        cuts = {at: partial(self._from_crop, numbers, held, grids[at]) for at, (held, _, numbers) in crops.items()}
+        cuts = {at: partial(self._from_crop, numbers, padded, grids[at]) for at, (padded, _, numbers) in crops.items()}
         return [cuts.get(position) for position in range(len(grids))]
 
     def _whole(self, band: int) -> np.ndarray:
@@ -157,10 +170,10 @@ class PatchCutter:
             raise LandgaugeError(f"{file} differs in size from the other bands. Download the product again.")
         return layer
 
-    def _from_crop(self, numbers: np.ndarray, held: Window, grid: Grid) -> Patch | None:
+    def _from_crop(self, numbers: np.ndarray, padded: Window, grid: Grid) -> Patch | None:
         # The detectors' strips do not quite coincide, and a pixel needs both.
         ends = np.cumsum([len(detector) for detector in self.scene.detectors])
         valid = np.logical_and.reduce([(part != 0).any(axis=0) for part in np.split(numbers, ends[:-1])])
         source = self.scene.grid
-        values, usable = smooth(numbers, valid, source[held], grid, finer=is_finer(source, grid))
+        values, usable = smooth(numbers, valid, source[padded], grid, finer=is_finer(source, grid))
         return Patch.rounded(values, self._dtype, self.calibration) if usable.any() else None

@@ -12,39 +12,46 @@ import shapely
 from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import column, location_starts
 from landgauge.outputs import atomic
+from landgauge.results import ArchiveInfo
 from landgauge.vector.regions import REGIONS, outlines
 
 _OBSERVATIONS = {"1": 1, "2": 2, "3": 3, "4-5": 4, "6-10": 6, "11-20": 11, "21+": 21}
 _GAP_DAYS = {"<1 mo": 0, "1-3 mo": 30, "3-6 mo": 91, "6-12 mo": 183, "1-2 y": 365, "2-5 y": 730, "5+ y": 1826}
 _SPAN_DAYS = {"one date": 0, "<1 y": 1, "1-2 y": 365, "2-5 y": 730, "5-10 y": 1826, "10+ y": 3652}
-_HISTOGRAMS = {
-    "observations": ("Dates at a location", "locations"),
-    "gaps": ("Gap between dates", "gaps"),
-    "spans": ("First to last date", "locations"),
-}
 _MAX_OUTLINED = 3000
 
 
-def summarise_archive(archive: Archive, picture: Path | None) -> dict[str, Any]:
-    table, starts = archive.catalog, location_starts(archive.catalog)
-    counts, days = np.diff(starts), column(table, "date")
+def summarise_archive(archive: Archive, picture: Path | None) -> ArchiveInfo:
+    """Count an archive's patches by region and time. With `picture`, also draw them there."""
+    table = archive.catalog
+    starts = location_starts(table)
+    counts = np.diff(starts)
+    days = column(table, "date")
     locations = table.take(starts[:-1])
-    by_region = [dict(pair.values() for pair in pc.value_counts(t["region"]).to_pylist()) for t in (locations, table)]
-    first, last = (day and day.isoformat() for day in pc.min_max(table["date"]).as_py().values())
-    summary = {
+    location_counts = _rows_by_region(locations)
+    patch_counts = _rows_by_region(table)
+    period = pc.min_max(table["date"]).as_py()
+    manifest = archive.description
+    summary: ArchiveInfo = {
         "kind": "archive",
         "path": str(archive),
-        **archive.description.model_dump(mode="json"),
+        "format_version": manifest.format_version,
+        "sensor": manifest.sensor,
+        "unit": manifest.unit.value,
+        "bands": [band.model_dump(mode="json") for band in manifest.bands],
+        "size": manifest.size,
+        "resolution": manifest.resolution,
+        "max_nodata": manifest.max_nodata,
         "patches": len(table),
         "locations": len(counts),
         "with_two_dates": int((counts >= 2).sum()),
         "with_three_dates": int((counts >= 3).sum()),
-        "first_date": first,
-        "last_date": last,
+        "first_date": period["min"].isoformat() if len(table) else None,
+        "last_date": period["max"].isoformat() if len(table) else None,
         "regions": {
-            code: {"locations": by_region[0][code], "patches": by_region[1][code]}
-            for code in dict.fromkeys([*REGIONS, *by_region[0]])
-            if code in by_region[0]
+            code: {"locations": location_counts[code], "patches": patch_counts[code]}
+            for code in dict.fromkeys([*REGIONS, *location_counts])
+            if code in location_counts
         },
         "observations": _histogram(counts, _OBSERVATIONS),
         "gaps": _histogram(np.delete(np.diff(days), starts[1:-1] - 1), _GAP_DAYS),
@@ -56,11 +63,16 @@ def summarise_archive(archive: Archive, picture: Path | None) -> dict[str, Any]:
     return summary
 
 
+def _rows_by_region(table: pa.Table) -> dict[str, int]:
+    return {each["values"]: each["counts"] for each in pc.value_counts(table["region"]).to_pylist()}
+
+
 def _histogram(values: np.ndarray, lowest: dict[str, int]) -> dict[str, int]:
-    return dict(zip(lowest, np.histogram(values, [*lowest.values(), np.inf])[0].tolist(), strict=True))
+    counts, _ = np.histogram(values, [*lowest.values(), np.inf])
+    return dict(zip(lowest, counts.tolist(), strict=True))
 
 
-def _draw(archive: Archive, locations: pa.Table, counts: np.ndarray, summary: dict[str, Any], path: Path) -> None:
+def _draw(archive: Archive, locations: pa.Table, counts: np.ndarray, summary: ArchiveInfo, path: Path) -> None:
     from matplotlib.collections import PolyCollection
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -68,14 +80,18 @@ def _draw(archive: Archive, locations: pa.Table, counts: np.ndarray, summary: di
     figure = Figure(figsize=(13, 8.5), layout="constrained")
     title = f"{archive.root.name}: {summary['patches']:,} patches at {len(counts):,} locations"
     figure.suptitle(title, parse_math=False)
-    panels = figure.subplot_mosaic([["world", "world", "close"], list(_HISTOGRAMS)], height_ratios=(3, 2))
-    world, close = panels["world"], panels["close"]
+    panels = figure.subplot_mosaic(
+        [["world", "world", "close"], ["observations", "gaps", "spans"]], height_ratios=(3, 2)
+    )
+    world = panels["world"]
+    close = panels["close"]
     lons, lats = column(locations, "lon"), column(locations, "lat")
     for part in shapely.get_parts(list(outlines().values())):
         world.fill(*shapely.get_coordinates(part).T, color="0.92", edgecolor="0.8", linewidth=0.5)
     order = np.argsort(counts)
     colours: dict[str, Any] = {"cmap": "viridis", "clim": (1, max(np.percentile(counts, 99), 2))}
-    dots = world.scatter(lons[order], lats[order], np.clip(3000 / len(counts), 1, 30), counts[order], lw=0, **colours)
+    dot_area = np.clip(3000 / len(counts), 1, 30)
+    dots = world.scatter(lons[order], lats[order], dot_area, counts[order], lw=0, **colours)
     world.set(title="Coverage, over the regions' outlines", xlim=(-180, 180), ylim=(-70, 90), aspect=1)
     figure.colorbar(dots, ax=close, label="dates", shrink=0.7, ticks=MaxNLocator(integer=True))
 
@@ -92,8 +108,13 @@ def _draw(archive: Archive, locations: pa.Table, counts: np.ndarray, summary: di
     close.autoscale()
     close.locator_params(nbins=4)
     close.ticklabel_format(useOffset=False)
-    for key, (heading, counted) in _HISTOGRAMS.items():
-        panels[key].bar_label(panels[key].bar(summary[key].keys(), summary[key].values()), fmt="{:,.0f}", fontsize=8)
+    for key, histogram, heading, counted in (
+        ("observations", summary["observations"], "Dates at a location", "locations"),
+        ("gaps", summary["gaps"], "Gap between dates", "gaps"),
+        ("spans", summary["spans"], "First to last date", "locations"),
+    ):
+        bars = panels[key].bar(list(histogram), list(histogram.values()))
+        panels[key].bar_label(bars, fmt="{:,.0f}", fontsize=8)
         panels[key].set(title=heading, ylabel=counted)
         panels[key].tick_params(labelsize=7)
     with atomic(path) as scratch:

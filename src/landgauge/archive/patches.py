@@ -23,13 +23,13 @@ import tifffile
 from landgauge.archive.cells import Cell, CellGrid
 from landgauge.archive.manifest import ArchiveManifest
 from landgauge.errors import LandgaugeError
-from landgauge.raster.geotiff import GeoTags, MapBand, geo_tags
+from landgauge.raster.geotiff import GeoTags, MapBand, geo_tags, small_geotiff
 
 _TIEPOINT = 33922
 _SOFTWARE = "landgauge"
 _CHECKSUM_LABEL = b"landgauge-crc32:"
 _BLANK_CHECKSUM = b"00000000"
-CHECKSUM_TAG = _CHECKSUM_LABEL + _BLANK_CHECKSUM
+CHECKSUM_TAG = (_CHECKSUM_LABEL + _BLANK_CHECKSUM).decode()
 """The text of the tag Software that `write_with_checksum` fills in."""
 _CONTENT_TAG = b" bytes:%010d content:%08x"
 _CONTENT_PATTERN = re.compile(r" bytes:(\d{10}) content:([0-9a-f]{8})$")
@@ -118,37 +118,16 @@ def stored_type(dtypes: set[str]) -> str:
     return "uint16" if dtypes <= {"uint8", "uint16"} else "float32"
 
 
-def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, description: ArchiveManifest) -> None:
+def write_patch(path: Path, patch: Patch, cell: Cell, day: dt.date, manifest: ArchiveManifest) -> None:
     """Write a patch with one ZSTD strip for each band. Integers go through TIFF's horizontal predictor."""
-    tags = _shared_tags(description, patch.calibration, patch.numbers.dtype.name, cell.epsg, day)
+    tags = _shared_tags(manifest, patch.calibration, patch.numbers.dtype.name, cell.epsg, day)
     calibration = json.dumps({**vars(patch.calibration), "scenes": patch.scenes})
-    stored = np.array(patch.numbers, order="C")
-    content_checksum = _content_checksum(stored, calibration)
-    has_predictor = patch.numbers.dtype.kind != "f"
-    if has_predictor:
-        np.subtract(patch.numbers[..., 1:], patch.numbers[..., :-1], out=stored[..., 1:])
-    several = len(patch.numbers) > 1
-    content = io.BytesIO()
-    tifffile.imwrite(
-        content,
-        (bytes(imagecodecs.zstd_encode(layer, level=1)) for layer in stored),
-        shape=patch.numbers.shape if several else patch.numbers.shape[1:],
-        dtype=patch.numbers.dtype,
-        photometric="minisblack",
-        planarconfig="separate" if several else None,
-        rowsperstrip=description.size,
-        compression="zstd",
-        predictor=2 if has_predictor else None,
-        description=calibration,
-        extratags=tags_at(tags, cell, description.cells),
-        metadata=None,
-        software=CHECKSUM_TAG + _CONTENT_TAG % (0, 0),
-    )
-    with content:
-        encoded = content.getvalue()
+    blank = _CONTENT_TAG % (0, 0)
+    tags_here = tags_at(tags, cell, manifest.cells)
+    encoded = small_geotiff(patch.numbers, tags_here, description=calibration, software=CHECKSUM_TAG + blank.decode())
     # The length tells a rewritten file from a damaged one, so the checksum of the content covers it too.
-    filled = _CONTENT_TAG % (len(encoded), content_checksum ^ len(encoded))
-    write_with_checksum(path, encoded.replace(_CONTENT_TAG % (0, 0), filled, 1))
+    filled = _CONTENT_TAG % (len(encoded), _content_checksum(patch.numbers, calibration) ^ len(encoded))
+    write_with_checksum(path, encoded.replace(blank, filled, 1))
 
 
 def write_with_checksum(path: Path, content: bytes) -> None:
@@ -218,7 +197,8 @@ def _decode_rewritten(page: tifffile.TiffPage, length: int) -> np.ndarray:
 
 def _content_checksum(numbers: np.ndarray, calibration: str) -> int:
     header = f"{numbers.dtype.name} {numbers.shape} {calibration}".encode()
-    return imagecodecs.deflate_crc32(numbers.reshape(-1).view(np.uint8).data, imagecodecs.deflate_crc32(header))
+    flat = np.ascontiguousarray(numbers).reshape(-1)
+    return imagecodecs.deflate_crc32(flat.view(np.uint8).data, imagecodecs.deflate_crc32(header))
 
 
 def scenes_in(path: Path) -> tuple[tuple[str, str], ...]:
@@ -277,11 +257,9 @@ def readable(path: Path) -> Iterator[None]:
 
 
 @lru_cache(maxsize=16)
-def _shared_tags(
-    description: ArchiveManifest, calibration: Calibration, dtype: str, epsg: int, day: dt.date
-) -> GeoTags:
+def _shared_tags(manifest: ArchiveManifest, calibration: Calibration, dtype: str, epsg: int, day: dt.date) -> GeoTags:
     bands = []
-    for position, band in enumerate(description.bands):
+    for position, band in enumerate(manifest.bands):
         optional = {
             "wavelength": band.wavelength_nm,
             "wavelength_units": band.wavelength_nm and "Nanometers",
@@ -290,9 +268,9 @@ def _shared_tags(
         }
         tags = {key: value for key, value in optional.items() if value}
         bands.append(
-            MapBand(band.name, description.unit, tags, calibration.scales[position], calibration.offsets[position])
+            MapBand(band.name, manifest.unit, tags, calibration.scales[position], calibration.offsets[position])
         )
-    return geo_tags(description.cells.grid(Cell(epsg, 1, 1)), bands, {"acquisition_date": day}, dtype, _NODATA[dtype])
+    return geo_tags(manifest.cells.grid(Cell(epsg, 1, 1)), bands, {"acquisition_date": day}, dtype, _NODATA[dtype])
 
 
 def _per_band(values: tuple[float, ...]) -> np.ndarray:

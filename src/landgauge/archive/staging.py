@@ -18,9 +18,9 @@ from landgauge.archive import catalog
 from landgauge.archive.catalog import CatalogRow
 from landgauge.archive.cells import Cell
 from landgauge.archive.cutting import Cut, PatchCutter
-from landgauge.archive.ledger import Day, Entry
 from landgauge.archive.manifest import ArchiveManifest
 from landgauge.archive.patches import Patch, sound_patch, write_patch
+from landgauge.archive.store import Day, Entry
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import reading
 from landgauge.raster.grid import Grid
@@ -32,14 +32,19 @@ _MAX_STAMPS = 4
 
 
 class Contributor(NamedTuple):
+    """A scene that is open for cutting, with the codes by which the archive knows it."""
+
     name: str
     identity: str
     stamp: str
     cutter: PatchCutter
 
     def patch(self, cut: Cut | None) -> Patch | None:
+        """Make the patch of a cut, marked as this scene's. Return None if it has no valid pixel."""
         patch = cut() if cut else None
-        return patch and replace(patch, scenes=((self.name, self.identity),))
+        if patch is None:
+            return None
+        return replace(patch, scenes=((self.name, self.identity),))
 
 
 @dataclass
@@ -69,19 +74,19 @@ class _CellChange:
 
 
 class Revision:
-    """Takes the `outgoing` scenes out of a day and, if `stage` is given one, puts another in."""
+    """A change that takes the `outgoing` scenes out of a day and, if `stage` is given one, puts another in."""
 
     def __init__(
         self,
         day: Day,
-        description: ArchiveManifest,
+        manifest: ArchiveManifest,
         outgoing: Sequence[Entry],
         reopen: Callable[[Entry], Contributor | None],
     ) -> None:
         self.rows: list[CatalogRow] = []
         self.notes: list[str] = []
         self._day = day
-        self._description = description
+        self._manifest = manifest
         self._outgoing = outgoing
         self._vacated = {path for entry in outgoing for path in entry.patches | entry.parts}
         self._reopen = reopen
@@ -93,6 +98,7 @@ class Revision:
 
     @property
     def fills_a_cell(self) -> bool:
+        """Whether the new scene shows in any patch."""
         return any(self._entry and self._entry.identity in change.shown for change in self._changes)
 
     def stage(self, own: Contributor | None = None, entry: Entry | None = None, covering: Grid | None = None) -> None:
@@ -106,20 +112,23 @@ class Revision:
             for other in self._day.entries
             if other.identity not in gone and any(other.overlaps(each.bounds) for each in changed)
         ]
-        grid = self._description.cells
+        grid = self._manifest.cells
         cells = own.cutter.in_order(grid.within(covering, self._day.epsg)) if own and covering else []
         vacated = {catalog.cell_of(path) for path in self._vacated} - set(cells)
-        step = min(max(_BATCH_VALUES // (grid.size**2 * len(self._description.bands)), 1), _MAX_BATCH_CELLS)
+        cell_values = grid.size**2 * len(self._manifest.bands)
+        step = min(max(_BATCH_VALUES // cell_values, 1), _MAX_BATCH_CELLS)
         with reading(own.cutter.cache_bytes(cells[0]) if own else 0):
             for batch in batched([*cells, *sorted(vacated)], step, strict=False):
                 self._changes += self._stage_batch(batch)
         self.rows = [change.row for change in self._changes if change.row]
 
     def commit(self) -> None:
+        """Put the staged files in place, together with the entries and the catalog's rows that they change."""
         old = [*self._outgoing]
         new = [self._updated(self._with_stamps(self._entry))] if self._entry else []
         for neighbour in self._neighbours:
-            if (updated := self._updated(neighbour)) != neighbour:
+            updated = self._updated(neighbour)
+            if updated != neighbour:
                 old.append(neighbour)
                 new.append(updated)
             if lost := sum(neighbour.identity in change.lost for change in self._changes):
@@ -134,14 +143,12 @@ class Revision:
         self._day.commit(old, new, written=written, deleted=deleted, rows=catalog.table_of(self.rows))
 
     def _stage_batch(self, cells: Sequence[Cell]) -> list[_CellChange]:
-        changes = [
-            _CellChange(
-                cell, place, [other for other in self._neighbours if self._may_hold(other, cell, place["path"])]
-            )
-            for cell, place in zip(cells, catalog.places(cells, self._day.date, self._description.cells), strict=True)
-        ]
+        changes = []
+        for cell, place in zip(cells, catalog.places(cells, self._day.date, self._manifest.cells), strict=True):
+            neighbours = [other for other in self._neighbours if self._may_hold(other, cell, place["path"])]
+            changes.append(_CellChange(cell, place, neighbours))
         if self._own:
-            needed = [0 if change.neighbours else 1 - self._description.max_nodata for change in changes]
+            needed = [0 if change.neighbours else 1 - self._manifest.max_nodata for change in changes]
             for change, cut in zip(changes, self._own.cutter.cuts(cells, needed), strict=True):
                 change.cut = cut
         changes = [change for change in changes if change.cut or change.path in self._vacated]
@@ -153,10 +160,10 @@ class Revision:
         return list(filter(None, run_blocks(ensure_env(self._stage_cell), changes, threads=self._own.cutter.threads)))
 
     def _may_hold(self, entry: Entry, cell: Cell, path: str) -> bool:
-        if entry.is_complete and entry.layout == self._description.layout:
+        if entry.is_complete and entry.layout == self._manifest.layout:
             return entry.lists(path)
-        side = self._description.cells.side_m
-        return entry.overlaps(((cell.col + 0.5) * side, (cell.row - 0.5) * side) * 2)
+        side = self._manifest.cells.side_m
+        return entry.contains((cell.col + 0.5) * side, (cell.row - 0.5) * side)
 
     def _cut_again(self, entry: Entry, changes: Sequence[_CellChange]) -> None:
         """Arrange to read a neighbour's files for the cells in which its pixels are not kept."""
@@ -165,17 +172,20 @@ class Revision:
             for change in changes
             if any(other is entry for other in change.neighbours) and self._kept_part(entry, change.path) is None
         ]
-        if lacking and entry.identity not in self._reopened:
+        if not lacking:
+            return
+        if entry.identity not in self._reopened:
             self._reopened[entry.identity] = self._reopen(entry)
-        if lacking and (other := self._reopened[entry.identity]):
+        if other := self._reopened[entry.identity]:
             cuts = other.cutter.cuts([change.cell for change in lacking], [0] * len(lacking))
             for change, cut in zip(lacking, cuts, strict=True):
                 change.recut[entry.identity] = other, cut
 
     def _kept_part(self, entry: Entry, path: str) -> Patch | None:
-        return self._day.part_of(entry, path) if entry.layout == self._description.layout else None
+        return self._day.part_of(entry, path) if entry.layout == self._manifest.layout else None
 
     def _stage_cell(self, change: _CellChange) -> _CellChange | None:
+        """Make a cell's patch from its parts, and stage what differs. Return None if the cell is not touched."""
         own = self._own.patch(change.cut) if self._own else None
         change.cut = None  # it may hold a swath's pixels
         if own is None and change.path not in self._vacated:
@@ -191,7 +201,7 @@ class Revision:
         is_base = stored is not None and self._must_build_on(stored, parts, change)
         sources = [stored, *parts] if stored and is_base else parts
         patch = reduce(Patch.filled_from, sources) if sources else None
-        if patch and patch.valid_fraction < 1 - self._description.max_nodata - 1e-9:
+        if patch and patch.valid_fraction < 1 - self._manifest.max_nodata - 1e-9:
             patch = None
 
         if patch is None:
@@ -202,11 +212,10 @@ class Revision:
             if not patch.equals(stored):
                 self._write(change, change.path, patch)
                 change.row = catalog.row_of(change.place, patch)
-        # A scene that never showed here is not missed where the others fill the cell.
+        is_full = patch is not None and patch.valid_fraction == 1
         for entry in change.neighbours:
-            if (is_base and entry.identity in change.shown) or (
-                patch and patch.valid_fraction == 1 and not entry.lists(change.path)
-            ):
+            # A scene is not missed where the stored patch keeps it, or where it never showed and others fill the cell.
+            if (is_base and entry.identity in change.shown) or (is_full and not entry.lists(change.path)):
                 change.lost.discard(entry.identity)
                 if change.path in entry.parts:
                     change.kept.add(entry.identity)  # as a file that is known to be damaged
@@ -219,8 +228,10 @@ class Revision:
             if entry.identity in change.recut:
                 other, cut = change.recut.pop(entry.identity)
                 part = other.patch(cut)
-            elif (part := self._kept_part(entry, change.path)) is None:
-                change.lost.add(entry.identity)
+            else:
+                part = self._kept_part(entry, change.path)
+                if part is None:
+                    change.lost.add(entry.identity)
             if part:
                 parts.append(part)
         return parts
@@ -253,6 +264,7 @@ class Revision:
         return self._own.stamp in old.stamps
 
     def _keep_parts(self, change: _CellChange, parts: Sequence[Patch], patch: Patch | None) -> None:
+        """Stage a file for each part that the patch does not hold whole."""
         if patch is None and not change.neighbours and self._entry and not self._entry.is_complete:
             return
         adopted = {entry.identity for entry in change.neighbours if entry.is_adopted}
@@ -267,7 +279,7 @@ class Revision:
                 self._write(change, path, part)
 
     def _write(self, change: _CellChange, path: str, patch: Patch) -> None:
-        write_patch(self._day.staged(path), patch, change.cell, self._day.date, self._description)
+        write_patch(self._day.staged(path), patch, change.cell, self._day.date, self._manifest)
         change.written.append(path)
 
     def _with_stamps(self, entry: Entry) -> Entry:
@@ -277,7 +289,8 @@ class Revision:
             return entry
         if self._updated(entry).parts != same[0].parts:
             return entry
-        return entry.model_copy(update={"stamps": tuple(dict.fromkeys(entry.stamps + same[0].stamps))[:_MAX_STAMPS]})
+        stamps = tuple(dict.fromkeys(entry.stamps + same[0].stamps))
+        return entry.model_copy(update={"stamps": stamps[:_MAX_STAMPS]})
 
     def _updated(self, entry: Entry) -> Entry:
         changed = {change.path for change in self._changes}

@@ -1,1 +1,1 @@
-"""Samples of an archive with labels and a split, and the audit of that split."""
+"""Tasks: the samples of an archive with labels and a split, and the audit of that split."""

@@ -1,14 +1,16 @@
-"""What a task says about itself, stored beside its table."""
+"""What a task says about itself in `task.json`, and what its reader gives to `Task`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from landgauge.archive.archive import ArchiveContents
 from landgauge.errors import LandgaugeError
+from landgauge.options.per_command import Horizon, TaskKind
 
-Kind = Literal["segmentation", "multilabel", "change", "regression"]
-Horizon = Literal["static", "short", "long", "change"]
 Colour = tuple[int, int, int]
 
 IGNORE = 255
@@ -18,11 +20,13 @@ DEFAULT_FRAMES: dict[Horizon, int] = {"static": 1, "short": 4, "long": 4, "chang
 SPLITS = ("train", "val", "test", "ood_temp_test", "ood_space_test", "ood_all_test", "ood_test")
 
 
-class _Record(BaseModel):
+class _TaskRecord(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class LabelClass(_Record):
+class LabelClass(_TaskRecord):
+    """One class that a model learns."""
+
     name: str
     code: int
     """What a class map shows for it."""
@@ -31,7 +35,7 @@ class LabelClass(_Record):
     """Every code in the label rasters that counts as this class."""
 
 
-class Separation(_Record):
+class Separation(_TaskRecord):
     """What the splitter promises, and the audit holds it to."""
 
     method: str = "components"
@@ -44,11 +48,13 @@ class Separation(_Record):
     seed: int = 0
 
 
-class TaskDefinition(_Record):
+class TaskDefinition(_TaskRecord):
+    """A task's kind, horizon, classes, cells and split, and how it was made."""
+
     format: Literal[1] = 1
     origin: Literal["landgauge", "chronoearth", "spectralearth"] = "landgauge"
     name: str
-    kind: Kind
+    kind: TaskKind
     horizon: Horizon
     frames: int
     classes: tuple[LabelClass, ...] = ()
@@ -69,10 +75,29 @@ class TaskDefinition(_Record):
 
     @property
     def table_name(self) -> str:
+        """The name of the Parquet file that lies beside `task.json`."""
         return f"{self.name}_{TABLE_SUFFIXES[self.horizon]}.parquet"
 
 
+class TaskContents(NamedTuple):
+    """What a reader finds in a task's folder. The fields with defaults are the ways in which published tasks differ."""
+
+    folder: Path
+    description: TaskDefinition
+    table: pa.Table
+    """One row for each frame of each sample."""
+    stored_table: pa.Table
+    """The same, with any rows that the file lists and no sample may use."""
+    read_images: Callable[[Path], ArchiveContents] | None = None
+    """Opens imagery that is not an archive on the cell grid."""
+    has_image_paths: bool = True
+    """Whether the table's paths are the archive's. If not, frames are found by their cell and date."""
+    label_of_image_years: int = IGNORE
+    """What a change counts as when it fell in the year of one of the two images."""
+
+
 def read_definition(path: Path) -> TaskDefinition:
+    """Read a `task.json`, and refuse one that is damaged or of a newer format."""
     try:
         return TaskDefinition.model_validate_json(path.read_bytes())
     except ValidationError as error:
@@ -82,4 +107,5 @@ def read_definition(path: Path) -> TaskDefinition:
 
 
 def in_order(splits: set[str]) -> tuple[str, ...]:
+    """Sort the names of splits: the known ones from train onward, and then any others."""
     return (*(name for name in SPLITS if name in splits), *sorted(splits - set(SPLITS)))

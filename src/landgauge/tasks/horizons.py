@@ -1,4 +1,4 @@
-"""Which frames of a location go with which label."""
+"""Pairing frames with labels: the time of each label, and which of a location's dates go with it."""
 
 import datetime as dt
 from bisect import bisect_left, bisect_right
@@ -6,19 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from landgauge.errors import LandgaugeError
-from landgauge.tasks.definition import Horizon
+from landgauge.options.per_command import Horizon, Match
 from landgauge.tasks.labels import LabelSource, Stamp, format_stamp, whole_year
 from landgauge.tasks.products import LabelProduct
 
-Match = Literal["date", "year", "any"]
-NO_MATCH, ONE_FRAME = "no label of its time", "one observation"
+NO_MATCH = "no label of its time"
+ONE_FRAME = "one observation"
 _MAX_LISTED_TIMES = 6
 
 
 class Pairing(NamedTuple):
+    """The frames and the label of one sample."""
+
     frames: Sequence[int]
     """Positions among the location's dates."""
     stamp: Stamp
@@ -27,21 +29,26 @@ class Pairing(NamedTuple):
 
 @dataclass(frozen=True)
 class PairingRule:
+    """How a task's horizon, `--match` and product make samples of a location's dates and labels."""
+
     horizon: Horizon
     match: Match
     product: LabelProduct | None = None
 
     def pair(self, dates: Sequence[dt.date], stamps: Sequence[Stamp], dropped: Counter[str]) -> Iterator[Pairing]:
-        """The samples of one location, whose dates are in order. Those that cannot be had are counted."""
+        """Make the samples of one location, whose dates are in order. Those that cannot be had are counted."""
         if self.horizon == "static":
             for frame, date in enumerate(dates):
                 if fitting := [stamp for stamp in stamps if self._fits(stamp, date)]:
-                    yield Pairing([frame], min(fitting, key=lambda stamp: abs(_middle(stamp, date) - date)), date)
+                    nearest = min(fitting, key=lambda stamp: abs(_middle(stamp, date) - date))
+                    yield Pairing([frame], nearest, date)
                 else:
                     dropped[NO_MATCH] += 1
             return
-        found = list({"short": self._short, "long": self._long, "change": self._change}[self.horizon](dates, stamps))
-        dropped[ONE_FRAME if len(dates) < 2 else NO_MATCH] += not found
+        pairings = {"short": self._short, "long": self._long, "change": self._change}[self.horizon]
+        found = list(pairings(dates, stamps))
+        reason = ONE_FRAME if len(dates) < 2 else NO_MATCH
+        dropped[reason] += 0 if found else 1
         dropped[ONE_FRAME] += sum(len(each.frames) < 2 for each in found)
         yield from (each for each in found if len(each.frames) >= 2)
 
@@ -59,7 +66,7 @@ class PairingRule:
                 yield Pairing(frames, stamp, stamp[0][0] if is_day(stamp) else dates[frames[-1]])
 
     def _long(self, dates: Sequence[dt.date], stamps: Sequence[Stamp]) -> Iterator[Pairing]:
-        """The latest year that follows one with imagery; of several labels in it, the nearest to mid-year."""
+        """Forecast the latest year that follows one with imagery, by its label that is nearest to mid-year."""
         years = {date.year + 1 for date in dates}
         if following := [stamp for stamp in stamps if stamp[0][0].year in years]:
             year = max(stamp[0][0].year for stamp in following)
@@ -74,7 +81,7 @@ class PairingRule:
                 yield from (Pairing([before, after], stamp, dates[after]) for after in afters)
 
     def changes(self, dates: Sequence[dt.date], stamp: Stamp) -> Iterator[tuple[int, range]]:
-        """Each frame that may stand before a label's change, with those that may then stand after it."""
+        """Give each frame that may stand before a label's change, with those that may then stand after it."""
         frames = range(len(dates))
         if self.product and self.product.event_epoch:
             years = [date.year for date in dates]
@@ -83,12 +90,15 @@ class PairingRule:
                 yield before, frames[bisect_left(years, years[before] + 2) : end]
             return
         late = [at for at in frames if not stamp or (dates[at] >= stamp[1][0] and self._fits(stamp[1:], dates[at]))]
-        for before in frames if late else ():
+        if not late:
+            return
+        for before in frames:
             if not stamp or (dates[before] <= stamp[0][1] and self._fits(stamp[:1], dates[before])):
                 yield before, frames[max(late[0], before + 1) : late[-1] + 1]
 
 
 def is_day(stamp: Stamp) -> bool:
+    """Tell whether a label is of a single day."""
     return len(stamp) == 1 and stamp[0][0] == stamp[0][1]
 
 
@@ -119,7 +129,7 @@ def _require_tiles(source: LabelSource, parts: Sequence[int], year: int) -> None
     neighbours = {pair for found in parts_of_cell.values() for pair in combinations(found, 2)}
     for first, second in sorted(neighbours):
         one, other = source.stamps[first], source.stamps[second]
-        if one != other and source.share_ground(first, second):
+        if one != other and source.overlap(first, second):
             raise LandgaugeError(
                 f"--year {year} would give one year to maps of the same ground that are named {format_stamp(one)} and "
                 f"{format_stamp(other)}, in {source.name}. Give only the map of that year, or leave out --year."
@@ -170,19 +180,21 @@ def _year_of_imagery(stamps: Sequence[Stamp], dates: set[dt.date], rule: Pairing
     if len(years) > 1 or some_dated or not agrees or is_periodic or rule.horizon == "long":
         timeless = "" if rule.horizon == "long" else ", or pass --match any if they hold for every date"
         raise LandgaugeError(
-            f"Cannot tell which year {name} describes, and the imagery is of {span(years)}. "
+            f"Cannot tell which year {name} describes, and the imagery is of {format_years(years)}. "
             f"Put one year or date in each file's name, pass --year{timeless}."
         )
     return years[0]
 
 
 def default_match(stamps: Sequence[Stamp], dates: set[dt.date], horizon: Horizon) -> Match:
-    """By date where labels were made for single images."""
+    """Pair by date where labels were made for single images, and otherwise by year."""
     days = {start for stamp in stamps for start, end in stamp if start == end}
-    return "date" if horizon in ("static", "change") and 2 * len(days & dates) >= len(days) > 0 else "year"
+    mostly_have_images = 2 * len(days & dates) >= len(days) > 0
+    return "date" if horizon in ("static", "change") and mostly_have_images else "year"
 
 
-def span(years: Sequence[int]) -> str:
+def format_years(years: Sequence[int]) -> str:
+    """Return the first and the last of some years, for a message."""
     return f"{min(years)}" if min(years) == max(years) else f"{min(years)} to {max(years)}"
 
 

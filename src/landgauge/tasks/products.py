@@ -1,18 +1,20 @@
-"""The benchmark's six label products, declared."""
+"""The label products of the ChronoEarth benchmark, such as CDL and CORINE: their classes, years and filters."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from landgauge.errors import LandgaugeError
-from landgauge.tasks.definition import Kind
+from landgauge.options.per_command import TaskKind
 
 Codes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class LabelProduct:
+    """A published map of labels, and the paper's rules for making a task of it."""
+
     name: str
-    kind: Kind
+    kind: TaskKind
     classes: Codes
     """In the paper's order. A class map shows each one's first code."""
     fill: tuple[int, ...]
@@ -42,9 +44,11 @@ class LabelProduct:
     distant_regions: tuple[str, ...] = ()
 
     def classes_for(self, horizon: str) -> Codes:
+        """Return the codes of each class in a task of this horizon."""
         classes = {name: list(codes) for name, codes in self.classes.items()}
-        for name, into in self.merged_in_forecasts.items() if horizon == "long" else ():
-            classes[into] += classes.pop(name)
+        if horizon == "long":
+            for name, into in self.merged_in_forecasts.items():
+                classes[into] += classes.pop(name)
         return classes
 
 
@@ -187,6 +191,7 @@ PRODUCTS = {product.name: product for product in _DECLARED}
 
 
 def find_product(name: str) -> LabelProduct:
+    """Return the product that `--product` names."""
     if name.lower() not in PRODUCTS:
         raise LandgaugeError(
             f"--product is {name!r}. Choose from {', '.join(PRODUCTS)}, or leave it out for labels of your own."

@@ -1,8 +1,6 @@
-"""MERGED: rewrite this docstring.
+"""Other people's tasks, read as ours: the ChronoEarth authors' tables, and SpectralEarth's EnMAP tasks.
 
-The ChronoEarth authors' task tables, read as ours.
-
-SpectralEarth's EnMAP tasks, as distributed: a folder of images, one of masks, and three lists of names.
+SpectralEarth distributes a folder of images, a folder of masks and three lists of names.
 """
 
 import datetime as dt
@@ -13,138 +11,42 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from landgauge.archive import catalog
-from landgauge.archive.archive import Archive
+from landgauge.archive.archive import ArchiveContents, days_of
 from landgauge.archive.cells import CellGrid
 from landgauge.archive.manifest import ArchiveBand, ArchiveManifest
 from landgauge.archive.patches import Calibration, Patch
-from landgauge.archive.released import days_of
 from landgauge.errors import LandgaugeError
+from landgauge.options.per_command import Horizon, TaskKind
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
 from landgauge.tasks.classes import MIN_PRESENCE, assign_colours
-from landgauge.tasks.definition import DEFAULT_FRAMES, Horizon, TaskDefinition
+from landgauge.tasks.definition import DEFAULT_FRAMES, TaskContents, TaskDefinition
 from landgauge.tasks.products import PRODUCTS, Codes, LabelProduct
 
-Row = dict[str, Any]
+_FrameRow = dict[str, Any]
 _UID = re.compile(r"(32[67]\d\d)[:_](-?\d+)[:_](-?\d+)")
 _IMAGE_DAY = re.compile(r"_(\d{7})(?:\.tif|_\{BAND\}.*)?/?$", re.I)
 _LABEL_YEAR = re.compile(r"_((?:19|20)\d\d)\.tif$", re.I)
 _LABEL_FOLDERS = ("", "land_cover", "land_cover/LndCov", "labels", "..", "../..")
 _IMAGES = "enmap"
 _NOMINAL_DATE = dt.date(2023, 7, 2)
-_SCALE, _FILL = 1e-4, -32768
+_SCALE = 1e-4
+_FILL = -32768
 _CROPS = {"corn": 1, "cotton": 2, "rice": 3, "sorghum": 4, "soybeans": 5, "sunflower": 6, "sugarcane": 45}
-
-
-def read_released_task(path: Path, table: pa.Table) -> tuple[TaskDefinition, pa.Table]:
-    """The product and the horizon are told by the table's name, as in CDL_metadata_sh.parquet."""
-    names = re.split(r"[\W_]+", f"{path.stem} {path.absolute().parent.name}".lower())
-    product = next((PRODUCTS[name] for name in names if name in PRODUCTS), None)
-    is_change = "timestamp_start" in table.column_names
-    horizon: Horizon = "change" if is_change else "long" if "lh" in names else "short" if "sh" in names else "static"
-    try:
-        frames = _frames(table.to_pylist(), horizon, product)
-    except (KeyError, ValueError, TypeError, OverflowError) as error:
-        cause = f"it has no column {error}" if isinstance(error, KeyError) else error
-        raise LandgaugeError(
-            f"{path} is not one of the authors' task tables ({cause}). If `landgauge task` made it, put its "
-            "task.json back beside it."
-        ) from error
-    if "label_path" in frames[0]:
-        _find_labels(path.parent, frames)
-    description = TaskDefinition(
-        name=product.name if product else path.stem,
-        kind="change" if is_change else "multilabel" if "label" in frames[0] else "segmentation",
-        horizon=horizon,
-        frames=DEFAULT_FRAMES[horizon],
-        classes=assign_colours(product.classes_for(horizon), {}) if product else (),
-        product=product.name if product else None,
-        event_epoch=product.event_epoch if product else None,
-        archive=("../..", ".."),
-        origin="chronoearth",
-    )
-    return description, pa.Table.from_pylist(frames)
-
-
-def _frames(rows: list[Row], horizon: Horizon, product: LabelProduct | None) -> list[Row]:
-    samples: dict[object, list[Row]] = {}
-    for number, row in enumerate(rows):
-        frames = [_frame(row, end, product) for end in (("_start", "_end") if horizon == "change" else ("",))]
-        group = {"short": (frames[0]["uid"], row.get("label_path")), "long": frames[0]["uid"]}.get(horizon, number)
-        samples.setdefault((row["split"], group), []).extend(frames)
-    for number, frames in enumerate(samples.values()):
-        last = max(frames, key=lambda frame: frame["date"])
-        label: Row = {key: last[key] for key in ("label_path", "label") if key in last}
-        label["label_date"] = dt.date(_label_year(last), 7, 2) if horizon == "long" else last["date"]
-        for frame in frames:
-            del frame["label_timestamp"]
-            frame.update(label, sample=number)
-    return [frame for frames in samples.values() for frame in frames]
-
-
-def _frame(row: Row, end: str, product: LabelProduct | None) -> Row:
-    """The date in an image's name is preferred: the authors' code has three encodings of `timestamp`."""
-    image = row.get(f"image_dir{end}") or row.get(f"image_path{end}") or ""
-    if not (cell := _UID.search(image if image and not row.get("location_uid") else str(row["location_uid"]))):
-        raise ValueError(f"{row.get('location_uid') or image!r} holds no UID")
-    if not isinstance(row["split"], str):
-        raise ValueError("a row has no split")
-    date = _day(named[1] if (named := _IMAGE_DAY.search(image)) else row[f"timestamp{end}"])
-    uid = ":".join(cell.groups())
-    frame: Row = {"uid": uid, "split": row["split"], "date": date, "path": f"{uid}_{date:%Y%j}"}
-    frame |= {"region": row.get("region") or "NA", "label_timestamp": row.get("label_timestamp")}
-    frame |= {"label_path": row["label_path"]} if "label_path" in row else {}
-    frame |= {"scenes": [row["scene_id"]]} if "scene_id" in row else {}
-    if "fraction_labels" in row:
-        frame["label"] = [int(share > MIN_PRESENCE) for share in row["fraction_labels"][1:]]
-    elif isinstance(row.get("label"), list):
-        frame["label"] = [int(present) for present in row["label"]]
-    if product and len(frame.get("label", product.classes)) != len(product.classes):
-        raise ValueError(f"a label has {len(frame['label'])} classes, and {product.name} has {len(product.classes)}")
-    return frame
-
-
-@cache
-def _day(stamp: str | float) -> dt.date:
-    return days_of(np.array([int(float(stamp))]))[0].item()
-
-
-def _label_year(frame: Row) -> int:
-    if named := _LABEL_YEAR.search(frame.get("label_path") or ""):
-        return int(named[1])
-    stamp = frame["label_timestamp"]
-    return int(stamp) if 1970 <= int(stamp) < 2100 else _day(stamp).year
-
-
-def _find_labels(folder: Path, frames: list[Row]) -> None:
-    """The paper, the documents and the loaders each start the labels' paths in another folder."""
-    layouts = [
-        f"{start}/{region}{{label_path}}".lstrip("/") for start in _LABEL_FOLDERS for region in ("", "{region}/")
-    ]
-    for colon in ":_":
-        for layout in layouts:
-            if (folder / layout.format_map(frames[0]).replace(":", colon)).is_file():
-                for frame in frames:
-                    frame["label_path"] = layout.format_map(frame).replace(":", colon)
-                return
-
-
 _CROPS |= {"tomatoes": 54, "grapes": 69, "citrus": 72, "almonds": 75, "walnuts": 76, "pistachios": 204, "prunes": 210}
-
-
-def _by_code(*codes: int) -> Codes:
-    return {str(code): [code] for code in codes}
-
-
-_CLASSES: dict[str, Codes] = {
-    "bdforet": _by_code(1, 2, 3, 4, 5, 7, 9, 10, 11, 12, 14, 16),
-    "bnetd": _by_code(1, 2, 3, 6, 9, 10, 13, 15, 16, 21),
-    "eurocrops": _by_code(
+_UNNAMED_CODES = {
+    "bdforet": (1, 2, 3, 4, 5, 7, 9, 10, 11, 12, 14, 16),
+    "bnetd": (1, 2, 3, 6, 9, 10, 13, 15, 16, 21),
+    "eurocrops": (
         *(3301090205, 3301010600, 3301090303, 3301010800, 3301090301, 3303060000, 3303030600, 3303050000),
         *(3303030100, 3301060500, 3301060300, 3303010000, 3301020000, 3301160000, 3301029900),
     ),
+}
+_CLASSES: dict[str, Codes] = {
+    **{name: {str(code): [code] for code in codes} for name, codes in _UNNAMED_CODES.items()},
     "corine": {name: [code for code in codes if code > 100] for name, codes in PRODUCTS["corine"].classes.items()},
     "cdl": {name: [code] for name, code in _CROPS.items()},
 }
@@ -162,7 +64,7 @@ _CENTRES_NM = """
 """
 
 
-_DESCRIPTION = ArchiveManifest(
+_ENMAP = ArchiveManifest(
     sensor="EnMAP L2A",
     unit=Unit.SURFACE,
     bands=tuple(
@@ -173,25 +75,131 @@ _DESCRIPTION = ArchiveManifest(
 )
 
 
-class EnmapImages(Archive):
-    """Patches that are known only by their paths. They lie on no cell, so the catalog is empty."""
+def read_released_task(path: Path, table: pa.Table) -> TaskContents:
+    """Read one of the authors' tables. Its name tells its product and horizon, as in CDL_metadata_sh.parquet."""
+    names = re.split(r"[\W_]+", f"{path.stem} {path.absolute().parent.name}".lower())
+    product = next((PRODUCTS[name] for name in names if name in PRODUCTS), None)
+    horizon = _horizon(table, names)
+    try:
+        frames = _frames(table.to_pylist(), horizon, product)
+    except (KeyError, ValueError, TypeError, OverflowError) as error:
+        cause = f"it has no column {error}" if isinstance(error, KeyError) else error
+        raise LandgaugeError(
+            f"{path} is not one of the authors' task tables ({cause}). If `landgauge task` made it, put its "
+            "task.json back beside it."
+        ) from error
+    if "label_path" in frames[0]:
+        _find_labels(path.parent, frames)
+    kind: TaskKind = "multilabel" if "label" in frames[0] else "segmentation"
+    stored = pa.Table.from_pylist(frames)
+    usable = _usable_frames(stored, horizon)
+    left_out = len(stored) - len(usable)
+    note = f"{left_out} row(s) are left out: they are a sample's only frame, or too late for its forecast."
+    description = TaskDefinition(
+        name=product.name if product else path.stem,
+        kind="change" if horizon == "change" else kind,
+        horizon=horizon,
+        frames=DEFAULT_FRAMES[horizon],
+        classes=assign_colours(product.classes_for(horizon), {}) if product else (),
+        product=product.name if product else None,
+        event_epoch=product.event_epoch if product else None,
+        archive=("../..", ".."),
+        origin="chronoearth",
+        notes=(note,) if left_out else (),
+    )
+    # The authors' imagery comes in several layouts. Their tables count the images' own years as no change, and their
+    # scores rest on that.
+    return TaskContents(path.parent, description, usable, stored, has_image_paths=False, label_of_image_years=0)
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.description, self.catalog = root, _DESCRIPTION, catalog.table_of([])
 
-    def patch(self, patch: int | str) -> Patch:
-        file, count = RasterFile(self.root / str(patch)), len(self.description.bands)
-        if len(file.header.bands) != count:
-            raise LandgaugeError(f"{file} has {len(file.header.bands)} bands, not {count}. Download it again.")
-        values = file.read_values(range(1, count + 1), file.grid.window, [_FILL])
-        return Patch.rounded(values, "int16", Calibration((_SCALE,) * count, (0.0,) * count))
+def _horizon(table: pa.Table, names: list[str]) -> Horizon:
+    if "timestamp_start" in table.column_names:
+        return "change"
+    if "lh" in names:
+        return "long"
+    return "short" if "sh" in names else "static"
 
-    def select(self, **conditions: object) -> Archive:
-        raise LandgaugeError(f"{self} is not on the cell grid, so it has no cells to choose. Fine-tune on its task.")
+
+def _usable_frames(table: pa.Table, horizon: Horizon) -> pa.Table:
+    """Apply the rules that the paper's tables leave to the reader: no frame of a forecast year, and two at least."""
+    if horizon not in ("short", "long"):
+        return table
+    if horizon == "long":
+        table = table.filter(pc.less(pc.year(table["date"]), pc.year(table["label_date"])))
+    numbers = table["sample"].to_numpy()
+    return table.filter(np.bincount(numbers)[numbers] >= 2)
+
+
+def _frames(rows: list[_FrameRow], horizon: Horizon, product: LabelProduct | None) -> list[_FrameRow]:
+    samples: dict[object, list[_FrameRow]] = {}
+    ends = ("_start", "_end") if horizon == "change" else ("",)
+    for number, row in enumerate(rows):
+        frames = [_frame(row, end, product) for end in ends]
+        group = {"short": (frames[0]["uid"], row.get("label_path")), "long": frames[0]["uid"]}.get(horizon, number)
+        samples.setdefault((row["split"], group), []).extend(frames)
+    for number, frames in enumerate(samples.values()):
+        last = max(frames, key=lambda frame: frame["date"])
+        label: _FrameRow = {key: last[key] for key in ("label_path", "label") if key in last}
+        label["label_date"] = dt.date(_label_year(last), 7, 2) if horizon == "long" else last["date"]
+        for frame in frames:
+            del frame["label_timestamp"]
+            frame.update(label, sample=number)
+    return [frame for frames in samples.values() for frame in frames]
+
+
+def _frame(row: _FrameRow, end: str, product: LabelProduct | None) -> _FrameRow:
+    """The date in an image's name is preferred: the authors' code has three encodings of `timestamp`."""
+    image = row.get(f"image_dir{end}") or row.get(f"image_path{end}") or ""
+    cell = _UID.search(image if image and not row.get("location_uid") else str(row["location_uid"]))
+    if not cell:
+        raise ValueError(f"{row.get('location_uid') or image!r} holds no UID")
+    if not isinstance(row["split"], str):
+        raise ValueError("a row has no split")
+    named = _IMAGE_DAY.search(image)
+    date = _day(named[1] if named else row[f"timestamp{end}"])
+    uid = ":".join(cell.groups())
+    frame: _FrameRow = {"uid": uid, "split": row["split"], "date": date, "path": f"{uid}_{date:%Y%j}"}
+    frame |= {"region": row.get("region") or "NA", "label_timestamp": row.get("label_timestamp")}
+    if "label_path" in row:
+        frame["label_path"] = row["label_path"]
+    if "scene_id" in row:
+        frame["scenes"] = [row["scene_id"]]
+    if "fraction_labels" in row:
+        frame["label"] = [int(fraction > MIN_PRESENCE) for fraction in row["fraction_labels"][1:]]
+    elif isinstance(row.get("label"), list):
+        frame["label"] = [int(present) for present in row["label"]]
+    if product and len(frame.get("label", product.classes)) != len(product.classes):
+        raise ValueError(f"a label has {len(frame['label'])} classes, and {product.name} has {len(product.classes)}")
+    return frame
+
+
+@cache
+def _day(stamp: str | float) -> dt.date:
+    return days_of(np.array([int(float(stamp))]))[0].item()
+
+
+def _label_year(frame: _FrameRow) -> int:
+    if named := _LABEL_YEAR.search(frame.get("label_path") or ""):
+        return int(named[1])
+    stamp = frame["label_timestamp"]
+    return int(stamp) if 1970 <= int(stamp) < 2100 else _day(stamp).year
+
+
+def _find_labels(folder: Path, frames: list[_FrameRow]) -> None:
+    """The paper, the documents and the loaders each start the labels' paths in another folder."""
+    layouts = [
+        f"{start}/{region}{{label_path}}".lstrip("/") for start in _LABEL_FOLDERS for region in ("", "{region}/")
+    ]
+    for colon in ":_":
+        for layout in layouts:
+            if (folder / layout.format_map(frames[0]).replace(":", colon)).is_file():
+                for frame in frames:
+                    frame["label_path"] = layout.format_map(frame).replace(":", colon)
+                return
 
 
 def find_masks(path: Path) -> Path | None:
-    """A folder of masks beside the images, or the only one in a folder that holds both."""
+    """Find SpectralEarth's masks: a folder beside the images, or the only one in a folder that holds both."""
     if path.name in _CLASSES and (path.parent / _IMAGES).is_dir():
         return path
     masks = [path / name for name in _CLASSES if (path / name).is_dir() and (path / _IMAGES).is_dir()]
@@ -200,7 +208,8 @@ def find_masks(path: Path) -> Path | None:
     return masks[0] if masks else None
 
 
-def read_spectral_earth(masks: Path) -> tuple[TaskDefinition, pa.Table]:
+def read_spectral_earth(masks: Path) -> TaskContents:
+    """Read the task of a folder of SpectralEarth's masks, with the lists that split it."""
     name = f"enmap_{masks.name}"
     places = [
         root / way for root in masks.parents[:2] for way in (f"splits/{name}", f"data/splits/{name}", "splits", "")
@@ -230,4 +239,18 @@ def read_spectral_earth(masks: Path) -> tuple[TaskDefinition, pa.Table]:
         origin="spectralearth",
         notes=(f"The split is SpectralEarth's own. Its files carry no date, so {_NOMINAL_DATE} stands for all.",),
     )
-    return description, pa.Table.from_pylist(rows)
+    table = pa.Table.from_pylist(rows)
+    return TaskContents(masks, description, table, table, read_images=_read_enmap_images)
+
+
+def _read_enmap_images(root: Path) -> ArchiveContents:
+    return ArchiveContents(root, _ENMAP, catalog.table_of([]), _read_enmap_patch, is_on_cells=False)
+
+
+def _read_enmap_patch(path: Path) -> Patch:
+    file = RasterFile(path)
+    count = len(_ENMAP.bands)
+    if len(file.header.bands) != count:
+        raise LandgaugeError(f"{file} has {len(file.header.bands)} bands, not {count}. Download it again.")
+    values = file.read_values(range(1, count + 1), file.grid.window, [_FILL])
+    return Patch.rounded(values, "int16", Calibration((_SCALE,) * count, (0.0,) * count))

@@ -1,12 +1,7 @@
-"""MERGED: rewrite this docstring.
+"""A task in numbers and in one picture: each split's size and classes, a map of the splits, and some samples."""
 
-How much of each split each class is.
-
-A task in numbers and in one picture: the paper's table 9, class shares, the splits' map and some samples.
-"""
-
+import math
 import textwrap
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +12,9 @@ import shapely
 
 from landgauge.archive.cells import Cell, CellGrid
 from landgauge.errors import LandgaugeError
+from landgauge.host import ignoring_warnings
 from landgauge.outputs import atomic
+from landgauge.results import SplitCounts, TaskInfo
 from landgauge.tasks.definition import IGNORE
 from landgauge.tasks.task import Sample, Task
 
@@ -27,49 +24,19 @@ if TYPE_CHECKING:
 
 _SPLIT_COLOURS = ("#0072b2", "#e69f00", "#d55e00", "#cc79a7", "#009e73", "#56b4e9", "#555555")
 _UNLABELLED = (235, 235, 235)
-_SHEET_COLUMNS, _MAX_CLASSES_DRAWN, _MAX_OUTLINES = 8, 40, 5000
+_SHEET_COLUMNS = 8
+_MAX_CLASSES_DRAWN = 40
+_MAX_OUTLINES = 5000
 
 
-def class_shares(task: Task, notes: list[str]) -> dict[str, np.ndarray]:
-    """Of the labelled pixels, or for multi-label of the samples. Empty where there are no classes to count."""
-    try:
-        return {split: _shares(task, split) for split in task.splits if task.description.classes}
-    except LandgaugeError as error:
-        notes.append(f"Classes were not counted. {error}")
-        return {}
-
-
-def missing_classes(task: Task, shares: dict[str, np.ndarray]) -> dict[str, list[str]]:
-    """For each split, the classes that only other splits have."""
-    anywhere = np.any(list(shares.values()), axis=0)
-    lacking = {split: np.flatnonzero(anywhere & (found == 0)) for split, found in shares.items()}
-    return {
-        split: [task.description.classes[at].name for at in places] for split, places in lacking.items() if len(places)
-    }
-
-
-def _shares(task: Task, split: str) -> np.ndarray:
-    count, is_multilabel = len(task.description.classes), task.description.kind == "multilabel"
-    table = task.table.filter(pc.equal(task.table["split"], split))
-    if (column := "label" if is_multilabel else "class_pixels") in table.column_names:
-        firsts = np.unique(table["sample"].to_numpy(), return_index=True)[1]
-        amounts = pc.list_flatten(table[column].take(firsts)).to_numpy().reshape(-1, count)
-    else:
-        labels = map(task.label, task.listed_samples(split))
-        amounts = np.array(
-            [each if is_multilabel else np.bincount(each.ravel(), None, count)[:count] for each in labels]
-        )
-    return amounts.sum(axis=0) / (len(amounts) if is_multilabel else max(amounts.sum(), 1))
-
-
-def summarise_task(task: Task, picture: Path | None) -> dict[str, Any]:
-    """With `picture`, also draw the class shares, a map of the splits and a sheet of samples there."""
+def summarise_task(task: Task, picture: Path | None) -> TaskInfo:
+    """Count a task's samples and classes by split. With `picture`, also draw them there."""
     description = task.description
     notes = list(description.notes)
-    shares = class_shares(task, notes)
-    notes += [f"{split} has no {'; '.join(names)}." for split, names in missing_classes(task, shares).items()]
+    fractions = class_fractions(task, notes)
+    notes += [f"{split} has no {'; '.join(names)}." for split, names in missing_classes(task, fractions).items()]
     if picture:
-        _draw(task, shares, picture, notes)
+        _draw(task, fractions, picture, notes)
     return {
         "kind": "task",
         "path": str(task.path),
@@ -82,7 +49,11 @@ def summarise_task(task: Task, picture: Path | None) -> dict[str, Any]:
         "separation": description.separation.model_dump(mode="json") if description.separation else None,
         "splits": {split: _counts(_rows(task, split)) for split in task.splits},
         "classes": [
-            {"name": each.name, "code": each.code, "shares": {split: float(shares[split][place]) for split in shares}}
+            {
+                "name": each.name,
+                "code": each.code,
+                "shares": {split: float(fractions[split][place]) for split in fractions},
+            }
             for place, each in enumerate(description.classes)
         ],
         "dropped": description.dropped,
@@ -91,17 +62,51 @@ def summarise_task(task: Task, picture: Path | None) -> dict[str, Any]:
     }
 
 
+def class_fractions(task: Task, notes: list[str]) -> dict[str, np.ndarray]:
+    """Return each class's fraction of each split's labelled pixels, or for multi-label of its samples."""
+    try:
+        return {split: _fractions_in(task, split) for split in task.splits if task.description.classes}
+    except LandgaugeError as error:
+        notes.append(f"Classes were not counted. {error.message}")
+        return {}
+
+
+def missing_classes(task: Task, fractions: dict[str, np.ndarray]) -> dict[str, list[str]]:
+    """Name, for each split, the classes that only other splits have."""
+    anywhere = np.any(list(fractions.values()), axis=0)
+    lacking = {split: np.flatnonzero(anywhere & (found == 0)) for split, found in fractions.items()}
+    return {
+        split: [task.description.classes[at].name for at in places] for split, places in lacking.items() if len(places)
+    }
+
+
+def _fractions_in(task: Task, split: str) -> np.ndarray:
+    count = len(task.description.classes)
+    is_multilabel = task.description.kind == "multilabel"
+    table = _rows(task, split)
+    column = "label" if is_multilabel else "class_pixels"
+    if column in table.column_names:
+        firsts = np.unique(table["sample"].to_numpy(), return_index=True)[1]
+        amounts = pc.list_flatten(table[column].take(firsts)).to_numpy().reshape(-1, count)
+    else:
+        labels = map(task.label, task.listed_samples(split))
+        amounts = np.array(
+            [each if is_multilabel else np.bincount(each.ravel(), minlength=count)[:count] for each in labels]
+        )
+    return amounts.sum(axis=0) / (len(amounts) if is_multilabel else max(amounts.sum(), 1))
+
+
 def _rows(task: Task, split: str) -> pa.Table:
     return task.table.filter(pc.equal(task.table["split"], split))
 
 
-def _counts(table: pa.Table) -> dict[str, Any]:
+def _counts(table: pa.Table) -> SplitCounts:
     samples, locations, images = (pc.count_distinct(table[name]).as_py() for name in ("sample", "uid", "path"))
     first, last = (str(date) for date in pc.min_max(table["date"]).as_py().values())
     return {"samples": samples, "locations": locations, "images": images, "first": first, "last": last}
 
 
-def _draw(task: Task, shares: dict[str, np.ndarray], picture: Path, notes: list[str]) -> None:
+def _draw(task: Task, fractions: dict[str, np.ndarray], picture: Path, notes: list[str]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -109,36 +114,41 @@ def _draw(task: Task, shares: dict[str, np.ndarray], picture: Path, notes: list[
     colours = {split: _SPLIT_COLOURS[place % len(_SPLIT_COLOURS)] for place, split in enumerate(task.splits)}
     heights = [max(4, 0.28 * min(len(description.classes), _MAX_CLASSES_DRAWN)), 1.8 * len(task.splits)]
     # Class names are the user's text: no dollar sign starts a formula, and a letter that the font lacks is no fault.
-    with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
+    with rc_context({"text.parse_math": False, "font.size": 9}), ignoring_warnings():
         figure = Figure(figsize=(13, sum(heights) + 0.4), layout="constrained")
         figure.suptitle(f"{description.name}: {description.kind}, {description.horizon} horizon", size=12)
         top, sheet = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
         left, right = top.subplots(1, 2)
-        _draw_shares(left, task, shares, colours)
+        _draw_fractions(left, task, fractions, colours)
         _draw_map(right, task, colours)
         try:
             _draw_sheet(sheet, task, colours)
         except LandgaugeError as error:
-            notes.append(f"No samples were drawn. {error}")
+            notes.append(f"No samples were drawn. {error.message}")
             sheet.clear()
         with atomic(picture) as scratch:
             figure.savefig(scratch, format="png", dpi=110)
 
 
-def _draw_shares(axes: Axes, task: Task, shares: dict[str, np.ndarray], colours: dict[str, str]) -> None:
+def _draw_fractions(axes: Axes, task: Task, fractions: dict[str, np.ndarray], colours: dict[str, str]) -> None:
     description = task.description
     if description.kind == "regression":
-        values = [np.stack([task.label(each) for each in _spread(task.listed_samples(s), 100)]) for s in colours]
-        finite = [each[np.isfinite(each)] for each in values]
+        finite = []
+        for split in colours:
+            values = np.stack([task.label(sample) for sample in _spread(task.listed_samples(split), 100)])
+            finite.append(values[np.isfinite(values)])
         axes.hist(finite, 40, density=True, histtype="step", color=list(colours.values()))
         axes.set(title="Labels", xlabel=description.unit or "", ylabel="density")
         return
-    if not shares:
+    if not fractions:
         axes.set_axis_off()
         return
-    shown = np.sort(np.argsort(-sum(shares.values(), np.zeros(1)))[:_MAX_CLASSES_DRAWN])
-    classes, rows, height = [description.classes[place] for place in shown], np.arange(len(shown)), 0.8 / len(shares)
-    for place, (split, found) in enumerate(shares.items()):
+    totals = np.sum(list(fractions.values()), axis=0)
+    shown = np.sort(np.argsort(-totals)[:_MAX_CLASSES_DRAWN])
+    classes = [description.classes[place] for place in shown]
+    rows = np.arange(len(shown))
+    height = 0.8 / len(fractions)
+    for place, (split, found) in enumerate(fractions.items()):
         axes.barh(rows - 0.4 + (place + 0.5) * height, 100 * found[shown], height, color=colours[split], label=split)
     axes.set_yticks(rows, [each.name[:36] for each in classes])
     of = "samples" if description.kind == "multilabel" else "labelled pixels"
@@ -155,7 +165,7 @@ def _draw_map(axes: Axes, task: Task, colours: dict[str, str]) -> None:
     from matplotlib.patches import Patch
 
     axes.legend(handles=[Patch(color=c, label=s) for s, c in colours.items()], loc="upper left", bbox_to_anchor=(1, 1))
-    if task.description.origin == "spectralearth":
+    if not task.is_on_cells:
         axes.set_axis_off()
         return
     places = task.table.group_by(["uid", "split"], use_threads=False).aggregate([])
@@ -165,7 +175,8 @@ def _draw_map(axes: Axes, task: Task, colours: dict[str, str]) -> None:
     few = len(fills) <= _MAX_OUTLINES
     points = shapely.get_coordinates(cells.footprints(epsgs, cols, rows)).T if few else cells.centres(epsgs, cols, rows)
     lons, lats = points.reshape(2, len(fills), -1)
-    lons = lons % 360 if np.ptp(lons % 360) < np.ptp(lons) - 90 else lons  # across the antimeridian
+    if np.ptp(lons % 360) < np.ptp(lons) - 90:  # across the antimeridian
+        lons = lons % 360
     if not few or np.ptp(lons) + np.ptp(lats) > 300 * np.ptp(lats[0]):
         axes.scatter(lons[:, 0], lats[:, 0], 3, fills, marker="s", linewidths=0)
     else:
@@ -177,14 +188,13 @@ def _draw_map(axes: Axes, task: Task, colours: dict[str, str]) -> None:
 
 
 def _draw_sheet(sheet: SubFigure, task: Task, colours: dict[str, str]) -> None:
-    """Each sample's image, or its first and last, and then its label."""
+    """Draw each sample's image, or its first and last, and then its label."""
     width = 2 if task.description.horizon == "static" else 3
-    count = -(-_SHEET_COLUMNS // width)
+    count = math.ceil(_SHEET_COLUMNS / width)
     chosen = {split: _spread(task.samples(split), count) for split in colours}
     labels = {sample: task.label(sample) for samples in chosen.values() for sample in samples}
-    for row, (split, samples) in zip(
-        sheet.subplots(len(colours), count * width, squeeze=False), chosen.items(), strict=True
-    ):
+    panels = sheet.subplots(len(colours), count * width, squeeze=False)
+    for row, (split, samples) in zip(panels, chosen.items(), strict=True):
         for axes in row:
             axes.set(xticks=[], yticks=[], frame_on=False)
         row[0].set_ylabel(split, color=colours[split], weight="bold")
