@@ -2,6 +2,7 @@ import datetime as dt
 import json
 import multiprocessing
 
+import geopandas
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -142,3 +143,11 @@ def test_damage_and_newer_formats_are_named(tmp_path):
         landgauge.Archive(archive.root)
     with pytest.raises(LandgaugeError, match="not an archive"):
         landgauge.Archive(tmp_path)
+
+
+def test_an_area_may_be_shapes_or_a_geodataframe(tmp_path):
+    archive = ingest(scene(tmp_path), tmp_path / "archive")
+    box = shapely.box(WEST + 100, NORTH - 200, WEST + 200, NORTH - 100)
+    frame = geopandas.GeoDataFrame(geometry=[box], crs=32631)
+    for area in (box, [box], frame, frame.to_crs(3857).geometry, frame.to_crs(4326).geometry[0]):
+        assert list(archive.select(area=area).sequences) == ["32631:1000:10000"]

@@ -234,7 +234,7 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(products, tmp_path):
     [
         (30, {"size": 7}, "from 8 to 1024"),
         (30, {"size": 1025}, "from 8 to 1024"),
-        (30, {"resolution": math.nan}, "side in metres"),
+        (30, {"resolution": math.nan}, "resolution is nan. Give a number above 0"),
         (30, {"resolution": 1.49}, "over 20 times.*--resolution 30"),
         (30, {"size": 1000, "resolution": 500.1}, "over 500 km"),
         (30, {"max_nodata": 1.01}, "from 0 to 1"),

@@ -61,7 +61,8 @@ def test_only_a_task_is_replaced_and_only_by_a_whole_one(tmp_path):
     before = places(Task(output))
     for labels, target, overwrite, message in [
         (good, output, False, "--overwrite"),
-        (good, archive, True, "not a task"),
+        (good, archive, True, "one of the inputs"),
+        (good, output / "labels", True, "not a task"),
         (output / "labels", output, True, "one of the inputs"),
         (bad, output, True, "one class"),
     ]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 import shapely
 import shapely.affinity
 import tifffile
+from rasterio.crs import CRS
 
 from landgauge import parsing
 from landgauge.archive.catalog import (
@@ -34,6 +35,7 @@ from landgauge.archive.cells import Cell, CellGrid, zone_crs
 from landgauge.archive.manifest import ArchiveBand, ArchiveManifest, read_manifest
 from landgauge.archive.patches import Calibration, Patch, read_patch, readable
 from landgauge.errors import LandgaugeError
+from landgauge.options.groups import SomeArea, SomePeriod
 from landgauge.physics.variables import Unit
 from landgauge.raster.grid import LONLAT, METRES_PER_DEGREE
 from landgauge.raster.parallel import run_blocks
@@ -154,8 +156,8 @@ class Archive:
         self,
         *,
         region: parsing.SomeWords | None = None,
-        area: parsing.SomePath | Sequence[float] | None = None,
-        dates: str | tuple[parsing.SomeDate, parsing.SomeDate] | None = None,
+        area: SomeArea | None = None,
+        dates: SomePeriod | None = None,
         uids: Iterable[str] | None = None,
         min_observations: int = 1,
     ) -> Archive:
@@ -349,11 +351,11 @@ class Archive:
             return [int(np.abs(wavelengths - centre).argmin()) for centre in _TRUE_COLOUR.values()]
         return [min(position, len(bands) - 1) for position in (2, 1, 0)]
 
-    def _touching(self, value: parsing.SomePath | Sequence[float], locations: pa.Table) -> np.ndarray:
+    def _touching(self, value: Any, locations: pa.Table) -> np.ndarray:
         from landgauge.vector.aoi import AreaOfInterest
         from landgauge.vector.features import reproject
 
-        area = AreaOfInterest.parse(value)
+        area = AreaOfInterest("the area", *_shapes_of(value)) if _has_shapes(value) else AreaOfInterest.parse(value)
         cells = np.stack([column(locations, name) for name in Cell._fields])
         if area.crs is None and len(np.unique(cells[0])) > 1:
             raise LandgaugeError(f"{self} spans several UTM zones, so {area.name} is ambiguous. Give it in degrees.")
@@ -410,6 +412,20 @@ def true_colour(image: np.ndarray, bands: Sequence[int], like: np.ndarray | None
     colours = image[list(bands)].transpose(1, 2, 0)
     stretched = (colours - low) / np.maximum(high - low, 1e-9)
     return np.nan_to_num(stretched.clip(0, 1), nan=0.6)
+
+
+def _has_shapes(area: object) -> bool:
+    items = area if isinstance(area, list | tuple) else [area]
+    return hasattr(area, "geometry") or any(isinstance(item, shapely.Geometry) for item in items)
+
+
+def _shapes_of(area: Any) -> tuple[np.ndarray, CRS | None]:
+    """Return the shapes of a GeoDataFrame or of shapely, and their CRS. With none, they are read as a box is."""
+    shapes = np.array(getattr(area, "geometry", area), dtype=object, ndmin=1)
+    if crs := getattr(area, "crs", None):
+        return shapes, CRS.from_user_input(crs)
+    can_be_degrees = (np.abs(shapely.total_bounds(shapes)) <= (180, 90, 180, 90)).all()
+    return shapes, LONLAT if can_be_degrees else None
 
 
 def _read_contents(path: parsing.SomePath) -> ArchiveContents:

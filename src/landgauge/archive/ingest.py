@@ -57,7 +57,7 @@ def ingest(options: IngestOptions) -> IngestResult:
     job = _plan(options)
     names_nothing = isinstance(options.scenes, list | tuple) and not options.scenes
     if options.remove:
-        named = parsing.paths(options.scenes)
+        named = _paths_to_remove(options)
         _require_removable(options, named, job.store)
         outcome = _remove_all(job, named)
     elif names_nothing and read_manifest(job.store.root):
@@ -104,6 +104,11 @@ def _plan(options: IngestOptions) -> Ingestion:
         )
     cells = CellGrid(int(size), float(resolution))
     return Ingestion(store, cells, max_nodata, Overrides.parse(options), parsing.period(options.dates))
+
+
+def _paths_to_remove(options: IngestOptions) -> list[Path]:
+    given = options.scenes if isinstance(options.scenes, list | tuple) else [options.scenes]
+    return parsing.paths([each.path if isinstance(each, Scene) else each for each in given])
 
 
 def _require_removable(options: IngestOptions, named: Sequence[Path], store: Store) -> None:

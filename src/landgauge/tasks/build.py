@@ -253,11 +253,11 @@ class TaskBuilder:
             archive=_ways_to(self.archive, home),
             separation=separation,
             dropped=dict(self.dropped),
-            notes=tuple(map(name_objects, self.notes)),
+            notes=tuple(self.notes),
         )
         table = self._table(folder, drafts, splits[kept], fractions[kept])
         pq.write_table(table, folder / description.table_name, write_page_checksum=True)
-        (folder / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=1), "utf-8")
+        (folder / DESCRIPTION_FILE).write_text(name_objects(description.model_dump_json(indent=1)), "utf-8")
         for key in labels.keys() - {(draft.cell, draft.stamp) for draft in drafts}:
             path = folder / self._label_path(*key)
             with suppress(OSError):  # an empty label was never written, and a folder may hold others
