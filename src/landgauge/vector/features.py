@@ -201,7 +201,8 @@ def read_parquet(source: str, file: File, limit: int | None) -> VectorLayer:
         for position, column in enumerate(table.schema)
         if column.name != geometry and not pa.types.is_struct(column.type) and not column.name.startswith("__index_")
     }
-    return VectorLayer(shapes, crs, fields)
+    note = (table.schema.metadata or {}).get(b"landgauge_note")  # how an object that was given in Python was read
+    return VectorLayer(shapes, crs, fields, notes=[note.decode()] if note else [])
 
 
 def _layer_names(source: str, file: File, areas_only: bool) -> list[str]:
@@ -340,7 +341,8 @@ def _gdal_name(file: File) -> str:
 def repaired(shapes: np.ndarray) -> np.ndarray:
     """Return valid polygons: crossed rings are untangled, overlapping parts joined, and stray lines dropped."""
     shapes = np.where(shapely.get_dimensions(shapes) == 2, shapes, shapely.Polygon())
-    invalid = ~shapely.is_valid(shapes)
+    # shapely.is_valid changes the warning filters, which is not safe among threads.
+    invalid = shapely.is_valid_reason(shapes) != "Valid Geometry"
     shapes[invalid] = shapely.make_valid(shapes[invalid], method="structure", keep_collapsed=False)
     return _only_areas(shapes)
 
