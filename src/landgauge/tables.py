@@ -27,6 +27,8 @@ MAX_TITLE_ROWS = 100
 CellValue = str | float
 IsHeader = Callable[[list[str]], bool]
 _MISSING = re.compile(r"|#?n[/.]?[ad]\.?|nan|null|<null>|<na>|none|no ?data|missing|\\n|[-\u2013\u2014.?]+", re.I)
+# A plot may be named #12, and a spreadsheet writes its errors as #N/A, #DIV/0! and #NAME?.
+_COMMENT = re.compile(r"#(?!\d|N/A|[A-Z][A-Z/0]+[!?]$)")
 _UNIT = re.compile(r"[(\[]?(\w+[/ ._·]+(per )?)?(ha|c?m|ft|ac|acre|kg|t|deg|degrees)(\W?[12¹²])?[)\]]?")
 _SPELLINGS = {  # by decimal mark; the other mark, a space or an apostrophe may group thousands
     mark: re.compile(rf"[-+]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}' ]\d{{3}})+)([{mark}]\d*)?(e[-+]?\d+)?", re.I)
@@ -268,9 +270,7 @@ def _table(source: str, rows: Iterator[Row], is_header: IsHeader, separator: str
     body = [
         row
         for row in rows
-        if any(cell != "" for cell in row.cells)
-        and row.cells != header.cells
-        and not re.match(r"#(?!\d|N/A)", row.text(0))
+        if any(cell != "" for cell in row.cells) and row.cells != header.cells and not _COMMENT.match(row.text(0))
     ]
     below = body[0].cells if body else []
     if not any(map(readings, below)) and any(_UNIT.fullmatch(str(cell)) for cell in below):

@@ -276,3 +276,9 @@ def test_an_earth_engine_export(read):
     assert read(earth_engine_table({**point, "coordinates": [500_000, 4_994_000], "crs": utm})).crs == MAP["map_crs"]
     with pytest.raises(LandgaugeError, match=r"line 2: \.geo .* not a GeoJSON geometry"):
         read(earth_engine_table({"type": "Point"}))
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#NAME?", "#VALUE!"])
+def test_a_spreadsheets_error_in_the_first_column_is_no_comment(read, error):
+    with pytest.raises(LandgaugeError, match=r"line 3: agb is .* not a number"):
+        read(f"agb,lon,lat\n120,3.0,45.1\n{error},3.01,45.1\n")

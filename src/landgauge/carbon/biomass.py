@@ -158,21 +158,3 @@ def _parse_codes(value: parsing.SomeWords | Mapping[int, str]) -> dict[int, str]
             raise LandgaugeError(f"--forest-codes has {word!r}. Write CODE=TYPE, with {', '.join(FOREST_TYPES)}.")
         codes[int(code)] = name
     return codes
-
-
-@dataclass(frozen=True)
-class StatedCoefficients:
-    """TRANSITIONAL: use `Biomass.from_options` and `sets_coefficients`."""
-
-    forest_type: Any = None
-    forest_codes: Any = None
-    agb_a: float | None = None
-    agb_b: float | None = None
-    carbon_fraction: float | None = None
-    allometry: Any = None
-
-    def __bool__(self) -> bool:
-        return self != StatedCoefficients()
-
-    def resolve(self, recorded: Mapping[str, Any] | None = None) -> Biomass:
-        return Biomass.from_options(MapOptions("", "", **vars(self)), recorded)

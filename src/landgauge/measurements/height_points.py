@@ -42,20 +42,6 @@ _RELATIVE_HEIGHT = re.compile(r"rh[ _]?(\d{1,3})(?!\d)", re.I)
 
 
 @dataclass(frozen=True)
-class HeightOptions:
-    """TRANSITIONAL: use `PairOptions`."""
-
-    unit: str | None = None
-    date: dt.date | None = None
-    field: str | None = None
-    radius_m: float | None = None
-    crs: str | None = None
-    height_unit = property(lambda self: self.unit)
-    height_field = property(lambda self: self.field)
-    radius = property(lambda self: self.radius_m)
-
-
-@dataclass(frozen=True)
 class HeightPoints:
     """The usable heights of one table or vector file, or of a set of GEDI granules."""
 

@@ -211,17 +211,3 @@ def _holds_pixels(path: Path) -> bool:
 
 def _describe(paths: Sequence[Path]) -> str:
     return paths[0].name if len(paths) == 1 else f"{paths[0].name} and {len(paths) - 1} more"
-
-
-def parse_classes(classes: parsing.SomeNumbers | None, *, has_mask: bool) -> list[float]:
-    """TRANSITIONAL: use `open_mask`."""
-    if classes is None:
-        return []
-    if not has_mask:
-        raise LandgaugeError("--classes selects from a raster of classes. Pass that raster as --mask.")
-    return parsing.numbers(classes, "--classes")
-
-
-def select_classes(codes: np.ndarray, classes: Sequence[float]) -> np.ndarray:
-    """TRANSITIONAL: use `open_mask`."""
-    return np.isin(codes, classes) if classes else np.nan_to_num(codes) != 0
