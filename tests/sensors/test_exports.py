@@ -237,6 +237,15 @@ def test_landsat_counts_of_a_desert_are_asked_about(tmp_path):
         means(stack(tmp_path, " ".join(BGRN), counts))
 
 
+def test_raw_level1_counts_open_with_a_note_until_they_are_scaled(tmp_path):
+    path = stack(tmp_path, " ".join(BGRN), [9500, 9000, 8000, 20000])
+    assert "Level 1 counts" in means(path)[1]
+    with pytest.raises(LandgaugeError, match=r"--offset -0\.1"):
+        means(path, scale=2e-5)
+    found, notes = means(path, scale=2e-5, offset=-0.1)
+    assert found["ndvi"] == pytest.approx(0.24 / 0.36) and "Level 1" not in notes
+
+
 @pytest.mark.parametrize("names", ["B2 B3 B4 B8", "blue green red nir"])
 @pytest.mark.parametrize(
     "reflectance",

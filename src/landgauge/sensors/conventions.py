@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from landgauge.physics.variables import Unit
-from landgauge.sensors.checks import ENOUGH_SPOTS, MAX_REFLECTANCE, sample_spots, spot_windows
+from landgauge.sensors.checks import ENOUGH_SPOTS, MAX_REFLECTANCE, sample_spots, sample_values, spot_windows
 from landgauge.sensors.quality import MASK_BANDS, Flagged, QualityBand
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene
 
@@ -32,6 +32,10 @@ GUESSED_SCALING = "Reflectance is taken as"
 GUESSED_BANDS = "The bands are taken as"
 UNKNOWN_MASK = "Clouds are not masked, because the codes of the band"
 """How the notes on guesses start, so that a stated option can withdraw them."""
+LEVEL1_COUNTS = (
+    "The numbers look like Landsat Level 1 counts, whose offset biases every index. For Landsat 8 or 9, "
+    "--scale 0.00002 --offset -0.1 takes it off."
+)
 
 _BROAD_NAMES = {
     Sensor.SENTINEL2: {"2": "blue", "3": "green", "4": "red", "8": "nir", "8a": "nir08"},
@@ -413,14 +417,24 @@ def _ask_about_offset(scene: Scene, name: str) -> Scene:
         return scene
     if scene.scaling_question:
         return replace(scene, needs_offset=True)
+    if shift.sensor == "Landsat" and _is_level1(scene, colours):
+        return scene if LEVEL1_COUNTS in scene.notes else _noted(scene, LEVEL1_COUNTS)
     scale = np.format_float_positional(shift.scale * colours["red"].scale, 6, fractional=False, trim="-")
     question = (
         f"{scene} is as bright as imagery with {shift.sensor}'s offset left in, which would bias every index. "
         f"Pass --scale {scale} --offset {shift.offset:g} to take it off, or --offset 0 if there is none."
     )
-    if shift.sensor == "Landsat":
-        question += " For Level 1 counts of Landsat 8 or 9, pass --scale 0.00002 --offset -0.1."
+    if shift is _LANDSAT_COUNTS:
+        question += " For Level 1 of Landsat 8 or 9, pass --scale 0.00002 --offset -0.1."
     return replace(scene, scaling_question=question, needs_offset=True)
+
+
+def _is_level1(scene: Scene, colours: dict[str, Band]) -> bool:
+    """Return whether unscaled counts have the blue haze of Level 1, which data sets for models often keep raw."""
+    if scene.unit is not Unit.UNCALIBRATED or not {"blue", "green"} <= colours.keys():
+        return False
+    values = sample_values(scene, [colours["blue"], colours["green"]])
+    return values is not None and bool(np.median(values[0]) > 0.97 * np.median(values[1]))
 
 
 def _find_shift(scene: Scene, bands: Sequence[Band]) -> _Shift | None:

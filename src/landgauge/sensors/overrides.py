@@ -17,7 +17,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.inputs import decode
 from landgauge.options.groups import SceneOptions
 from landgauge.physics.variables import Unit
-from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, UNKNOWN_MASK, interpret
+from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, LEVEL1_COUNTS, UNKNOWN_MASK, interpret
 from landgauge.sensors.plain import nanometres
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, common_name
@@ -130,6 +130,9 @@ class Overrides:
             first = scene.bands[0]
             notes.append(f"The options replace the scene's own calibration: x {first.scale:g} + {first.offset:g}.")
         question = ""
+        if LEVEL1_COUNTS in notes:
+            notes.remove(LEVEL1_COUNTS)
+            question = "" if self.offset else f"{scene} has a scale and no offset. {LEVEL1_COUNTS}"
         if scene.scaling_question and not self.offset:
             if scene.needs_offset:
                 question = scene.scaling_question
