@@ -4,7 +4,6 @@ The sample does not grow with the labelled area. A batch depends only on the see
 resumed. Only batches need torch, which `landgauge pairs` therefore never loads.
 """
 
-import logging
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +33,6 @@ from landgauge.training.recipes import Recipe
 if TYPE_CHECKING:
     import torch
 
-_LOG = logging.getLogger(__name__)
 _DISPLAY_SCALE = 1 / 255
 _CELL = 256
 _MAX_SURVEYED_PIXELS = 1 << 21
@@ -153,7 +151,6 @@ def sample_labels(pairs: Sequence[Pair], pixel_size_m: float, biomass: Biomass) 
     for pair in pairs:
         grid, footprint = pair_footprint(pair, pixel_size_m)
         cells += [TrainingWindow(pair, grid, window) for window in footprint.split(_CELL, _CELL)]
-    _LOG.info("Reading the labels of %d pairs.", len(pairs))
     quota = max(_MAX_SURVEYED_PIXELS // len(cells), _MIN_SURVEYED_PER_CELL)
 
     def sample(position: int) -> tuple[np.ndarray, ...]:

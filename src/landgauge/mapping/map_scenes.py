@@ -120,12 +120,8 @@ def open_inputs(options: MapOptions, description: ModelSpec | None) -> MapInputs
     """Open the scenes, heights and coefficients that the options name. `description` is that of any model."""
     _check_options(options, description)
     indices = _parse_indices(options.index)
-    overrides = Overrides.parse(options)
     period = parsing.period(options.dates)
-    if isinstance(options.scenes, Scene):
-        opened = [overrides.apply(options.scenes)]
-    else:
-        opened = open_scenes(options.scenes, overrides)
+    opened = open_scenes(options.scenes, Overrides.parse(options))
     scenes, area = _scenes_on(select_scenes(opened, period), options.aoi)
 
     day = None
