@@ -12,7 +12,7 @@ from rasterio.shutil import copy
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.height import train
+from landgauge.height import training_job
 from landgauge.height.samples import CropSampler
 from landgauge.height.validation import SeenPixels
 from landgauge.measurements.rasters import HeightRaster
@@ -59,7 +59,7 @@ def root(tmp_path_factory):
 
 def test_it_trains_on_its_own_split_and_is_scored_under_its_own_mask(root, tmp_path, monkeypatch):
     made = []
-    monkeypatch.setattr(train, "CropSampler", lambda *given: made.append(CropSampler(*given)) or made[0])
+    monkeypatch.setattr(training_job, "CropSampler", lambda *given: made.append(CropSampler(*given)) or made[0])
     with monkeypatch.context() as patched:
         patched.setattr(HeightRaster, "paths", property(lambda _: pytest.fail("The mosaic's files were listed.")))
         result = landgauge.train(open_canopy=root.parent, output=tmp_path / "model", **TINY)
@@ -126,7 +126,7 @@ def test_pairs_hold_the_eight_targets_on_their_own_ground(tmp_path):
     for folder, overwrite, message in [
         ("set", False, "--overwrite"),
         (".", True, "inputs"),
-        ("set/images", True, "other"),
+        ("set/images", True, "not a data set"),
     ]:
         with pytest.raises(LandgaugeError, match=message):
             landgauge.pairs(**data, output=tmp_path / folder, overwrite=overwrite)

@@ -69,7 +69,7 @@ def test_a_gedi_shot_labels_its_footprint_if_it_passes_the_filters(scene, tmp_pa
 
 def test_gedi_options(scene, tmp_path):
     write_l2a(tmp_path / "a.h5")
-    layers, kind, _ = laid(scene, tmp_path / "a.h5", max_years=4, field="RH50", radius_m=1)
+    layers, kind, _ = laid(scene, tmp_path / "a.h5", max_years=4, height_field="RH50", radius=1)
     assert (labels(layers["height"]), kind.measure) == ({(10, 2): 12.5, (10, 17): 12.5}, "rh50")
     with pytest.raises(LandgaugeError, match="rh0 to rh100"):
         laid(scene, tmp_path / "a.h5", field="rh101")
@@ -82,7 +82,7 @@ def test_gedi_options(scene, tmp_path):
         ("Survey\n\nX;Y;Canopy Height (cm)\n500015;4999975;1000\n500012;4999971;2000,0\n500105;4999895;300\n", {}),
         (
             "easting\tnorthing\tz\n500015\t4999975\t100\n500012\t4999971\t200\n500105\t4999895\t30\n",
-            {"field": "z", "unit": "dm"},
+            {"height_field": "z", "height_unit": "dm"},
         ),
     ],
 )
@@ -98,7 +98,7 @@ def test_a_table_of_shots_is_filtered_by_its_flags_and_dates(scene, tmp_path):
     faults = ["1,0,0.99,2020-01-31", "0,0,0.99,2020", "1,9,0.99,2020", "1,0,0.5,2020", "1,0,0.99,31/01/2011"]
     rows = [f"{500_005 + 30 * at},4999975,7,{fault}" for at, fault in enumerate(faults)]
     (tmp_path / "a.csv").write_text("\n".join(["x,y,rh98,quality_flag,degrade_flag,sensitivity,Date", *rows]))
-    assert labels(laid(scene, tmp_path / "a.csv", radius_m=1)[0]["height"]) == {(2, 0): 7}
+    assert labels(laid(scene, tmp_path / "a.csv", radius=1)[0]["height"]) == {(2, 0): 7}
 
 
 def test_polygons_in_another_crs_are_their_own_footprints(scene, tmp_path):

@@ -67,9 +67,9 @@ class Predictor:
 
         torch_device = choose_device(device)
         dtype = choose_precision(torch_device, precision)
-        windows, _ = split_cores(usable_cores())
-        network = accelerate(network, torch_device, dtype)
-        windowed = WindowedNetwork(network, description.tiling, torch_device, dtype)
+        windows, threads = split_cores(usable_cores())
+        network = accelerate(network, torch_device)
+        windowed = WindowedNetwork(network, description.tiling, torch_device, dtype, threads)
         biomass = biomass or Biomass.from_record(description.coefficients)
         return cls(windowed, description, biomass, windows_at_once=windows)
 
