@@ -95,10 +95,6 @@ def key_bands(scene: Scene) -> dict[str, Band]:
     return broad or {band.name: band for band in evenly_spaced(scene.bands, len(BROAD_BANDS_NM))}
 
 
-def require_stated_scaling(scene: Scene, names: Sequence[str], overrides: object, *, ratios_only: bool = False) -> None:
-    require_valid_scaling(scene, names, ratios_only=ratios_only)
-
-
 def require_valid_scaling(imagery: Imagery, names: Sequence[str], *, ratios_only: bool = False) -> None:
     """Refuse a scale or an offset that cannot give reflectance. A vendor's own constants need no check.
 

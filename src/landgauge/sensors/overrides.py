@@ -49,10 +49,8 @@ class Overrides:
     date: dt.date | None = None
 
     @classmethod
-    def parse(cls, options: SceneOptions, *old: object) -> Overrides:
+    def parse(cls, options: SceneOptions) -> Overrides:
         """Check the options, and turn their loose values into exact ones."""
-        if old:
-            options = SceneOptions(**dict(zip(("bands", "wavelengths", "scale", "offset", "date"), (options, *old))))  # noqa: B905
         names = tuple(common_name(label) for label in parsing.words(options.bands or ()))
         repeated = [name for name, uses in Counter(names).items() if uses > 1 and name not in _SKIP]
         if repeated:
