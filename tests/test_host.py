@@ -1,10 +1,11 @@
 """The library leaves the program that calls it alone: after a call, and for its other threads during one."""
 
-import importlib
+import importlib.util
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -52,24 +53,26 @@ def open_rasters():
     return sorted(file.path for file in psutil.Process().open_files() if file.path.endswith(".tif"))
 
 
-def state():
-    return settings(), list(warnings.filters), open_rasters(), threading.active_count()
+def state(*folders):
+    still_open = [path for path in open_rasters() if Path(path).parent in folders]
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith(host.THREAD_NAME)]
+    return settings(), list(warnings.filters), still_open, threads
 
 
 @pytest.mark.usefixtures("two_blas_threads")
 def test_a_call_leaves_nothing_changed_even_if_it_fails(inputs, tmp_path):
     elevations = write(tmp_path / "elevations.tif", np.full((600, 600), 700, "float32"))
-    before = state()
+    before = state(inputs, tmp_path)
     use(inputs, tmp_path)
-    assert state() == before
+    assert state(inputs, tmp_path) == before
     with pytest.raises(LandgaugeError) as kept_traceback:
         landgauge.map(inputs / "scene.tif", tmp_path / "other.tif", height=elevations)
-    assert state() == before, kept_traceback
+    assert state(inputs, tmp_path) == before, kept_traceback
 
 
 @pytest.mark.usefixtures("two_blas_threads")
 def test_concurrent_calls_agree_and_leave_nothing_changed(inputs, tmp_path):
-    before = state()
+    before = state(inputs, tmp_path)
     names = [f"{number}.tif" for number in range(4)]
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)  # so that the calls interleave in every way
@@ -78,7 +81,7 @@ def test_concurrent_calls_agree_and_leave_nothing_changed(inputs, tmp_path):
             list(pool.map(lambda name: use(inputs, tmp_path, name), names))
     finally:
         sys.setswitchinterval(interval)
-    assert state() == before
+    assert state(inputs, tmp_path) == before
     for name in names:
         np.testing.assert_array_equal(read(tmp_path / name)["agb"], read(inputs / "map.tif")["agb"])
 

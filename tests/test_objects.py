@@ -47,7 +47,7 @@ def files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def nothing_is_left(tmp_path, tmp_path_factory, monkeypatch):
     """No temporary file outlives a call, and no output names one."""
-    temporary = tmp_path_factory.mktemp("temporary files")
+    temporary = tmp_path_factory.mktemp("José and his files")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     yield
     assert not list(temporary.glob(f"{STAGING_PREFIX}*"))

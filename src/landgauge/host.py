@@ -172,11 +172,17 @@ def name_objects(text: str) -> str:
     """
     if " given as " not in text:
         return text
+    import html
+    import json
     import tempfile
 
     # JSON doubles the backslashes of a Windows path, and GDAL is given forward slashes.
     separator = r"[/\\]+"
     roots = {tempfile.gettempdir(), os.path.realpath(tempfile.gettempdir())}
-    root = "|".join(separator.join(map(re.escape, re.split(separator, each))) for each in roots)
-    folder = rf"(?:{root}){separator}{STAGING_PREFIX}\w+{separator}"
+    spellings = []
+    for root in roots:
+        for escape in (str, html.escape, lambda part: json.dumps(part)[1:-1]):
+            parts = [re.escape(escape(part)) for part in re.split(separator, root)]
+            spellings.append(separator.join(parts))
+    folder = rf"(?:{'|'.join(spellings)}){separator}{STAGING_PREFIX}\w+{separator}"
     return re.sub(rf"(?:{folder})?({_OBJECT_NAME})\.(?:tif|parquet)", r"\1", text)
