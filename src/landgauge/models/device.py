@@ -164,15 +164,19 @@ def _in_new_thread[Result](function: Callable[[], Result]) -> Result:
 class PrivateGenerator(TorchFunctionMode):
     """A context in which the calling thread's new layers draw their weights from a generator of their own.
 
-    `torch.random.fork_rng` would rewind the global generator under the other threads that draw from it.
+    `torch.random.fork_rng` would rewind the global generator under the other threads that draw from it. With
+    `will_load`, the slowest draw is skipped, so every weight must then be loaded.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, will_load: bool = False) -> None:
         super().__init__()
+        self._will_load = will_load
         self._generator = torch.Generator()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._will_load and func is torch.nn.init.kaiming_uniform_:
+            return args[0] if args else kwargs["tensor"]
         is_random = func in _RANDOM_FUNCTIONS or "generator" in kwargs
         if is_random and kwargs.get("generator") is None:
             kwargs = kwargs | {"generator": self._generator}

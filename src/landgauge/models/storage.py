@@ -41,7 +41,7 @@ def load_network(path: Path, require: Pipeline | None = None) -> tuple[Calculato
     spec = read_spec(path, require)
     too_large = f"{path} describes a network far larger than the weights that it holds. Copy or train it again."
     try:
-        with weight_limit(path.stat().st_size + _SPARE_WEIGHTS, too_large), PrivateGenerator():
+        with weight_limit(path.stat().st_size + _SPARE_WEIGHTS, too_large), PrivateGenerator(will_load=True):
             network = _build_network(spec)
     except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise LandgaugeError(
