@@ -213,17 +213,17 @@ def _start_and_join[Group: DistributedOptions](
     threads = min(max(usable_cores() // options.devices, 1), torch.get_num_threads())
     rendezvous = _Rendezvous(str(folder / "store"), device, options.devices, options.nodes, node, threads)
     store = rendezvous.local_store()
-    workers = stack.enter_context(_workers(command, options, rendezvous))
+    workers = {
+        local_rank: stack.enter_context(_worker(command, options, rendezvous, local_rank))
+        for local_rank in range(1, options.devices)
+    }
     stack.enter_context(torch_threads(threads))
 
     # torch would wait half an hour for a process that has already died.
-    for local_rank, worker in enumerate(workers, 1):
+    for local_rank, worker in workers.items():
         while not store.check([f"started/{local_rank}"]):
             if wait([worker.sentinel], _POLL_SECONDS):
-                raise LandgaugeError(
-                    f"Process {local_rank + 1} of {options.devices} stopped as it started. Check that there is memory "
-                    "for all of them, or give fewer --devices."
-                )
+                raise _failed_start_error(local_rank, options.devices)
     rendezvous.join(0, store)
 
 
@@ -251,21 +251,29 @@ def _node_rank(nodes: int) -> int:
 
 
 @contextmanager
-def _workers[Group: DistributedOptions](
-    command: Callable[[Group], object], options: Group, rendezvous: _Rendezvous
-) -> Iterator[Sequence[BaseProcess]]:
-    """Run the other processes for the length of the block, and kill them if it fails."""
-    with _main_module_hidden():
-        context = start_processes(_run_worker, (command, options, rendezvous), options.devices - 1, join=False)
+def _worker[Group: DistributedOptions](
+    command: Callable[[Group], object], options: Group, rendezvous: _Rendezvous, local_rank: int
+) -> Iterator[BaseProcess]:
+    """Run another process for the length of the block, and kill it if the block fails."""
     try:
-        yield context.processes
+        with _main_module_hidden():
+            (process,) = start_processes(_run_worker, (command, options, rendezvous, local_rank), join=False).processes
+    except BrokenPipeError as error:  # it died before it had read its arguments
+        raise _failed_start_error(local_rank, options.devices) from error
+    try:
+        yield process
     except BaseException:
-        for process in context.processes:
-            process.kill()
+        process.kill()
         raise
     finally:
-        for process in context.processes:
-            process.join()
+        process.join()
+
+
+def _failed_start_error(local_rank: int, devices: int) -> LandgaugeError:
+    return LandgaugeError(
+        f"Process {local_rank + 1} of {devices} stopped as it started. Check that there is memory for all of them, "
+        "or give fewer --devices."
+    )
 
 
 @contextmanager
@@ -286,10 +294,9 @@ def _main_module_hidden() -> Iterator[None]:
 
 
 def _run_worker[Group: DistributedOptions](
-    index: int, command: Callable[[Group], object], options: Group, rendezvous: _Rendezvous
+    _: int, command: Callable[[Group], object], options: Group, rendezvous: _Rendezvous, local_rank: int
 ) -> None:
     """Join the group, and then run the command, whose `launch` finds that group."""
-    local_rank = index + 1
     # Each is given its device, so that it probes no other card, and none falls back to the CPU alone.
     options = replace(options, device=str(rendezvous.device(local_rank)))
     try:
