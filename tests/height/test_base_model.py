@@ -8,7 +8,7 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.height.validation import SeenPixels
 from landgauge.measurements.rasters import TargetRaster
-from landgauge.models.spec import read_height_spec
+from landgauge.models.spec import read_spec
 from tests.rasters import BGRN, flat, placed, read, read_band, write, write_scene
 
 
@@ -74,13 +74,13 @@ def test_what_may_be_fill_or_a_value_is_judged_by_the_other_values(site, model, 
     raster = write(tmp_path / "cover.tif", np.tile(np.array(values, dtype), (48, 16)), **where)
     with pytest.raises(LandgaugeError, match=message) if message else nullcontext():
         landgauge.train(from_=model, image=site / "scene.tif", target={"a": raster}, output=tmp_path / "m", steps=1)
-        assert read_height_spec(tmp_path / "m").outputs[-1].mean == pytest.approx(np.mean(values), rel=0.05)
+        assert read_spec(tmp_path / "m").outputs[-1].mean == pytest.approx(np.mean(values), rel=0.05)
 
 
 def test_adapting_remembers_both_sites_and_measures_intervals_again(site, model, tmp_path):
     scene, adapted = site / "scene.tif", tmp_path / "adapted"
     landgauge.train(from_=model, image=scene, height=site / "east.tif", output=adapted, steps=2, learning_rate=1e-5)
-    old, new = read_height_spec(model), read_height_spec(adapted)
+    old, new = read_spec(model), read_spec(adapted)
     assert new.uncertainty.interval != old.uncertainty.interval and new.inputs.mean == old.inputs.mean
     moved = [
         (value - load_file(model)[name]).abs().max() for name, value in load_file(adapted).items() if "stem.0" in name

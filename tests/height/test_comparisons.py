@@ -15,7 +15,7 @@ from landgauge.experiments.plan import read_plan
 from landgauge.height.configure import design_network
 from landgauge.models.calculator import Calculator, build_decoder
 from landgauge.models.inference import accelerate
-from landgauge.models.spec import Architecture, BroadBandInputs, OutputSpec, read_height_spec
+from landgauge.models.spec import Architecture, BroadBandInputs, OutputSpec, read_spec
 from landgauge.options.per_command import TrainOptions
 from landgauge.training.recipes import PAPER, RECIPES, chosen_recipe
 from tests.rasters import read, write, write_scene
@@ -140,7 +140,7 @@ def test_every_kind_of_network_trains_saves_and_maps(train_tiny, plot, tmp_path,
 
 def test_a_subset_of_variables_with_weights_from_initial_losses(train_tiny, plot, tmp_path):
     train_tiny(tmp_path / "model", **plot, variables="agb,NDVI", loss_weights="initial", steps=1)
-    record = read_height_spec(tmp_path / "model").training
+    record = read_spec(tmp_path / "model").training
     losses, weights = record["initial_losses"], record["loss_weights"]
     assert weights["ndvi"] == pytest.approx(losses["agb"] / sum(losses.values())) != 0.5
     scores = landgauge.evaluate(tmp_path / "model", **plot)

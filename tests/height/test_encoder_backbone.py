@@ -10,7 +10,7 @@ import landgauge
 from landgauge.errors import LandgaugeError
 from landgauge.height.compatibility import with_frames
 from landgauge.models.backbones import EncoderBackbone
-from landgauge.models.spec import EncoderBackboneSpec, EncoderSpec, FusionSpec, InputSpec, read_height_spec
+from landgauge.models.spec import EncoderBackboneSpec, EncoderSpec, FusionSpec, InputSpec, read_spec
 from landgauge.sensors.composite import combine_scenes
 from tests.rasters import flat, placed, read, write, write_scene
 
@@ -123,7 +123,7 @@ def test_a_frozen_transformer_keeps_its_pretrained_weights(land, tmp_path):
         batch_size=1,
         **told,
     )
-    description, trained, pretrained = read_height_spec(model), load_file(model), load_file(second)
+    description, trained, pretrained = read_spec(model), load_file(model), load_file(second)
     assert description.architecture.encoding.temporal.name == "pretrained" and description.tiling.fixed
     kept = [name for name in pretrained if name.startswith(("encoder.", "temporal."))]
     assert len(kept) > 20 and all(torch.equal(trained[f"backbone.{name}"], pretrained[name]) for name in kept)

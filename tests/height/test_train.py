@@ -12,7 +12,7 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.height import samples, training_job
 from landgauge.height.validation import SeenPixels
-from landgauge.models.spec import read_height_spec
+from landgauge.models.spec import read_spec
 from landgauge.training import recipes
 from landgauge.training import trainer as loop
 from tests.rasters import BGRN, SHARED, flat, needs_shared, placed, read, write, write_scene
@@ -66,7 +66,7 @@ def test_validation_labels_never_reach_training(tmp_path, monkeypatch):
     copy = pickle.loads(pickle.dumps(datasets[0]))  # as a spawned loader would get it
     labels = torch.cat([copy[step].targets["height"] for step in range(12)])
     used = np.isin(codes, labels[~labels.isnan()])
-    trained, validated = SeenPixels(read_height_spec(tmp_path / "model").split).masks(landgauge.open_scene(scene).grid)
+    trained, validated = SeenPixels(read_spec(tmp_path / "model").split).masks(landgauge.open_scene(scene).grid)
     assert not (used & validated).any()
     assert used.sum() > 0.95 * trained.sum()
     assert 0.08 < validated.mean() < 0.25
@@ -79,7 +79,7 @@ def test_fill_stays_out_of_the_statistics(tmp_path, train_tiny):
     heights = np.where(numbers[0] == 0, 40, 5).astype(np.float32)
     scene = write_scene(tmp_path / "scene.tif", numbers, scale=None)
     train_tiny(tmp_path / "model", image=scene, height=write(tmp_path / "heights.tif", heights), steps=1)
-    description = read_height_spec(tmp_path / "model")
+    description = read_spec(tmp_path / "model")
     assert description.inputs.mean == pytest.approx((200,) * 4, rel=0.02)
     assert (description.outputs[0].mean, description.medians["height"]) == (5, 5)
 
@@ -94,7 +94,7 @@ def test_folders_pair_by_ground_and_overlapping_dates_composite(tmp_path, train_
     write(tmp_path / "heights/1.TIF", flat(50, shape=(80, 80)), transform=placed(5, x=510_000), unit="dm")
     write(tmp_path / "heights/2.tif", flat(5, shape=(99, 99)), crs="EPSG:4326", transform=placed(0.0001, 2.999, 45.155))
     result = train_tiny(tmp_path / "model", image=tmp_path / "images", height=tmp_path / "heights", steps=1)
-    description = read_height_spec(tmp_path / "model")
+    description = read_spec(tmp_path / "model")
     assert (result["pairs"], description.medians["height"]) == (2, pytest.approx(5))
     assert dict(zip(description.inputs.bands, description.inputs.mean, strict=True))["nir"] == pytest.approx(0.4)
     assert "unpaired.tif" in result["notes"][-1]
@@ -226,7 +226,7 @@ def test_bands_and_their_statistics_go_by_name(tmp_path, train_tiny):
         tmp_path / "a.tif", flat(4000, 500, 1000, 800, shape=(40, 40)), names=("nir", "blue", "red", "green")
     )
     train_tiny(tmp_path / "model", image=scene, height=heights, steps=1)
-    inputs = read_height_spec(tmp_path / "model").inputs
+    inputs = read_spec(tmp_path / "model").inputs
     expected = {"red": 0.1, "green": 0.08, "blue": 0.05, "nir": 0.4}
     assert dict(zip(inputs.bands, inputs.mean, strict=True)) == pytest.approx(expected)
     three = write_scene(tmp_path / "b.tif", flat(500, 800, 1000, shape=(40, 40)), names=BGRN[:3])

@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.models.storage import load_series_model
+from landgauge.models.storage import load_network
 from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass
 from landgauge.raster.grid import Grid, Window
 from landgauge.raster.writer import write_map
@@ -121,7 +121,7 @@ def test_a_scene_reaches_the_model_as_its_archive_does(series, cover, tmp_path):
     values = np.random.default_rng(0).integers(1, 3000, (4, 40, 40), "uint16")
     path = write_scene(tmp_path / "2004-05-10.tif", values, transform=placed(29, 479_900, 4_800_100))
     landgauge.ingest(path, tmp_path / "archive", size=16)
-    (network, description), scene = load_series_model(cover), landgauge.open_scene(path)
+    (network, description), scene = load_network(cover), landgauge.open_scene(path)
     with scratch_archive([scene], description, scene.grid, tmp_path / "map.tif") as archive:
         predictor = SeriesPredictor(network, archive, scene.grid, torch.device("cpu"), torch.float32)
         given = predictor.frames(Window(-10_000 * 16, 1000 * 16, 16, 16)).images[0]
@@ -214,7 +214,9 @@ def test_what_cannot_work_stops_early(task_of, tmp_path, options, message):
 
 
 def test_a_huge_decoder_is_refused(series, tmp_path, monkeypatch):
-    monkeypatch.setattr("landgauge.models.encoders.base._MAX_WEIGHTS_BY_OPTIONS", 10**7)  # the encoder alone has a tenth of this
+    monkeypatch.setattr(
+        "landgauge.models.encoders.base._MAX_WEIGHTS_BY_OPTIONS", 10**7
+    )  # the encoder alone has a tenth of this
     with pytest.raises(LandgaugeError, match="Lower its width or depth"):
         landgauge.pretrain(series / "archive", tmp_path / "e", backbone="spectralvit:decoder_width=8192", steps=1)
 
@@ -260,7 +262,7 @@ def test_spectral_earths_images_reach_training(tmp_path):
             (tmp_path / folder / str(number)).mkdir(parents=True)
             write(tmp_path / folder / str(number) / "0.tif", values)
     landgauge.train(task=tmp_path / "bdforet", output=tmp_path / "model", steps=1, batch_size=1)
-    assert load_series_model(tmp_path / "model")[1].sensing.mean == pytest.approx([0.15] * 202)
+    assert load_network(tmp_path / "model")[1].sensing.mean == pytest.approx([0.15] * 202)
     (scores,) = landgauge.evaluate(tmp_path / "model", task=tmp_path / "bdforet")["metrics"].values()
     assert scores["pixels"] == 128**2
 

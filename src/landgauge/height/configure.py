@@ -36,12 +36,11 @@ from landgauge.measurements.rasters import TargetRaster
 from landgauge.models.backbones import inspect_backbone
 from landgauge.models.baselines import baseline_backbone, baseline_decoder
 from landgauge.models.calculator import Calculator
-from landgauge.models.encoders.registry import build_encoder
+from landgauge.models.encoders import build_encoder
+from landgauge.models.presets import BASELINE_WINDOW, BASELINES
 from landgauge.models.spec import (
     BANDS,
-    BASELINES,
     MAX_FRAMES,
-    WINDOW,
     Architecture,
     BlockSplit,
     BroadBandInputs,
@@ -270,7 +269,7 @@ def _design_baseline(recipe: Recipe, name: str, largest_side: int) -> NetworkPla
     is_local = False
     if is_unet and recipe.attention_radius:  # only these map in large windows, and so can gain by being local
         is_local = inspect_backbone(recipe.backbone, _BASELINE_STRIDE).is_local
-    size = WINDOW if baseline.decoder == "linear" else None
+    size = BASELINE_WINDOW if baseline.decoder == "linear" else None
     crop, tiling = _crop_and_tiling(recipe, largest_side, _BASELINE_STRIDE, size, is_local=is_local)
     plan = NetworkPlan(replace(recipe, crop=crop), architecture, tiling)
     return plan.with_architecture(width=width, token_stride=stride)
@@ -318,10 +317,7 @@ def _encoder_inputs(
     if kept:
         bands = kept.bands
     else:
-        bands = tuple(
-            InputBand(name=band.name, wavelength_nm=band.wavelength_nm, width_nm=band.width_nm)
-            for band in archived_bands(first)
-        )
+        bands = tuple(InputBand.model_validate(band) for band in archived_bands(first))
     inputs = InputSpec(
         sensor=first.sensor,
         unit=first.unit,

@@ -23,7 +23,8 @@ from landgauge.models.backbones import EncoderBackbone
 from landgauge.models.calculator import Calculator
 from landgauge.models.device import choose_precision
 from landgauge.models.inference import WindowedNetwork
-from landgauge.models.spec import HeightModelSpec, OutputSpec, least_share, read_seen_cells
+from landgauge.models.presets import min_batch_size
+from landgauge.models.spec import HeightModelSpec, OutputSpec, read_seen_cells
 from landgauge.options.per_command import TrainOptions
 from landgauge.training import distributed
 from landgauge.training.augment import random_flip_rotate
@@ -69,7 +70,7 @@ class HeightJob(TrainingJob[HeightModelSpec]):
         else:
             plan = design_network(recipe, max(max(pair.imagery.grid.shape) for pair in pairs))
         self._recipe = recipe = plan.recipe
-        distributed.require_batch_size(recipe.batch_size, least_share(plan.architecture.baseline))
+        distributed.require_batch_size(recipe.batch_size, min_batch_size(plan.architecture.baseline))
         self.description = describe_model(plan, survey, pairs, biomass)
         if base:
             self.description = base.continued(self.description)

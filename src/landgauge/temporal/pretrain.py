@@ -177,7 +177,7 @@ class ForecastJob(_PretrainJob):
     def loss(self, network: nn.Module, batch: ForecastBatch) -> Tensor:
         """Return the mean squared error of the predicted frame, over its valid pixels."""
         truth, valid = self.network.normaliser(batch.truth)
-        if self.network.paper:
+        if self.network.standardises_patches:
             mean, std = patch_moments(truth, valid, self.network.encoder.patch)
             truth = (truth - mean) / std
         errors = network(batch.tokens, batch.dates).float() - truth

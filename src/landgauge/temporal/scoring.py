@@ -270,7 +270,7 @@ class PretrainingScorer:
         truth, valid = network.normaliser(batch.truth)
         last, last_valid = network.normaliser(self._read(rows[-2]))
         predicted = network(batch.tokens, batch.dates).float()
-        if network.paper:  # it predicts each patch's pattern, so the last frame supplies the brightness
+        if network.standardises_patches:  # it predicts each patch's pattern, so the last frame supplies the brightness
             mean, std = patch_moments(last, last_valid, network.encoder.patch)
             predicted = predicted * std + mean
         return PretrainingExample(last[0], last[0], predicted[0], truth[0], (valid & last_valid)[0])

@@ -10,8 +10,9 @@ from typing import Literal
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
-from landgauge.models.encoders.registry import encoder_names
-from landgauge.models.spec import BASELINES, FusionSpec
+from landgauge.models.encoders import encoder_names
+from landgauge.models.presets import BASELINES
+from landgauge.models.spec import FusionSpec
 from landgauge.options.groups import RunOptions
 from landgauge.options.per_command import Decoder, PretrainOptions, TrainOptions
 from landgauge.physics.allometry import QUANTILES
