@@ -314,10 +314,7 @@ def _encoder_inputs(
     """Choose and measure an encoder's bands. A pretrained one keeps its own if the imagery has them all."""
     first = scenes_of(stacks[0])[0]
     kept = source.sensing if source and _has_bands(first, source.sensing) else None
-    if kept:
-        bands = kept.bands
-    else:
-        bands = tuple(InputBand.model_validate(band) for band in archived_bands(first))
+    bands = kept.bands if kept else tuple(InputBand.model_validate(band) for band in archived_bands(first))
     inputs = InputSpec(
         sensor=first.sensor,
         unit=first.unit,
