@@ -21,6 +21,8 @@ SPLITS = ("train", "val", "test", "ood_temp_test", "ood_space_test", "ood_all_te
 
 
 class _TaskRecord(BaseModel):
+    """A part of `task.json`, which does not change once it is read."""
+
     model_config = ConfigDict(frozen=True)
 
 
