@@ -9,7 +9,7 @@ from rasterio.transform import array_bounds
 
 import landgauge
 from landgauge import LandgaugeError
-from landgauge.models.spec import read_height_spec
+from landgauge.models.spec import read_spec
 from tests.conftest import TINY
 from tests.mosaics import write_vrt
 from tests.rasters import flat, placed, read, write, write_scene, write_shapes
@@ -58,20 +58,20 @@ def by_pairs(ground, raster, out, **options):
 def by_train(ground, raster, out, **options):
     image = ground / "2015-06-01.tif"
     result = landgauge.train(image=image, height=raster, output=out / "model", steps=1, **TINY, **options)
-    return read_height_spec(out / "model").outputs[0].mean, result["training_pixels"] <= VALID, result["notes"]
+    return read_spec(out / "model").outputs[0].mean, result["training_pixels"] <= VALID, result["notes"]
 
 
 def by_evaluate(ground, raster, out, **options):
     image = ground / "2015-06-01.tif"
     result = landgauge.evaluate(ground / "model", image=image, height=raster, include_training=True, **options)
-    median = read_height_spec(ground / "model").medians["height"]
+    median = read_spec(ground / "model").medians["height"]
     return median - result["baseline"]["height"]["bias"], result["pixels"] == VALID, result["notes"]
 
 
 def by_target(ground, raster, out):
     image = ground / "2015-06-01.tif"
     result = landgauge.train(from_=ground / "model", image=image, target={"a": raster}, output=out / "model", steps=1)
-    return read_height_spec(out / "model").outputs[-1].mean, True, result["notes"]
+    return read_spec(out / "model").outputs[-1].mean, True, result["notes"]
 
 
 def by_task(ground, raster, out, kind="regression"):

@@ -95,8 +95,6 @@ NETWORK_PRESETS = {
 }
 
 BASELINE_WINDOW = 224
-BASELINE_LEARNING_RATE = 2.5e-4
-"""The rate at which the pretrained U-Net did best (docs/results.md)."""
 _SIZED: dict[str, bool | int] = {"img_size": BASELINE_WINDOW}
 
 

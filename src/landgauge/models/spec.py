@@ -16,14 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from landgauge.errors import LandgaugeError
 from landgauge.models.integrity import is_damaged
-from landgauge.models.presets import BASELINE_LEARNING_RATE as LEARNING_RATE  # noqa: F401
-from landgauge.models.presets import BASELINE_WINDOW as WINDOW  # noqa: F401
-from landgauge.models.presets import (
-    BASELINES,  # noqa: F401
-    NETWORK_PRESETS,
-    FusionPreset,
-)
-from landgauge.models.presets import min_batch_size as least_share  # noqa: F401
+from landgauge.models.presets import NETWORK_PRESETS, FusionPreset
 from landgauge.options.per_command import Decoder
 from landgauge.physics.uncertainty import BoundedHeights, ErrorModel, Stretch, height_ceiling_m
 from landgauge.physics.variables import VARIABLES, Unit, Variable
@@ -91,18 +84,6 @@ def _parse_spec(path: Path) -> ModelSpec:
             f"{path} is truncated, damaged or not a landgauge model. Give a whole copy of the file that "
             "`landgauge train` or `pretrain` wrote."
         ) from error
-
-
-def model_kind(path: Path) -> str:
-    return read_spec(path).kind
-
-
-def read_height_spec(path: Path) -> HeightModelSpec:
-    return read_spec(path, "height")
-
-
-def read_temporal_spec(path: Path) -> TemporalSpec:
-    return read_spec(path, "temporal")
 
 
 def read_seen_cells(path: Path) -> dict[str, np.ndarray]:
@@ -435,10 +416,6 @@ class _ArchiveModelSpec(Record):
     temporal: FusionSpec | None = None
     training: dict[str, Any] = Field(default={})
     validation: dict[str, Any] = Field(default={})
-
-    @property
-    def paper(self) -> bool:
-        return self.preset == "paper"
 
 
 class PretrainedEncoderSpec(_ArchiveModelSpec):

@@ -57,14 +57,6 @@ def load_network(path: Path, require: Pipeline | None = None) -> tuple[Calculato
     return network.eval(), spec
 
 
-def load_model(path: Path) -> tuple[Calculator, HeightModelSpec]:
-    return load_network(path, "height")
-
-
-def load_series_model(path: Path) -> tuple[TemporalNetwork, TemporalSpec]:
-    return load_network(path, "temporal")
-
-
 def _build_network(spec: ModelSpec) -> Calculator | TemporalNetwork:
     if spec.kind == "calculator":
         return Calculator(spec.architecture, spec.inputs, spec.outputs)

@@ -122,7 +122,6 @@ class Forecaster(_EncoderNetwork):
         assert spec.temporal is not None
         self.freeze_encoder()
         self.standardises_patches = self.preset.standardises_patches
-        self.paper = self.standardises_patches
         self.temporal = build_fusion(spec.temporal, self.encoder.width)
         if self.preset.forecast_decoder == "transformer":
             width = _TRANSFORMER_DECODER["width"]
