@@ -72,7 +72,7 @@ def test_gedi_options(scene, tmp_path):
     layers, kind, _ = laid(scene, tmp_path / "a.h5", max_years=4, height_field="RH50", radius=1)
     assert (labels(layers["height"]), kind.measure) == ({(10, 2): 12.5, (10, 17): 12.5}, "rh50")
     with pytest.raises(LandgaugeError, match="rh0 to rh100"):
-        laid(scene, tmp_path / "a.h5", field="rh101")
+        laid(scene, tmp_path / "a.h5", height_field="rh101")
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_no_footprint_labels_both_sides_of_the_split(scene):
     [
         ("a.csv", "x,y,elevation\n500015,4999975,10\n", "--height-field"),
         ("a.csv", "x,y,height\n500015,4999975,812\n", "cannot be canopy heights"),
-        ("a.csv", "x,y,height\n" + "500015,4999975,8\n" * 30 + "500015,4999975,999", "line 32"),
+        ("a.csv", "x,y,height\n" + "500015,4999975,8\n" * 30 + "500015,4999975,812", "line 32"),
         ("a.csv", "x,y,height,h\n500015,4999975,8,9\n", "could each be the height"),
         ("a.csv", "lon,lat,height\n10,10,8\n", "no points on the imagery"),
         ("a.csv", "x,y,height\n500015,4999975,\n", "0 usable heights"),
