@@ -106,7 +106,7 @@ def _write_samples(
         targets_file = f"{_TARGETS}/{position:07}.tif"
         _write_geotiff(folder / image_file, image, square, dict.fromkeys(BANDS, str(cell.pair.imagery.unit)))
         _write_geotiff(folder / targets_file, np.stack(list(true.values())), square, _TARGET_UNITS)
-        row = {
+        row: dict[str, Any] = {
             "image": image_file,
             "targets": targets_file,
             "split": cell.pair.tile.split if cell.pair.tile else None,

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from landgauge import parsing
 from landgauge.carbon.biomass import Biomass, require_overlap, sets_coefficients
@@ -26,7 +26,7 @@ from landgauge.raster.file import reading
 from landgauge.raster.geotiff import Statistics
 from landgauge.raster.grid import Grid, Window, crs_name
 from landgauge.raster.parallel import usable_cores
-from landgauge.results import MapResult
+from landgauge.results import MapBandStatistics, MapResult
 from landgauge.sensors.checks import require_valid_scaling
 from landgauge.sensors.composite import Composite, Imagery, combine_scenes, scene_notes, scenes_of, select_scenes
 from landgauge.sensors.opening import open_scenes
@@ -72,6 +72,7 @@ def map_scenes(options: MapOptions) -> MapResult:
             draw_map(output, picture, output.name)
 
     grid = inputs.grid
+    summaries = {name: band.summary(grid.window.area) for name, band in statistics.items()}
     return {
         "output": str(output),
         "preview": str(picture) if picture else None,
@@ -79,7 +80,7 @@ def map_scenes(options: MapOptions) -> MapResult:
         "width": grid.width,
         "height": grid.height,
         "crs": crs_name(grid.crs),
-        "statistics": {name: band.summary(grid.window.area) for name, band in statistics.items()},
+        "statistics": cast("dict[str, MapBandStatistics]", summaries),
         "notes": notes,
     }
 
@@ -125,7 +126,7 @@ def open_inputs(options: MapOptions, description: ModelSpec | None) -> MapInputs
     scenes, area = _scenes_on(select_scenes(opened, period), options.aoi)
 
     day = None
-    date_notes = []
+    date_notes: list[str] = []
     if options.model and description and description.kind == "task":
         from landgauge.temporal.map_dates import choose_dates, parse_target_date
 

@@ -109,7 +109,7 @@ class Model:
     --------
     >>> model = landgauge.load_model("model.safetensors")
     >>> model
-    <Model model.safetensors: height, 4 bands of surface reflectance at 10 m>
+    <Model model.safetensors: height, 4 bands of reflectance at 10 m>
     >>> model.bands
     ('red', 'green', 'blue', 'nir')
     """
@@ -174,7 +174,7 @@ class Model:
 
     @property
     def unit(self) -> Unit:
-        """The unit of the imagery that it was trained on, such as `"surface reflectance"`."""
+        """The unit of the imagery that it was trained on, such as `"reflectance"`."""
         if self.description.kind == "calculator":
             return self.description.inputs.unit
         return self.description.sensing.unit

@@ -36,7 +36,7 @@ class DateChoice:
 
 
 @dataclass(frozen=True)
-class _Match:
+class _DateMatch:
     """The scenes' dates that fit one of the training's periods, once that is moved by whole years."""
 
     trained: Timing
@@ -161,7 +161,7 @@ def _inferred_timings(model: Path, description: TaskModelSpec) -> tuple[Timing, 
 
 def _choose_period(
     dates: Sequence[dt.date], timings: Sequence[Timing], horizon: str, asked: TargetDate | None
-) -> _Match | None:
+) -> _DateMatch | None:
     """Find a year whose scenes span the training's season, widening that season only if none has any."""
     for tolerance in _TOLERANCES_DAYS:
         matches = []
@@ -172,31 +172,31 @@ def _choose_period(
                 inside = _within(dates, moved, tolerance)
             # A task forecasts only a year that follows one with imagery.
             if inside and (horizon != "long" or inside[-1].year == moved.last.year):
-                matches.append(_Match(trained, moved, inside))
+                matches.append(_DateMatch(trained, moved, inside))
         if matches:
             enough = _MIN_RELATIVE_COVERAGE * max(_coverage(match, horizon) for match in matches)
             return max((match for match in matches if _coverage(match, horizon) >= enough), key=_preference)
     return None
 
 
-def _keep_dates(dates: list[dt.date], timings: Sequence[Timing], horizon: str, asked: TargetDate | None) -> _Match:
+def _keep_dates(dates: list[dt.date], timings: Sequence[Timing], horizon: str, asked: TargetDate | None) -> _DateMatch:
     """Take every date, and find only the target. A forecast is for the year after the last of them."""
     if horizon == "long" and not asked:
         asked = dates[-1].year + 1
     match = _choose_period(dates, timings, horizon, asked)
     if match:
-        return _Match(match.trained, match.moved, dates)
+        return _DateMatch(match.trained, match.moved, dates)
     trained, moved = list(_candidates(dates, timings, asked))[-1]
-    return _Match(trained, moved, dates)
+    return _DateMatch(trained, moved, dates)
 
 
 def _choose_pair(
     dates: list[dt.date], timings: Sequence[Timing], asked: TargetDate | None, *, is_recorded: bool
-) -> _Match | None:
+) -> _DateMatch | None:
     """Find two dates as far apart as the training's, and of the same seasons."""
     if len(dates) == 2 and not asked:
         trained = min(timings, key=lambda each: abs((each.last - each.first) - (dates[1] - dates[0])))
-        return _Match(trained, _moved(trained, dates[1].year - trained.last.year), dates)
+        return _DateMatch(trained, _moved(trained, dates[1].year - trained.last.year), dates)
     if not is_recorded:
         return None
     matches = []
@@ -205,7 +205,7 @@ def _choose_pair(
         pair = [_nearest(dates, moved.first + delay), _nearest(dates, moved.last + delay)]
         miss = max(abs(pair[0] - moved.first - delay), abs(pair[1] - moved.last - delay))
         if pair[0] < pair[1] and miss.days <= SEASON_DAYS:
-            matches.append(_Match(trained, moved, pair))
+            matches.append(_DateMatch(trained, moved, pair))
     return max(matches, key=_preference, default=None)
 
 
@@ -242,7 +242,7 @@ def _nearest(dates: Sequence[dt.date], wanted: dt.date) -> dt.date:
     return min(dates, key=lambda day: abs(day - wanted))
 
 
-def _coverage(match: _Match, horizon: str) -> float:
+def _coverage(match: _DateMatch, horizon: str) -> float:
     """Return the fraction of the training's span that the dates reach over. A forecast needs one year at most."""
     needed = (match.moved.last - match.moved.first).days
     if horizon == "long":
@@ -252,7 +252,7 @@ def _coverage(match: _Match, horizon: str) -> float:
     return min((match.dates[-1] - match.dates[0]).days / needed, 1.0)
 
 
-def _preference(match: _Match) -> tuple[bool, int, int]:
+def _preference(match: _DateMatch) -> tuple[bool, int, int]:
     """Rank a year of the training first, then the latest, then the fullest."""
     return match.moved == match.trained, match.moved.target.year, len(match.dates)
 
@@ -273,7 +273,7 @@ def _scenes_elsewhere(scenes: Sequence[Scene], kept: Sequence[Scene]) -> list[Sc
 
 
 def _notes(
-    match: _Match, kept: Sequence[Scene], given: int, day: dt.date | None, description: TaskModelSpec
+    match: _DateMatch, kept: Sequence[Scene], given: int, day: dt.date | None, description: TaskModelSpec
 ) -> Iterator[str]:
     target = description.target
     trained = match.trained
