@@ -440,6 +440,9 @@ def _is_level1(scene: Scene, colours: dict[str, Band]) -> bool:
 def _find_shift(scene: Scene, bands: Sequence[Band]) -> _Shift | None:
     """Return the offset that leaves hardly a pixel negative, and turns a good part of them into dense vegetation."""
     shifts = list(_SHIFTS)
+    if all(band.scale == 1 and "int" in band.file.header.bands[band.index - 1].dtype for band in bands):
+        # Whole numbers are counts, however small, and never counts that were divided or scaled.
+        shifts = [shift for shift in shifts if shift.scale <= _SENTINEL2_SCALE]
     scales = np.array([[band.scale] for band in bands])
     values = np.empty((len(bands), 0))
     for spot in islice(sample_spots(scene, bands), _MAX_OFFSET_SPOTS):
