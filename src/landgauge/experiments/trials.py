@@ -34,7 +34,7 @@ from landgauge.tasks.task import Task
 from landgauge.temporal.datasets import frames_of
 from landgauge.training.encoder_setup import encoder_for, load_any_published
 from landgauge.training.leakage import require_unseen_future
-from landgauge.training.recipes import COMPACT, PAPER, RECIPES, chosen_recipe, names_an_encoder, require_one_backbone
+from landgauge.training.recipes import COMPACT, PAPER, RECIPES, check_run_options, chosen_recipe, names_an_encoder
 
 TASK_RATES = {"paper": [1e-5, 3e-5, 5e-5, 8e-5, 1e-4]}
 """The learning rates that a preset sweeps on a task. The paper's are in its appendix G."""
@@ -134,7 +134,7 @@ def expand_trials(plan: Plan) -> list[Trial]:
 
 
 def _check(trial: Trial, options: TrainOptions, built: set[tuple[str, ...]]) -> None:
-    require_one_backbone(options)
+    check_run_options(options)
     if not trial.task:
         _check_height_model(options, trial.scored)
     elif trial.metrics or trial.scored:

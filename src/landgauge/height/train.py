@@ -16,7 +16,7 @@ from landgauge.options.per_command import TrainOptions
 from landgauge.outputs import check_output, guarded
 from landgauge.raster.file import reading
 from landgauge.results import HeightTrainResult, VariableScores
-from landgauge.training.recipes import RECIPES, chosen_recipe, names_an_encoder, require_one_backbone
+from landgauge.training.recipes import RECIPES, check_run_options, chosen_recipe, names_an_encoder
 
 _GDAL_CACHE_BYTES = 256 << 20
 _MEMORY_REMEDY = "Lower --batch-size or --frames, or choose a smaller --backbone."
@@ -92,7 +92,7 @@ def train_height_model(options: TrainOptions) -> HeightTrainResult:
 
 def _require_consistent(options: TrainOptions) -> None:
     """Refuse options that contradict each other, and weights that could not be loaded."""
-    require_one_backbone(options)
+    check_run_options(options)
     if options.target and not options.from_:
         raise LandgaugeError("--target adds a variable to a trained model. Pass that model as --from.")
     if options.from_:

@@ -15,14 +15,14 @@ from landgauge.outputs import check_output, guarded
 from landgauge.results import PretrainingScores, PretrainResult, TaskEvaluateResult, TaskScores, TaskTrainResult
 from landgauge.tasks.task import Task
 from landgauge.training.leakage import require_excluded, without_held_out
-from landgauge.training.recipes import require_one_backbone
+from landgauge.training.recipes import check_run_options
 
 
 @guarded
 def pretrain(options: PretrainOptions) -> PretrainResult:
     """Pretrain an encoder without labels, or add a temporal module to one. Repeat the call to resume."""
     started = time.monotonic()
-    require_one_backbone(options)
+    check_run_options(options)
     if (options.stage == "temporal") != bool(options.encoder):
         raise LandgaugeError("--stage temporal and --encoder go together. Pass both, or neither for stage one.")
     output = parsing.path(options.output)
@@ -72,7 +72,7 @@ def train_on_task(options: TrainOptions) -> TaskTrainResult:
     """Train a model of a task. Repeat the call to resume."""
     started = time.monotonic()
     assert options.task is not None
-    require_one_backbone(options)
+    check_run_options(options)
     output = parsing.path(options.output)
     task = Task(options.task, options.archive)
     inputs = [parsing.path(path) for path in (options.encoder, options.weights) if path]

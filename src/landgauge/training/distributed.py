@@ -31,7 +31,6 @@ from landgauge.options.groups import DistributedOptions
 from landgauge.outputs.claims import launcher_rank, node_rank
 from landgauge.raster.parallel import usable_cores
 
-_MAX_BATCH_SIZE = 1024  # for each process
 _POLL_SECONDS = 0.05
 _MAIN_MODULE_LOCK = threading.Lock()
 _launches = itertools.count()
@@ -73,16 +72,13 @@ def shard() -> slice:
 
 
 def require_batch_size(batch_size: int, min_per_process: int = 1) -> None:
-    """Refuse a batch that leaves each process too few samples, or absurdly many."""
+    """Refuse a batch that leaves each process too few samples."""
     smallest = min_per_process * world_size()
-    largest = _MAX_BATCH_SIZE * world_size()
     if batch_size < smallest:
         raise LandgaugeError(
             f"A batch of {batch_size} is too small: this network needs {min_per_process} for each process, and the "
             f"run has {world_size()}. Give a --batch-size of {smallest} or more."
         )
-    if batch_size > largest:
-        raise LandgaugeError(f"--batch-size is {batch_size}. Give a whole number up to {largest:,}.")
 
 
 def all_reduce_sum(value: torch.Tensor) -> torch.Tensor:

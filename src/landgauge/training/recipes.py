@@ -4,6 +4,7 @@
 `Recipe` or `Schedule`, so the names of those fields, and of `Optimisation`'s, are part of the model format.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -15,8 +16,10 @@ from landgauge.models.presets import BASELINES
 from landgauge.models.spec import FusionSpec
 from landgauge.options.groups import RunOptions
 from landgauge.options.per_command import Decoder, PretrainOptions, TrainOptions
+from landgauge.outputs.claims import launcher_rank
 from landgauge.physics.allometry import QUANTILES
 
+_MAX_BATCH_SIZE = 1024  # for each process
 _PRETRAINED_BASELINE_RATE = 2.5e-4  # the pretrained U-Net's best (docs/results.md)
 
 
@@ -310,8 +313,13 @@ def _require_consistent(options: TrainOptions) -> None:
         raise LandgaugeError(f"--baseline {options.baseline} has its own decoder. Leave the decoder's options out.")
 
 
-def require_one_backbone(options: TrainOptions | PretrainOptions) -> None:
-    """Refuse a backbone or weights beside an encoder's file, which has its own."""
+def check_run_options(options: TrainOptions | PretrainOptions) -> None:
+    """Refuse what no kind of training takes: an absurd batch, or a backbone beside an encoder that has its own."""
+    processes = options.devices * options.nodes if launcher_rank() is None else int(os.environ["WORLD_SIZE"])
+    if options.batch_size and options.batch_size > _MAX_BATCH_SIZE * processes:
+        raise LandgaugeError(
+            f"--batch-size is {options.batch_size}. Give a whole number up to {_MAX_BATCH_SIZE * processes:,}."
+        )
     has_weights = isinstance(options, TrainOptions) and options.weights
     if options.encoder and (options.backbone or has_weights):
         raise LandgaugeError(f"{options.encoder} already has a backbone and weights. Leave those options out.")
