@@ -22,7 +22,7 @@ from rasterio.transform import from_origin
 import landgauge
 from benchmarks.measure import WORK
 from landgauge.height.predict import Predictor
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import Reader
 
 SCRATCH = WORK / "calibrated-intervals"
@@ -100,7 +100,7 @@ def remember_predictions() -> None:
     predict = Predictor.predict
     remembered = {}
 
-    def predict_once(predictor: Predictor, read: Reader, grid: Grid, window: Window) -> dict[str, np.ndarray]:
+    def predict_once(predictor: Predictor, read: Reader, grid: Grid, window: PixelWindow) -> dict[str, np.ndarray]:
         if window not in remembered:
             remembered[window] = predict(predictor, read, grid, window)
         return remembered[window]

@@ -22,17 +22,17 @@ from benchmarks.measure import WORK
 from landgauge.height.validation import SeenPixels
 from landgauge.models.spec import read_spec
 from landgauge.physics.uncertainty import TREE_M, Z90
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 
 ZONES_EACH = 70
 SCRATCH = WORK / f"intervals-{os.getpid()}"
 
 
-def wooded_squares(true: np.ndarray) -> list[Window]:
-    random, whole, squares = np.random.default_rng(0), Window(0, 0, *true.shape), []
+def wooded_squares(true: np.ndarray) -> list[PixelWindow]:
+    random, whole, squares = np.random.default_rng(0), PixelWindow(0, 0, *true.shape), []
     for _ in range(20_000):
         side = min(round(math.exp(random.uniform(math.log(16), math.log(160)))), min(true.shape) - 1)
-        square = Window(*(int(random.integers(length - side)) for length in true.shape), side, side)
+        square = PixelWindow(*(int(random.integers(length - side)) for length in true.shape), side, side)
         heights = square.view(true, whole)
         if np.isfinite(heights).mean() >= 0.5 and (heights >= TREE_M).sum() >= 0.3 * np.isfinite(heights).sum():
             squares.append(square)

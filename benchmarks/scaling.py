@@ -20,9 +20,8 @@ from affine import Affine
 import landgauge
 from benchmarks.measure import LANDGAUGE, WORK, Command, median_cost
 from landgauge.raster.file import RasterFile
-from landgauge.raster.geotiff import GeoTiffContainer, MapBand
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, write_map
 from landgauge.raster.grid import Grid
-from landgauge.raster.writer import write_map
 
 FOLDER = WORK / "scaling"
 SAMPLES = Path(__file__).parents[1] / "tests" / "stored" / "format-1"

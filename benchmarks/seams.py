@@ -14,7 +14,7 @@ import numpy as np
 import landgauge
 from landgauge.height.predict import PredictedHeights, Predictor
 from landgauge.measurements.rasters import HeightRaster
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 
 WINDOW, EDGE = 256, 4
 scene = landgauge.open_scene(sys.argv[2])
@@ -24,7 +24,7 @@ whole = scene.grid.window
 def heights(side: int, shift: int = 0, precision: str = "float32") -> np.ndarray:
     source = PredictedHeights(Predictor.load(Path(sys.argv[1]), precision=precision), scene)
     result = np.empty(whole.shape, np.float32)
-    for block in Window(-shift, -shift, whole.height + shift, whole.width + shift).split(side, side):
+    for block in PixelWindow(-shift, -shift, whole.height + shift, whole.width + shift).split(side, side):
         if inside := block.intersection(whole):
             inside.view(result, whole)[:] = source.layers(inside, partial(scene.read_window, source.bands))["height"]
     return result

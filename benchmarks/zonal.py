@@ -19,9 +19,8 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.measure import LANDGAUGE, WORK, in_python, median_cost, show
 from landgauge.raster.file import RasterFile
-from landgauge.raster.geotiff import GeoTiffContainer, MapBand
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, write_map
 from landgauge.raster.grid import Grid
-from landgauge.raster.writer import write_map
 
 SIDE, ZONES = 10_980, 10_000
 MAP, PARCELS, PAGE = WORK / "zonal-map.tif", WORK / "zonal-parcels.gpkg", WORK / "zonal-report.html"

@@ -11,6 +11,7 @@ import pytest
 import rasterio
 import rasterio.shutil
 import tifffile
+from landgauge.raster.writer import write_map
 
 import landgauge
 from landgauge import LandgaugeError
@@ -21,7 +22,6 @@ from landgauge.raster.file import RasterFile, reading
 from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass
 from landgauge.raster.grid import Grid
 from landgauge.raster.preview import is_replaceable, signed_picture
-from landgauge.raster.writer import write_map
 from landgauge.sensors import composite
 
 GRID = Grid(rasterio.CRS.from_epsg(32631), rasterio.Affine(10, 0, 500_000, 0, -10, 5_000_000), 300, 300)

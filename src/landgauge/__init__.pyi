@@ -25,7 +25,7 @@ from .physics.variables import ndvi as ndvi
 from .physics.variables import ndwi as ndwi
 from .physics.variables import savi as savi
 from .raster.grid import Grid as Grid
-from .raster.grid import Window as Window
+from .raster.grid import PixelWindow as PixelWindow
 from .results import AllometryInfo as AllometryInfo
 from .results import ArchiveInfo as ArchiveInfo
 from .results import AuditResult as AuditResult

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from landgauge import parsing
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.options.per_command import InfoOptions
-from landgauge.outputs import check_output, guarded
+from landgauge.outputs import check_output
 from landgauge.physics.variables import INDICES
 from landgauge.raster.checksums import verify_map
-from landgauge.raster.file import RasterFile, reading
+from landgauge.raster.file import RasterFile, reading, require_georeferencing
 from landgauge.raster.geotiff import decoded_tag
 from landgauge.raster.grid import Grid, crs_name
-from landgauge.raster.header import require_georeferencing
 from landgauge.results import (
     AllometryInfo,
     ArchiveInfo,

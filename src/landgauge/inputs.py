@@ -35,7 +35,7 @@ _LAYER_MARK = "|layername="
 # A zip stands for the first of these kinds that it holds. The later ones are often just its documentation.
 _ZIPPED_KINDS = (VECTOR_SUFFIXES, (".gpx", ".sqlite", ".mif"), TABLE_SUFFIXES, (".json",), (".txt", ".dat"))
 
-File = Path | zipfile.Path
+FileOrMember = Path | zipfile.Path
 """A file on disk, or a member of an open zip."""
 
 
@@ -157,7 +157,7 @@ def find_points(value: parsing.SomePaths) -> list[str]:
 
 
 @contextmanager
-def located(source: str) -> Iterator[tuple[File, str | None]]:
+def located(source: str) -> Iterator[tuple[FileOrMember, str | None]]:
     """Yield the file that `source` stands for, and the layer or sheet that it names.
 
     A zip stands for the one vector file or table in it, at any depth, and a folder for its one Shapefile. Among
@@ -184,7 +184,7 @@ def located(source: str) -> Iterator[tuple[File, str | None]]:
         raise LandgaugeError(f"Cannot read {path} as a zip ({error}). Fetch it again, or unpack it.") from error
 
 
-def size_of(file: File) -> int:
+def size_of(file: FileOrMember) -> int:
     """Return the file's size in bytes, unpacked."""
     return file.stat().st_size if isinstance(file, Path) else file.root.getinfo(file.at).file_size
 

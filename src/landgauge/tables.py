@@ -18,7 +18,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from landgauge.errors import LandgaugeError
-from landgauge.inputs import WORKBOOK_SUFFIXES, File, decode, located, size_of
+from landgauge.inputs import WORKBOOK_SUFFIXES, FileOrMember, decode, located, size_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".psv", "")
 MAX_ROWS = 200_000
@@ -194,7 +194,7 @@ def _marks(found: Iterable[dict[str, float]]) -> set[str]:
     return {mark for each in found if len(each) == 1 for mark in each}
 
 
-def _text(path: File, is_header: IsHeader) -> dict[str, Table]:
+def _text(path: FileOrMember, is_header: IsHeader) -> dict[str, Table]:
     text = re.sub(r"\r\n?", "\n", decode(path.read_bytes()))
     if "\0" in text:
         raise LandgaugeError(
@@ -237,7 +237,7 @@ def _check_alignment(table: Table, row: Row) -> None:
         )
 
 
-def _sheets(path: File, is_header: IsHeader) -> dict[str, Table]:
+def _sheets(path: FileOrMember, is_header: IsHeader) -> dict[str, Table]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     tables = {}

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.raster.file import RasterFile, reading
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from tests.archive.scenes import NORTH, WEST, ingest, scene
 from tests.archive.test_ingest import KEPT
 from tests.rasters import placed, write, write_shapes
@@ -91,12 +91,12 @@ def test_a_forked_worker_does_not_move_its_parents_place_in_a_file(tmp_path):
     values = np.random.default_rng(0).integers(1, 9000, (1, 64, 1000), "uint16")
     file = RasterFile(write(tmp_path / "a.tif", values, compress="deflate", blockysize=8))
     with reading():
-        file.read([1], Window(0, 0, 1, 9))
-        worker = multiprocessing.get_context("fork").Process(target=file.read, args=([1], Window(40, 0, 1, 9)))
+        file.read([1], PixelWindow(0, 0, 1, 9))
+        worker = multiprocessing.get_context("fork").Process(target=file.read, args=([1], PixelWindow(40, 0, 1, 9)))
         worker.start()
         worker.join()
         assert worker.exitcode == 0
-        np.testing.assert_array_equal(file.read([1], Window(8, 0, 50, 9)), values[:, 8:58, :9])
+        np.testing.assert_array_equal(file.read([1], PixelWindow(8, 0, 50, 9)), values[:, 8:58, :9])
 
 
 def test_sequences_are_padded_and_say_where(archive):

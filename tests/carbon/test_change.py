@@ -4,7 +4,7 @@ import pytest
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from tests.rasters import flat, placed, square, write, write_scene, write_shapes
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -46,14 +46,14 @@ def test_even_growth_needs_ground_known_to_be_stable(measured, report, tmp_path)
 
 def test_two_images_of_one_forest_show_only_the_felling(site, train_tiny, tmp_path, report):
     train_tiny(model := tmp_path / "model.safetensors", steps=150, learning_rate=5e-3)
-    numbers = RasterFile(site / "scene.tif").read([1, 2, 3, 4], Window(0, 0, 320, 320))
-    heights = RasterFile(site / "west.tif").read([1], Window(0, 0, 320, 192))[0]
+    numbers = RasterFile(site / "scene.tif").read([1, 2, 3, 4], PixelWindow(0, 0, 320, 320))
+    heights = RasterFile(site / "west.tif").read([1], PixelWindow(0, 0, 320, 192))[0]
     tallest = int(heights.reshape(5, 64, 3, 64).mean(axis=(1, 3)).argmax())
     row, col = divmod(tallest, 3)
     random = np.random.default_rng(0)
     again = numbers * np.reshape([1.06, 1.04, 1.05, 0.97], (4, 1, 1)) * random.normal(1, 0.03, numbers.shape)
     felled = again.copy()
-    Window(64 * row + 4, 64 * col + 4, 56, 56).view(felled, Window(0, 0, 320, 320))[:] = flat(
+    PixelWindow(64 * row + 4, 64 * col + 4, 56, 56).view(felled, PixelWindow(0, 0, 320, 320))[:] = flat(
         1000, 1400, 1800, 2700, shape=(56, 56)
     )
     for name, values in {"then": numbers, "again": again, "felled": felled}.items():

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from landgauge.raster.writer import write_map
 from scipy.spatial.distance import cdist
 
 import landgauge
@@ -9,8 +10,7 @@ from landgauge.carbon.zonal_sums import CorrelatedSum
 from landgauge.physics.uncertainty import Correlation, ErrorPatch, Stretch, fit_errors
 from landgauge.raster.file import RasterFile
 from landgauge.raster.geotiff import GeoTiffContainer, MapBand
-from landgauge.raster.grid import Window
-from landgauge.raster.writer import write_map
+from landgauge.raster.grid import PixelWindow
 from tests.rasters import flat, placed, read, square, write, write_scene
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -24,7 +24,7 @@ def correlated_noise(side, range_pixels, random):
 
 
 def deviation(errors, correlation, pixel_size_m):
-    whole = Window(3, 5, *errors.shape)
+    whole = PixelWindow(3, 5, *errors.shape)
     total = CorrelatedSum(whole, correlation, pixel_size_m)
     for part in whole.split(23, 41):
         total.add(part, part.view(errors, whole))
@@ -82,7 +82,9 @@ def test_intervals_cover_under_known_correlation_and_bias(tmp_path, report):
     layout = GeoTiffContainer(grid, bands, {"model_uncertainty": uncertainty})
     with write_map(tmp_path / "map.tif", layout) as writer:
         writer.write(grid.window, list(flat(200, sigma, 0, 0, shape=grid.shape)))
-    windows = [Window(*random.integers(side - size, size=2).tolist(), size, size) for size in [3, 10, 30, 90, 300] * 8]
+    windows = [
+        PixelWindow(*random.integers(side - size, size=2).tolist(), size, size) for size in [3, 10, 30, 90, 300] * 8
+    ]
     rows = report(tmp_path / "map.tif", [square(window.col, window.row, window.width) for window in windows])["zones"]
     low, high, area = (np.array([row[key] for row in rows]) for key in ("agb_t_low", "agb_t_high", "area_ha"))
 
@@ -95,7 +97,7 @@ def test_intervals_cover_under_known_correlation_and_bias(tmp_path, report):
 
 
 def test_a_models_intervals_cover_and_widen_where_it_has_not_been(site, model, tmp_path, report):
-    numbers = RasterFile(site / "scene.tif").read([1, 2, 3, 4], Window(0, 0, 320, 320))
+    numbers = RasterFile(site / "scene.tif").read([1, 2, 3, 4], PixelWindow(0, 0, 320, 320))
     odd = numbers.copy()
     odd[:, 96:160, 224:288] = flat(3000, 600, 3000, 900, shape=(64, 64))  # purple roofs
     found = {}

@@ -18,7 +18,7 @@ from landgauge.cli.app import app
 from landgauge.experiments import runner
 from landgauge.experiments.plan import read_plan
 from landgauge.experiments.trials import TASK_RATES
-from landgauge.models.encoders.registry import encoder_names
+from landgauge.models.encoders import encoder_names
 from landgauge.outputs import explained
 from landgauge.simulation.time_series import SimulatedLand
 from landgauge.training import trainer as loop

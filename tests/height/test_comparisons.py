@@ -80,7 +80,7 @@ def test_the_unet_is_that_of_segmentation_models_pytorch():
     with torch.no_grad():
         theirs(image)  # moves the normalisation statistics off their defaults
         ours.load_state_dict(dict(zip(ours.state_dict(), theirs.state_dict().values(), strict=True)))
-        fast = accelerate(copy.deepcopy(ours), torch.device("cpu"), torch.float32)
+        fast = accelerate(copy.deepcopy(ours), torch.device("cpu"))
         torch.testing.assert_close(fast(image)["height"], theirs.eval()(image), atol=1e-4, rtol=0)
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in fast.tokeniser.modules())
 

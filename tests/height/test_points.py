@@ -18,7 +18,7 @@ from landgauge.height.point_labels import PointLabels
 from landgauge.models.spec import BlockSplit, HeightKind, read_spec
 from landgauge.options.groups import BiomassOptions, PairOptions
 from landgauge.raster.earth_blocks import block_ids, ground_positions
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from tests.rasters import SHARED, UTM, needs_shared, placed, read_band, square, write_scene, write_shapes
 
 BIOMASS = Biomass.from_options(BiomassOptions())
@@ -112,7 +112,7 @@ def test_polygons_in_another_crs_are_their_own_footprints(scene, tmp_path):
 def test_a_footprint_is_the_pixels_that_gdal_burns_in_any_window(scene, across, down, radius, start):
     centre = shapely.points([across], [down])
     footprints = PointLabels("a", [], HeightKind(), scene.grid, centre, np.array([radius]), np.ones(1))
-    window = Window(start, 2, 5, 17)
+    window = PixelWindow(start, 2, 5, 17)
     found = footprints.read_onto(scene.grid[window], BIOMASS)["height"] == 1
     inner, outer = (
         window.view(

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from pyproj import Geod
 from rasterio.crs import CRS
 
-from landgauge.raster.grid import LONLAT, Grid, Window
+from landgauge.raster.grid import LONLAT, Grid, PixelWindow
 from tests.rasters import UTM, placed
 
-windows = st.builds(Window, st.integers(-50, 50), st.integers(-50, 50), st.integers(1, 70), st.integers(1, 70))
+windows = st.builds(PixelWindow, st.integers(-50, 50), st.integers(-50, 50), st.integers(1, 70), st.integers(1, 70))
 
 
 @given(windows, st.integers(1, 30), st.integers(1, 30))

@@ -10,6 +10,7 @@ import rasterio
 import rasterio.warp
 import torch
 from affine import Affine
+from landgauge.raster.writer import write_map
 from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 from torch.utils.data import ConcatDataset, DataLoader, Subset
@@ -18,8 +19,7 @@ import landgauge
 from landgauge import LandgaugeError
 from landgauge.models.storage import load_network
 from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass
-from landgauge.raster.grid import Grid, Window
-from landgauge.raster.writer import write_map
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.temporal.class_map import SeriesPredictor, scratch_archive
 from landgauge.temporal.datasets import BatchSampler, TaskBatches, TaskDataset
 from tests.cli.test_commands import run
@@ -124,7 +124,7 @@ def test_a_scene_reaches_the_model_as_its_archive_does(series, cover, tmp_path):
     (network, description), scene = load_network(cover), landgauge.open_scene(path)
     with scratch_archive([scene], description, scene.grid, tmp_path / "map.tif") as archive:
         predictor = SeriesPredictor(network, archive, scene.grid, torch.device("cpu"), torch.float32)
-        given = predictor.frames(Window(-10_000 * 16, 1000 * 16, 16, 16)).images[0]
+        given = predictor.frames(PixelWindow(-10_000 * 16, 1000 * 16, 16, 16)).images[0]
     np.testing.assert_array_equal(given, landgauge.Archive(tmp_path / "archive").sequence("32631:1000:10000").values)
 
 
@@ -133,7 +133,7 @@ def test_any_code_is_exact_in_a_class_map(tmp_path, code):
     classes = [MapClass(1, "a", (0, 0, 0)), MapClass(code, "<b>", (9, 9, 9))]
     container = GeoTiffContainer(Grid(rasterio.CRS.from_epsg(32631), GRID, 1, 3), [MapBand("class")], {}, classes)
     with write_map(tmp_path / "map.tif", container) as writer:
-        writer.write(Window(0, 0, 1, 3), [np.array([[1, 0, np.nan]])])
+        writer.write(PixelWindow(0, 0, 1, 3), [np.array([[1, 0, np.nan]])])
     with rasterio.open(tmp_path / "map.tif") as mapped:
         assert mapped.read(1, masked=True).tolist() == [[code, 1, None]]
 

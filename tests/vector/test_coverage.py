@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pyproj import Geod
 from rasterio.crs import CRS
 
-from landgauge.raster.grid import LONLAT, Grid, Window
+from landgauge.raster.grid import LONLAT, Grid, PixelWindow
 from landgauge.vector import coverage
 from landgauge.vector.coverage import Rings, pixel_areas_ha, shape_areas_ha
 from landgauge.vector.features import repaired
@@ -19,7 +19,7 @@ polygons = st.lists(points, min_size=4, max_size=9).map(shapely.Polygon)
 
 @given(st.lists(polygons, min_size=1, max_size=3))
 def test_fractions_are_the_areas_that_geos_finds(drawn):
-    shapes, block = repaired(np.array(drawn)), Window(2, 1, 7, 8)
+    shapes, block = repaired(np.array(drawn)), PixelWindow(2, 1, 7, 8)
     rows, cols = np.indices(block.shape) + np.reshape(block[:2], (2, 1, 1))
     found = np.zeros((len(shapes), *block.shape))
     for position, window, shares in Rings(shapes).cover(block):
@@ -53,7 +53,7 @@ def test_holes_are_not_area():
 
 @given(st.lists(polygons, min_size=1, max_size=3))
 def test_a_small_block_of_dense_outlines_is_that_part_of_the_whole(drawn):
-    shapes, block = shapely.segmentize(repaired(np.array(drawn)), 0.3), Window(4, 5, 3, 2)
+    shapes, block = shapely.segmentize(repaired(np.array(drawn)), 0.3), PixelWindow(4, 5, 3, 2)
     rows, cols = np.indices(block.shape) + np.reshape(block[:2], (2, 1, 1))
     pixels = shapely.box(cols, rows, cols + 1, rows + 1)
     shapes = repaired(shapes)
@@ -74,6 +74,6 @@ def test_a_block_gets_few_of_a_long_outlines_vertices_and_holes(monkeypatch):
     monkeypatch.setattr(
         coverage, "geometry_mask", lambda shapes, *_, **__: given_points.extend(shapes[0]["coordinates"])
     )
-    Rings(np.array([shape])).rasterise(Window(0, -5, 10, 10), all_touched=True)
+    Rings(np.array([shape])).rasterise(PixelWindow(0, -5, 10, 10), all_touched=True)
     assert len(given_points) == 2
     assert sum(map(len, given_points)) < 100

@@ -13,7 +13,7 @@ from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.earth_blocks import on_sphere
-from landgauge.raster.grid import LONLAT, Grid, Window, transform_points
+from landgauge.raster.grid import LONLAT, Grid, PixelWindow, transform_points
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -95,9 +95,9 @@ class CellGrid:
         rows = range(north, north - covering.height // self.size, -1)
         return [Cell(epsg, col, row) for row in rows for col in cols]
 
-    def window(self, cell: Cell) -> Window:
+    def window(self, cell: Cell) -> PixelWindow:
         """Return a cell's place in pixels from the origin of its zone."""
-        return Window(-cell.row * self.size, cell.col * self.size, self.size, self.size)
+        return PixelWindow(-cell.row * self.size, cell.col * self.size, self.size, self.size)
 
     def centres(self, epsgs: np.ndarray, cols: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Return the longitudes and the latitudes of cells' centres, as two rows."""

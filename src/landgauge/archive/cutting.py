@@ -9,7 +9,7 @@ import numpy as np
 from landgauge.archive.cells import Cell, CellGrid
 from landgauge.archive.patches import Calibration, Patch, stored_type
 from landgauge.errors import LandgaugeError
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.parallel import run_blocks
 from landgauge.raster.resample import is_finer, resample, smooth
 from landgauge.sensors.scene import Band, Scene
@@ -89,22 +89,22 @@ class PatchCutter:
         return self.cells.grid(Cell(self.epsg, 0, 0))
 
     @cached_property
-    def _reach(self) -> Window:
-        return (self._origin.window_of(self.scene.grid) or Window(0, 0, 0, 0)).snapped(self.cells.size)
+    def _reach(self) -> PixelWindow:
+        return (self._origin.window_of(self.scene.grid) or PixelWindow(0, 0, 0, 0)).snapped(self.cells.size)
 
     @cached_property
     def _dtype(self) -> str:
         examples = self.bands[:1] if self.scene.detectors else self.bands
         return stored_type({band.file.header.bands[band.index - 1].dtype for band in examples})
 
-    def _from_block(self, cell: Cell, blocks: Callable[[Window], np.ndarray]) -> Patch | None:
+    def _from_block(self, cell: Cell, blocks: Callable[[PixelWindow], np.ndarray]) -> Patch | None:
         # Blocks are fixed in the zone, so that a patch is the same whichever other cells are cut.
         window = self.cells.window(cell)
         block = window.snapped(self._span * self.cells.size).intersection(self._reach) or window
         patch = Patch(window.view(blocks(block), block), self.calibration)
         return patch if patch.valid.any() else None
 
-    def _block(self, block: Window) -> np.ndarray:
+    def _block(self, block: PixelWindow) -> np.ndarray:
         """Resample a block of cells, in parts where a much finer scene of many bands would not fit in memory."""
         finer = self.cells.resolution / self.scene.grid.pixel_side_m
         side = max(int(math.sqrt(_MAX_READ_VALUES / len(self.bands)) / finer), 1)
@@ -117,7 +117,7 @@ class PatchCutter:
     def _resampled(self, grid: Grid) -> np.ndarray:
         has_values = np.zeros(len(self.bands), bool)
 
-        def read(window: Window) -> np.ndarray:
+        def read(window: PixelWindow) -> np.ndarray:
             numbers = self.scene.read_numbers(self.bands, window)
             missing = np.isnan(numbers)
             # Bands that are fill throughout, as EnMAP's water-vapour bands are, must not empty the others.
@@ -139,7 +139,7 @@ class PatchCutter:
         probes = dict(zip(spread, run_blocks(self._whole, list(spread), threads=self.threads), strict=True))
         seen = np.logical_or.reduce([layer != 0 for layer in probes.values()])
         whole = self.scene.grid.window
-        crops: dict[int, tuple[Window, Window, np.ndarray]] = {}
+        crops: dict[int, tuple[PixelWindow, PixelWindow, np.ndarray]] = {}
         for position, (grid, fraction) in enumerate(zip(grids, min_valid, strict=True)):
             needed = self.scene.grid.window_of(grid)
             inside = needed and needed.intersection(whole)
@@ -170,7 +170,7 @@ class PatchCutter:
             raise LandgaugeError(f"{file} differs in size from the other bands. Download the product again.")
         return layer
 
-    def _from_crop(self, numbers: np.ndarray, padded: Window, grid: Grid) -> Patch | None:
+    def _from_crop(self, numbers: np.ndarray, padded: PixelWindow, grid: Grid) -> Patch | None:
         # The detectors' strips do not quite coincide, and a pixel needs both.
         ends = np.cumsum([len(detector) for detector in self.scene.detectors])
         valid = np.logical_and.reduce([(part != 0).any(axis=0) for part in np.split(numbers, ends[:-1])])

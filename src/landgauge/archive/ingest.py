@@ -24,21 +24,20 @@ from landgauge.archive.manifest import DEFAULT_MAX_NODATA, ArchiveBand, ArchiveM
 from landgauge.archive.patches import Calibration
 from landgauge.archive.staging import Contributor, Revision
 from landgauge.archive.store import Day, Entry, Store, day_name, digest, file_version, repair, version_on_disk
+from landgauge.claims import ChangedInputError, Snapshot, require_unchanged_inputs, watching_inputs
 from landgauge.errors import LandgaugeError, for_caller
 from landgauge.options.per_command import IngestOptions
 from landgauge.outputs import NO_ROOM
-from landgauge.outputs.claims import ChangedInputError, Snapshot, require_unchanged_inputs, watching_inputs
 from landgauge.parsing import Period
 from landgauge.progress import progress_bar
-from landgauge.raster.file import RasterFile, reading
+from landgauge.raster.file import RasterFile, reading, require_georeferencing
 from landgauge.raster.grid import Grid
-from landgauge.raster.header import require_georeferencing
 from landgauge.raster.parallel import block_executor, run_blocks
 from landgauge.results import IngestResult
 from landgauge.sensors.checks import require_valid_scaling
 from landgauge.sensors.composite import solar_day
 from landgauge.sensors.filesystem import file_name
-from landgauge.sensors.opening import SceneBatch, named_paths, open_scenes, require_one_day
+from landgauge.sensors.opening import SceneBatch, named_sources, open_scenes, require_one_day
 from landgauge.sensors.overrides import Overrides
 from landgauge.sensors.quality import PolygonQuality
 from landgauge.sensors.scene import Band, Scene
@@ -64,7 +63,7 @@ def ingest(options: IngestOptions) -> IngestResult:
         with job.store.run():
             outcome = IngestOutcome(notes=repair(job.store, always=True))
     else:
-        paths = named_paths(options.scenes)
+        paths = named_sources(options.scenes)
         outcome = _ingest_all(job, paths, options.scheduler)
         _require_success(outcome, job, paths)
         if outcome.empty:

@@ -13,7 +13,7 @@ from landgauge.options.groups import BiomassOptions
 from landgauge.options.per_command import MapOptions
 from landgauge.physics.allometry import CARBON_FRACTION, FOREST_TYPES, Allometry
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import Reader, resample
 from landgauge.raster.single_band import ClassRaster
 
@@ -97,7 +97,7 @@ class Biomass:
         was fitted to a map's resampled heights, and holds for those.
         """
 
-        def read(window: Window) -> np.ndarray:
+        def read(window: PixelWindow) -> np.ndarray:
             heights = read_heights(window)[0]
             return np.stack([heights, *self.candidates(heights)])
 

@@ -24,17 +24,18 @@ from landgauge.carbon.fitted_allometry import (
     record_survey,
 )
 from landgauge.carbon.map_file import MapFile
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import split_layer
 from landgauge.measurements.field_plots import Plots, read_plots
 from landgauge.options.per_command import CalibrateOptions
-from landgauge.outputs import check_output, guarded, write_whole
+from landgauge.outputs import check_output, write_whole
 from landgauge.physics.allometry import Allometry, expectation, height_of_high_quantile
 from landgauge.physics.metrics import ErrorSums
 from landgauge.physics.uncertainty import Correlation, correlation_of_points, height_ceiling_m, novelty, widening
 from landgauge.physics.variables import UNCERTAINTY
 from landgauge.raster.file import reading
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from landgauge.raster.parallel import run_blocks
 from landgauge.results import CalibrateResult
 from landgauge.vector.coverage import Rings, pixel_areas_ha
@@ -210,18 +211,20 @@ def read_plot_heights(source: MapFile, plots: Plots) -> list[PlotHeights | str]:
     outlines = _plot_outlines(source, plots)
     found: list[PlotHeights | str] = ["off the map"] * len(outlines)
     # Neighbouring plots share the map's tiles, so they are read together.
-    neighbours: dict[tuple[int, int], dict[int, Window]] = defaultdict(dict)
+    neighbours: dict[tuple[int, int], dict[int, PixelWindow]] = defaultdict(dict)
     bounds = np.nan_to_num(shapely.bounds(outlines))
     for position, (left, top, right, bottom) in enumerate(bounds.tolist()):
-        around = Window(math.floor(top), math.floor(left), math.ceil(bottom - top) + 1, math.ceil(right - left) + 1)
+        around = PixelWindow(
+            math.floor(top), math.floor(left), math.ceil(bottom - top) + 1, math.ceil(right - left) + 1
+        )
         window = around.intersection(source.grid.window)
         if window and window.area > _MAX_PIXELS:
             found[position] = "larger than a million pixels"
         elif window:
             neighbours[window.row // _NEIGHBOURHOOD_PIXELS, window.col // _NEIGHBOURHOOD_PIXELS][position] = window
 
-    def read(group: dict[int, Window]) -> dict[int, PlotHeights | str]:
-        block = reduce(Window.union, group.values())
+    def read(group: dict[int, PixelWindow]) -> dict[int, PlotHeights | str]:
+        block = reduce(PixelWindow.union, group.values())
         layers = source.read(_BANDS, source.grid[block])
         layers["hectares"] = pixel_areas_ha(source.grid[block])
         positions = list(group)

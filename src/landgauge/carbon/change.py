@@ -9,7 +9,7 @@ from scipy import ndimage
 from landgauge.carbon.map_file import MapFile
 from landgauge.errors import LandgaugeError
 from landgauge.physics.uncertainty import SAME_SEASON, ErrorModel, ErrorPatch, fit_errors
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from landgauge.raster.parallel import run_blocks
 from landgauge.vector.mask import MaskOnGrid
 
@@ -76,7 +76,7 @@ class MapComparison:
             ]
         return []
 
-    def read(self, window: Window, later: dict[str, np.ndarray] | None = None) -> ErrorPatch:
+    def read(self, window: PixelWindow, later: dict[str, np.ndarray] | None = None) -> ErrorPatch:
         """Return the carbon of both dates on the later map's grid, and a nominal error that grows with it."""
         grid = self.later.grid[window]
         names = ("agb", "carbon", "agb_sd")
@@ -99,7 +99,7 @@ class MapComparison:
         windows = shared.split(side, side)
         order = np.random.default_rng(0).permutation(len(windows))[:_MAX_TRIES]
 
-        def sample(window: Window) -> ErrorPatch | None:
+        def sample(window: PixelWindow) -> ErrorPatch | None:
             kept = stable.fractions(window) > 0.99 if stable else np.ones(window.shape, bool)
             if not kept.any():
                 return None

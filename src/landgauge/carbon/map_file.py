@@ -14,10 +14,9 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.spec import Uncertainty
 from landgauge.physics.allometry import CARBON_FRACTION
 from landgauge.physics.variables import CLEAR_COUNT, INDICES, STRUCTURE, UNCERTAINTY, VARIABLES
-from landgauge.raster.file import RasterFile
+from landgauge.raster.file import RasterFile, require_georeferencing
 from landgauge.raster.geotiff import decoded_tag
-from landgauge.raster.grid import Grid, Window
-from landgauge.raster.header import require_georeferencing
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import resample
 
 
@@ -87,7 +86,7 @@ class MapFile:
             layers["carbon"] = layers["agb"] * self.carbon_fraction
         return layers
 
-    def _read(self, names: Sequence[str], window: Window) -> np.ndarray:
+    def _read(self, names: Sequence[str], window: PixelWindow) -> np.ndarray:
         bands = [self.bands[name] for name in names]
         values = self.file.read_values([band.index for band in bands], window)
         for layer, band in zip(values, bands, strict=True):

@@ -26,7 +26,7 @@ from landgauge.models.spec import Uncertainty
 from landgauge.physics.allometry import Roots
 from landgauge.physics.uncertainty import TRANSFER_BIAS
 from landgauge.physics.variables import VARIABLES, Variable
-from landgauge.raster.grid import Grid, Window, crs_name
+from landgauge.raster.grid import Grid, PixelWindow, crs_name
 from landgauge.raster.preview import draw_layer, read_overview
 from landgauge.raster.resample import resample
 from landgauge.tables import TableRecord, format_number, format_percent
@@ -124,7 +124,7 @@ def _table_cell(row: TableRecord, key: str) -> tuple[str, str, str]:
 def map_pictures(source: MapFile, zones: Zones, earlier: MapFile | None, mask: Mask | None) -> list[tuple[str, str]]:
     """Return a title and a picture for each main variable, framed on the zones."""
     left, top, right, bottom = zones.outlines[-1].bounds
-    framed = Window(int(top), int(left), int(bottom - top) + 1, int(right - left) + 1)
+    framed = PixelWindow(int(top), int(left), int(bottom - top) + 1, int(right - left) + 1)
     window = framed.padded(max(framed.shape) // 25 + 2).intersection(source.grid.window) or source.grid.window
     names = [name for name in _MAPPED if name in source.bands] or list(source.bands)[:1]
     layers, grid = read_overview(source.file, [source.bands[name].index for name in names], window)

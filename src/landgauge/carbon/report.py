@@ -13,10 +13,11 @@ from landgauge.carbon.change import MapComparison
 from landgauge.carbon.map_file import MapFile
 from landgauge.carbon.totals import ReportLayers, report_columns
 from landgauge.carbon.zonal_sums import BLOCK_SHAPE, ZonalSums, Zones, read_zones, zonal_sums
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import split_layer
 from landgauge.options.per_command import ReportOptions
-from landgauge.outputs import check_output, guarded, write_together
+from landgauge.outputs import check_output, write_together
 from landgauge.physics.allometry import Roots
 from landgauge.raster.file import reading
 from landgauge.results import ReportResult

@@ -17,7 +17,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.measurements.height_values import TALLEST_M
 from landgauge.physics.allometry import CO2_PER_CARBON, Roots
 from landgauge.physics.uncertainty import TRANSFER_BIAS, TREE_M, Z90, Correlation, ErrorModel, novelty
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from landgauge.vector.mask import MaskOnGrid
 
 MIN_EXTRAPOLATION_ERROR = 0.3
@@ -115,7 +115,7 @@ class ReportLayers:
             correlations["between plots"] = Correlation((range_m,), (1.0,))
         return correlations
 
-    def read(self, window: Window) -> BlockLayers:
+    def read(self, window: PixelWindow) -> BlockLayers:
         """Return the layers to add up, and those of errors, for one block of the map."""
         source = self.source
         names = ["agb", "carbon", "height", *source.indices, "agb_sd", "unfamiliar", "remoteness"]
@@ -156,7 +156,7 @@ class ReportLayers:
                 errors[name] = bands.pop(name)
         return BlockLayers({"mapped": mapped, **bands, **summed}, errors, heights)
 
-    def _error_layers(self, window: Window, bands: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _error_layers(self, window: PixelWindow, bands: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the layers from which the errors of a zone's biomass are worked out."""
         source = self.source
         agb = bands["agb"]
@@ -197,7 +197,7 @@ class ReportLayers:
         return layers
 
     def _change_layers(
-        self, comparison: MapComparison, window: Window, bands: dict[str, np.ndarray], mapped: np.ndarray
+        self, comparison: MapComparison, window: PixelWindow, bands: dict[str, np.ndarray], mapped: np.ndarray
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Return the layers of change in carbon, and the standard deviation of each pixel's change."""
         then, now, nominal_std = comparison.read(window, bands)

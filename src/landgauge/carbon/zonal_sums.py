@@ -18,7 +18,7 @@ from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.uncertainty import Correlation
-from landgauge.raster.grid import Grid, Window, crs_name
+from landgauge.raster.grid import Grid, PixelWindow, crs_name
 from landgauge.raster.parallel import run_blocks
 from landgauge.tables import as_text
 from landgauge.vector.coverage import Rings, pixel_areas_ha, shape_areas_ha
@@ -127,11 +127,14 @@ class ZonalSums:
 
 
 def zonal_sums(
-    outlines: np.ndarray, grid: Grid, read: Callable[[Window], BlockLayers], correlations: Mapping[str, Correlation]
+    outlines: np.ndarray,
+    grid: Grid,
+    read: Callable[[PixelWindow], BlockLayers],
+    correlations: Mapping[str, Correlation],
 ) -> ZonalSums:
     """Add up what `read` gives over outlines in the grid's pixels. Blocks that no zone touches are not read."""
     rings = Rings(outlines)
-    blocks: list[Window] = []
+    blocks: list[PixelWindow] = []
     block_counts = np.zeros(len(outlines), int)
     for block in grid.window.split(*BLOCK_SHAPE):
         reached = rings.reaching(block)
@@ -150,7 +153,7 @@ def zonal_sums(
         for name, errors in distributions.errors.items():
             variances[name][zone] = errors.variance()
 
-    def work(block: Window) -> tuple[list[int], dict[str, np.ndarray], dict[int, _ZoneDistributions]]:
+    def work(block: PixelWindow) -> tuple[list[int], dict[str, np.ndarray], dict[int, _ZoneDistributions]]:
         """Return the block's zones, their sums, and the distributions of those that go on in other blocks."""
         layers = read(block)
         areas = pixel_areas_ha(grid[block])
@@ -169,7 +172,7 @@ def zonal_sums(
             # Rows add up in float32 and the rest in float64, which keeps seven digits at any size.
             sums.append(np.vecdot(window.view(stack, block), hectares).sum(axis=1, dtype=np.float64))
             left, top, right, bottom = corners[zone].tolist()
-            extent = Window(top, left, bottom - top + 1, right - left + 1)
+            extent = PixelWindow(top, left, bottom - top + 1, right - left + 1)
             distributions = _ZoneDistributions(extent, correlations, pixel_size_m)
             for name, layer in layers.errors.items():
                 distributions.errors[name].add(window, hectares * window.view(layer, block))
@@ -205,7 +208,7 @@ class _ZoneDistributions:
     """What is gathered of one zone beyond plain sums: where its errors lie, and how its heights are distributed."""
 
     def __init__(
-        self, window: Window, correlations: Mapping[str, Correlation], pixel_size_m: tuple[float, float]
+        self, window: PixelWindow, correlations: Mapping[str, Correlation], pixel_size_m: tuple[float, float]
     ) -> None:
         self.errors = {name: CorrelatedSum(window, model, pixel_size_m) for name, model in correlations.items()}
         self.histogram = np.zeros(1)
@@ -229,7 +232,7 @@ class CorrelatedSum:
     two cells take those cells' mean correlation, and pairs in one cell an upper bound that is exact for even w.
     """
 
-    def __init__(self, window: Window, correlation: Correlation, pixel_size_m: tuple[float, float]) -> None:
+    def __init__(self, window: PixelWindow, correlation: Correlation, pixel_size_m: tuple[float, float]) -> None:
         self._window = window
         self._correlation = correlation
         self._pixel_size_m = pixel_size_m
@@ -237,7 +240,7 @@ class CorrelatedSum:
         self._cell = 1 << max(doublings, 0)
         self._sums = np.zeros((2, math.ceil(window.height / self._cell), math.ceil(window.width / self._cell)))
 
-    def add(self, window: Window, errors: np.ndarray) -> None:
+    def add(self, window: PixelWindow, errors: np.ndarray) -> None:
         """Add the pixels of one window of the zone."""
         row, row_offset = divmod(window.row - self._window.row, self._cell)
         col, col_offset = divmod(window.col - self._window.col, self._cell)

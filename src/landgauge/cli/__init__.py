@@ -27,7 +27,7 @@ def main() -> None:
     except LandgaugeError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
-        from landgauge.outputs.claims import is_out_of_files, out_of_files_error
+        from landgauge.claims import is_out_of_files, out_of_files_error
 
         if is_out_of_files(error):
             sys.exit(f"Error: {out_of_files_error()}")

@@ -115,7 +115,7 @@ class ClickCommand(click.Command):
 
 def _is_silent_worker(options: Options) -> bool:
     """Tell whether this is one of the processes that torchrun started, other than the first."""
-    from landgauge.outputs.claims import launcher_rank
+    from landgauge.claims import launcher_rank
 
     return isinstance(options, DistributedOptions) and bool(launcher_rank())
 

@@ -16,8 +16,8 @@ import landgauge
 from landgauge.errors import LandgaugeError
 from landgauge.experiments.plan import HEIGHT_DATA
 from landgauge.experiments.trials import Trial
-from landgauge.models.encoders.registry import ENTRY_POINT_GROUP
-from landgauge.models.fusion import ENTRY_POINTS
+from landgauge.models.encoders import ENTRY_POINT_GROUP
+from landgauge.models.fusion import FUSION_ENTRY_POINT_GROUP
 from landgauge.models.spec import checksum, read_spec
 from landgauge.outputs import explained, write_whole
 from landgauge.raster.file import reading
@@ -78,7 +78,7 @@ def _plug_ins(trial: Trial, hashes: _FileHashes) -> list[object]:
     found: list[object] = []
     backbone = read_spec(settings["encoder"], "temporal").encoder.name if "encoder" in settings else None
     backbone = backbone or settings.get("backbone", "").partition(":")[0].strip()
-    for group, name in ((ENTRY_POINT_GROUP, backbone), (ENTRY_POINTS, settings.get("temporal", ""))):
+    for group, name in ((ENTRY_POINT_GROUP, backbone), (FUSION_ENTRY_POINT_GROUP, settings.get("temporal", ""))):
         for entry in entry_points(group=group, name=name):
             spec = find_spec(entry.module.partition(".")[0])
             places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []

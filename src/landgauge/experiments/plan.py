@@ -86,7 +86,7 @@ def error_context(*place: object) -> Iterator[None]:
     try:
         yield
     except LandgaugeError as error:
-        raise LandgaugeError(f"{', '.join(map(str, place))}: {error}") from error
+        raise LandgaugeError(f"{', '.join(map(str, place))}: {error.message}") from error
 
 
 def require_known(name: str, known: Iterable[str], noun: str) -> None:

@@ -134,7 +134,7 @@ class Runner:
                 except Exception as error:  # a plug-in's fault, or a full GPU, must not cost the other runs
                     if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                         raise  # each of them would train, and then fail in the same way
-                    record["error"] = str(error) if isinstance(error, LandgaugeError) else repr(error)
+                    record["error"] = error.message if isinstance(error, LandgaugeError) else repr(error)
                 write_whole(run.path, json.dumps({"run": str(run), **record}, indent=1).encode())
         return part in record
 

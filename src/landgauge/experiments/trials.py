@@ -24,8 +24,8 @@ from landgauge.experiments.plan import (
     require_known,
     require_run_limit,
 )
-from landgauge.models.encoders.registry import build_encoder
-from landgauge.models.fusion import BUILT_IN, ENTRY_POINTS
+from landgauge.models.encoders import build_encoder
+from landgauge.models.fusion import BUILT_IN_FUSIONS, FUSION_ENTRY_POINT_GROUP
 from landgauge.models.spec import InputSpec, PretrainedEncoderSpec, read_seen_cells, read_spec
 from landgauge.options.declaration import names_in
 from landgauge.options.per_command import EvaluateOptions, TrainOptions
@@ -168,7 +168,7 @@ def _temporal_variants(task: Task | None, swept: PlanSettings, of_task: PlanSett
             raise LandgaugeError("frames and temporal are for short and long horizons. Leave them out of this task.")
         return [{}]
     for name in swept["temporal"] or ():
-        require_known(name, [*BUILT_IN, *entry_points(group=ENTRY_POINTS).names], "temporal module")
+        require_known(name, [*BUILT_IN_FUSIONS, *entry_points(group=FUSION_ENTRY_POINT_GROUP).names], "temporal module")
     variants = []
     for name, frames in product(swept["temporal"] or [None], swept["frames"] or [None]):
         variant: PlanSettings = {"frames": frames_of(task, frames)}

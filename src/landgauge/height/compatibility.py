@@ -15,7 +15,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.spec import BroadBandInputs, EncoderBackboneSpec, Familiarity, HeightModelSpec, InputSpec
 from landgauge.physics.uncertainty import SAME_SEASON
 from landgauge.raster.earth_blocks import block_lonlats, distance_to_nearest_m, pixel_lonlats
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import resample
 from landgauge.sensors.checks import require_like_training
 from landgauge.sensors.composite import Composite, Imagery, median, read_clear, scenes_of, solar_day
@@ -160,7 +160,7 @@ def remoteness_of_dates(imagery: Imagery, description: HeightModelSpec) -> float
     return _OTHER_DATE_REMOTENESS if is_other_season or has_other_dates(imagery, description) else 0.0
 
 
-def remoteness(grid: Grid, window: Window, description: HeightModelSpec, minimum: float) -> np.ndarray:
+def remoteness(grid: Grid, window: PixelWindow, description: HeightModelSpec, minimum: float) -> np.ndarray:
     """Return each pixel's remoteness, from `minimum` beside the training area towards 1 far from it."""
     split = description.split
     cells = window.snapped(_REMOTE_CELL)
@@ -172,7 +172,7 @@ def remoteness(grid: Grid, window: Window, description: HeightModelSpec, minimum
     return window.view(rounded.repeat(_REMOTE_CELL, 0).repeat(_REMOTE_CELL, 1), cells)
 
 
-def unfamiliar(image: np.ndarray, extent: Window, window: Window, description: HeightModelSpec) -> np.ndarray:
+def unfamiliar(image: np.ndarray, extent: PixelWindow, window: PixelWindow, description: HeightModelSpec) -> np.ndarray:
     """Return 1 on the pixels of `window` whose patch is unlike the training imagery. `image` covers `extent`."""
     familiarity = description.uncertainty and description.uncertainty.familiarity
     if not familiarity:

@@ -426,7 +426,7 @@ class BaseModelFile:
 
     def trained_on(self, positions: np.ndarray) -> np.ndarray:
         """Say which positions on the Earth lie in blocks from which the model learned heights."""
-        splits = self.description.ground_of("height")
+        splits = self.description.splits_of("height")
         in_each = [np.isin(block_ids(positions, split.block_m), split.training) for split in splits]
         return np.any(in_each, axis=0)
 
@@ -440,7 +440,7 @@ class BaseModelFile:
             update={
                 "inputs": old.inputs.model_copy(update={"dates": surveyed.inputs.dates}),
                 "outputs": tuple(output for output in old.outputs if not output.split),
-                "earlier_splits": old.ground_of("height"),
+                "earlier_splits": old.splits_of("height"),
             }
         )
 

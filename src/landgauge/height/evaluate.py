@@ -9,6 +9,7 @@ import numpy as np
 
 from landgauge import parsing
 from landgauge.carbon.biomass import Biomass
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.height.metrics import HEIGHT_CLASSES_M, RegressionScores
 from landgauge.height.pairs import Pair, open_pairs, require_pairs_fit
@@ -18,9 +19,8 @@ from landgauge.height.validation import SeenPixels
 from landgauge.measurements.rasters import TargetRaster
 from landgauge.models.spec import BANDS, HeightModelSpec, read_seen_cells, read_spec
 from landgauge.options.per_command import EvaluateOptions
-from landgauge.outputs import guarded
 from landgauge.raster.file import reading
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from landgauge.raster.parallel import run_blocks
 from landgauge.results import HeightClassScores, HeightEvaluateResult
 from landgauge.training.leakage import SeenCells
@@ -91,7 +91,7 @@ class _ScoredBlock(NamedTuple):
     pair: Pair
     source: PredictedHeights
     mask: MaskOnGrid | None
-    window: Window
+    window: PixelWindow
 
 
 def evaluate_pairs(
@@ -105,7 +105,7 @@ def evaluate_pairs(
     """Score the pairs block by block. The model's training area is left out unless it is asked for."""
     description = predictor.description
     label = pairs[0].measured[0]
-    splits = [SeenPixels(split) for split in description.ground_of(label)]
+    splits = [SeenPixels(split) for split in description.splits_of(label)]
     medians = {name: description.medians[name] for name in predictor.variables}
 
     def score(block: _ScoredBlock) -> Evaluation:

@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from landgauge import __version__, parsing
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.host import ignoring_warnings
 from landgauge.models.spec import HeightModelSpec, read_spec
 from landgauge.options.per_command import ExportOptions
-from landgauge.outputs import check_output, guarded, write_whole
+from landgauge.outputs import check_output, write_whole
 from landgauge.physics.allometry import Allometry, expectation
 from landgauge.physics.variables import STRUCTURE_NAMES
 from landgauge.results import ExportResult

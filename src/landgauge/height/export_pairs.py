@@ -9,17 +9,18 @@ import numpy as np
 
 from landgauge import parsing
 from landgauge.carbon.biomass import Biomass
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.height.pairs import Pair, files_of, open_pairs
 from landgauge.height.samples import TrainingWindow, nominal_scale, true_values
 from landgauge.host import name_objects
 from landgauge.models.spec import BANDS
 from landgauge.options.per_command import ExportPairsOptions
-from landgauge.outputs import atomic_folder, check_folder, claim_folder, guarded
+from landgauge.outputs import atomic_folder, check_folder, claim_folder
 from landgauge.physics.variables import INDICES, STRUCTURE
 from landgauge.raster.file import reading
 from landgauge.raster.geotiff import geotiff_bytes
-from landgauge.raster.grid import Grid, Window, crs_name
+from landgauge.raster.grid import Grid, PixelWindow, crs_name
 from landgauge.raster.parallel import run_blocks
 from landgauge.results import PairsResult
 from landgauge.tables import as_csv
@@ -101,7 +102,7 @@ def _write_samples(
         if not labelled_pixels:
             return None
         true = true_values(list(_TARGET_UNITS), image, dict(zip(cell.pair.measured, measured, strict=True)), scale)
-        square = cell.grid[Window(cell.window.row, cell.window.col, size, size)]
+        square = cell.grid[PixelWindow(cell.window.row, cell.window.col, size, size)]
         image_file = f"{_IMAGES}/{position:07}.tif"
         targets_file = f"{_TARGETS}/{position:07}.tif"
         _write_geotiff(folder / image_file, image, square, dict.fromkeys(BANDS, str(cell.pair.imagery.unit)))

@@ -15,8 +15,8 @@ from rasterio.features import geometry_mask
 
 from landgauge.errors import LandgaugeError
 from landgauge.measurements.rasters import HeightFile, HeightRaster
-from landgauge.raster.grid import Grid, Window
-from landgauge.raster.header import Header
+from landgauge.raster.file import Header
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.single_band import ClassRaster
 from landgauge.sensors.opening import open_scenes
 from landgauge.sensors.overrides import Overrides
@@ -79,12 +79,12 @@ def open_tiles(folder: Path, splits: Sequence[str], overrides: Overrides) -> tup
     return tiles, notes
 
 
-def _windows(outlines: np.ndarray, grid: Grid) -> Iterator[Window | None]:
+def _windows(outlines: np.ndarray, grid: Grid) -> Iterator[PixelWindow | None]:
     """Yield the window of each outline, which is in pixels, or None for one that is off the grid."""
     # A kilometre is 666.7 pixels. Rounding each edge gives every pixel to exactly one tile.
     edges = np.rint(np.nan_to_num(shapely.bounds(outlines))).astype(int)
     for left, top, right, bottom in edges.tolist():
-        yield Window(top, left, bottom - top, right - left).intersection(grid.window)
+        yield PixelWindow(top, left, bottom - top, right - left).intersection(grid.window)
 
 
 def _mosaic(folder: Path, name: str) -> Path:

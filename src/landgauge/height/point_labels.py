@@ -15,7 +15,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.measurements.height_points import HeightPoints
 from landgauge.models.spec import BlockSplit, HeightKind
 from landgauge.raster.earth_blocks import block_ids, ground_positions, positions_of
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.sensors.composite import Imagery, scenes_of
 from landgauge.sensors.dates import find_date
 from landgauge.vector.features import reproject
@@ -47,7 +47,7 @@ class PointLabels:
         corners = np.array([self._boxes[:, :2].min(axis=0), self._boxes[:, 2:].max(axis=0)])
         pixels = np.floor(corners / self.imagery_grid.pixel_size_m).astype(int)
         left, top, right, bottom = pixels.ravel().tolist()
-        window = Window(top, left, bottom - top + 1, right - left + 1).intersection(self.imagery_grid.window)
+        window = PixelWindow(top, left, bottom - top + 1, right - left + 1).intersection(self.imagery_grid.window)
         return self.imagery_grid[window or self.imagery_grid.window]
 
     def read_onto(self, grid: Grid, biomass: Biomass) -> dict[str, np.ndarray]:

@@ -16,7 +16,7 @@ from landgauge.physics.uncertainty import Z90, novelty, widening
 from landgauge.physics.variables import STRUCTURE_NAMES, UNCERTAINTY, Variable
 from landgauge.raster.file import RasterFile
 from landgauge.raster.geotiff import TILE
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.parallel import usable_cores
 from landgauge.raster.resample import Reader, mirror_into_gaps, read_mirrored, resample
 from landgauge.sensors.composite import Imagery
@@ -82,13 +82,15 @@ class Predictor:
         """The variables that can be scored against measurements."""
         return scored_variables(self.description)
 
-    def context(self, window: Window) -> Window:
+    def context(self, window: PixelWindow) -> PixelWindow:
         """Return the window with its origin snapped to the network's stride, and a margin around it."""
         core = window.snapped(self.description.tiling.stride)
-        core = Window(core.row, core.col, self.network.core_length(core.height), self.network.core_length(core.width))
+        core = PixelWindow(
+            core.row, core.col, self.network.core_length(core.height), self.network.core_length(core.width)
+        )
         return core.padded(self.description.tiling.margin)
 
-    def predict(self, read: Reader, grid: Grid, window: Window) -> dict[str, np.ndarray]:
+    def predict(self, read: Reader, grid: Grid, window: PixelWindow) -> dict[str, np.ndarray]:
         """Return the network's outputs on a window, and how familiar the imagery is to it.
 
         `grid` has the model's pixel size. Missing pixels get values too, which the caller discards,
@@ -219,18 +221,18 @@ class PredictedHeights:
             tags["nominal_scale"] = description.inputs.nominal_scale
         return tags
 
-    def reach(self, window: Window) -> Window:
+    def reach(self, window: PixelWindow) -> PixelWindow:
         """Return the part of the imagery that the network needs for a window."""
         context = self.predictor.context(self._on_model_grid(window))
         if self.model_grid is not self.grid:
             context = _window_of(self.grid, self.model_grid[context]).padded(_RESAMPLING_REACH)
         return context.intersection(self.grid.window) or window
 
-    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+    def layers(self, window: PixelWindow, read: Callable[[PixelWindow], np.ndarray]) -> dict[str, np.ndarray]:
         """Predict every variable on a window of the imagery's grid."""
         encoding = self.predictor.description.architecture.encoding
 
-        def read_input(part: Window) -> np.ndarray:
+        def read_input(part: PixelWindow) -> np.ndarray:
             grid = self.model_grid[part]
             return with_frames(resample(read, len(self.bands), self.grid, grid), self.imagery, encoding, grid)
 
@@ -244,13 +246,13 @@ class PredictedHeights:
         np.copyto(resampled, np.nan, where=np.isnan(read(window)).any(axis=0))
         return self.predictor.finish(dict(zip(predicted, resampled, strict=True)), self.grid[window])
 
-    def _on_model_grid(self, window: Window) -> Window:
+    def _on_model_grid(self, window: PixelWindow) -> PixelWindow:
         if self.model_grid is self.grid:
             return window
         return _window_of(self.model_grid, self.grid[window]).padded(_RESAMPLING_REACH)
 
 
-def _window_of(grid: Grid, other: Grid) -> Window:
+def _window_of(grid: Grid, other: Grid) -> PixelWindow:
     window = grid.window_of(other)
     assert window is not None
     return window

@@ -23,7 +23,7 @@ from landgauge.measurements.rasters import TargetRaster
 from landgauge.models.spec import BANDS, BlockSplit, EncoderBackboneSpec, HeightModelSpec
 from landgauge.physics.variables import VARIABLES
 from landgauge.raster.earth_blocks import block_ids, ground_positions
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.parallel import run_blocks
 from landgauge.raster.resample import mirror_into_gaps, read_mirrored, resample
 from landgauge.sensors.composite import scenes_of
@@ -86,15 +86,15 @@ class TrainingWindow:
 
     pair: Pair
     grid: Grid
-    window: Window
+    window: PixelWindow
 
     def read(
-        self, window: Window, biomass: Biomass, encoding: EncoderBackboneSpec | None = None
+        self, window: PixelWindow, biomass: Biomass, encoding: EncoderBackboneSpec | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Read the network's input, mirrored beyond its edges, and the labels, which are NaN where it is missing."""
         imagery = self.pair.imagery
 
-        def read_input(part: Window) -> np.ndarray:
+        def read_input(part: PixelWindow) -> np.ndarray:
             grid = self.grid[part]
             broad = resample(partial(imagery.read_window, BANDS), len(BANDS), imagery.grid, grid)
             return with_frames(broad, imagery, encoding, grid)
@@ -133,7 +133,7 @@ def separate_footprints(cells: Sequence[TrainingWindow], split: BlockSplit) -> l
     return [replace(cell, pair=pairs[id(cell.pair)]) for cell in cells]
 
 
-def pair_footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, Window]:
+def pair_footprint(pair: Pair, pixel_size_m: float) -> tuple[Grid, PixelWindow]:
     """Return the imagery's grid at the model's pixel size, and the window of it that has labels."""
     grid = grid_at(pair.imagery.grid, pixel_size_m)
     return grid, grid.overlap(pair.extent) or grid.window
@@ -192,7 +192,7 @@ class _LoadedCell(NamedTuple):
     """A cell in memory, with a margin for the crops at its edges."""
 
     layers: np.ndarray
-    extent: Window
+    extent: PixelWindow
     centres: np.ndarray
     """Flat positions, within the cell, of its training pixels."""
 
@@ -221,7 +221,7 @@ class CropSampler:
         self._order = np.random.default_rng(self.seed).permutation(len(self.cells))
 
     @property
-    def ground_pixels(self) -> float:
+    def covered_pixels(self) -> float:
         """The area that the crops must cover to meet every label. Scattered ones are spread over whole cells."""
         if self.description.heights.source == "raster":
             return float(self.weights.sum())
@@ -265,7 +265,7 @@ class CropSampler:
         side = self.recipe.crop
         if self.recipe.zoom > 1 and random.random() < 0.5:
             side = round(side * self.recipe.zoom ** random.uniform(-1, 1))
-        window = Window(cell.window.row + row - side // 2, cell.window.col + col - side // 2, side, side)
+        window = PixelWindow(cell.window.row + row - side // 2, cell.window.col + col - side // 2, side, side)
         crop = window.view(loaded.layers, loaded.extent)
         if side != self.recipe.crop:
             zoomed = torch.nn.functional.interpolate(torch.from_numpy(crop)[None], self.recipe.crop, mode="bilinear")

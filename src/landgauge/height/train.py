@@ -8,12 +8,13 @@ from typing import cast
 
 from landgauge import parsing
 from landgauge.carbon.biomass import Biomass
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.height.pairs import files_of, open_pairs, require_pairs_fit
 from landgauge.measurements.rasters import TargetRaster
 from landgauge.models.spec import read_spec
 from landgauge.options.per_command import TrainOptions
-from landgauge.outputs import check_output, guarded
+from landgauge.outputs import check_output
 from landgauge.raster.file import reading
 from landgauge.results import HeightTrainResult, VariableScores
 from landgauge.training.recipes import RECIPES, check_run_options, chosen_recipe, names_an_encoder

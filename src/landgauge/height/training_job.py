@@ -87,7 +87,7 @@ class HeightJob(TrainingJob[HeightModelSpec]):
             survey.training_cells, survey.label_counts, self.description, biomass, recipe, options.seed
         )
         self.schedule = recipe.schedule
-        self.epoch_steps = _epoch_steps(recipe, self.batches.ground_pixels)
+        self.epoch_steps = _epoch_steps(recipe, self.batches.covered_pixels)
         self.further_validations = _VALIDATIONS_FOR_INTERVALS if self.description.has_quantiles else 0
 
         self._initial_losses = self._measure_initial_losses() if recipe.balances else None

@@ -22,7 +22,7 @@ from landgauge.height.samples import CropSampler, TrainingWindow, scored_values
 from landgauge.models.spec import BANDS, BlockSplit, BroadBandInputs, TrainingFootprint, Uncertainty
 from landgauge.physics.uncertainty import TREE_M, ErrorModel, ErrorPatch, Stretch, fit_errors
 from landgauge.raster.earth_blocks import block_ids, ground_positions
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 
 _BLOCK_PIXELS = 128
 _MIN_BLOCK_PIXELS = 16
@@ -148,12 +148,12 @@ class ValidationWindow(NamedTuple):
     """The held-out part of one cell: its true values on `window`, and the network's input on the wider `context`."""
 
     grid: Grid
-    window: Window
+    window: PixelWindow
     image: np.ndarray
-    context: Window
+    context: PixelWindow
     true: dict[str, np.ndarray]
 
-    def read(self, window: Window) -> np.ndarray:
+    def read(self, window: PixelWindow) -> np.ndarray:
         """Return the network's input on a window within the context."""
         return window.view(self.image, self.context)
 
@@ -171,7 +171,7 @@ def validation_windows(cells: Sequence[TrainingWindow], predictor: Predictor) ->
             continue
         rows = np.flatnonzero(held_out.any(axis=1)).tolist()
         cols = np.flatnonzero(held_out.any(axis=0)).tolist()
-        window = Window(
+        window = PixelWindow(
             cell.window.row + rows[0], cell.window.col + cols[0], rows[-1] - rows[0] + 1, cols[-1] - cols[0] + 1
         )
         context = predictor.context(window)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from landgauge import parsing
 from landgauge.carbon.biomass import Biomass, require_overlap, sets_coefficients
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import find_raster
 from landgauge.mapping.mapper import Mapper, MapSource, MeasuredHeights
@@ -20,11 +21,11 @@ from landgauge.measurements.rasters import HeightRaster
 from landgauge.options.declaration import names_in
 from landgauge.options.groups import BiomassOptions
 from landgauge.options.per_command import MapOptions
-from landgauge.outputs import check_output, guarded
+from landgauge.outputs import check_output
 from landgauge.physics.variables import RATIO_INDICES, STRUCTURE, VARIABLES, Unit, Variable, parse_index
 from landgauge.raster.file import reading
 from landgauge.raster.geotiff import Statistics
-from landgauge.raster.grid import Grid, Window, crs_name
+from landgauge.raster.grid import Grid, PixelWindow, crs_name
 from landgauge.raster.parallel import usable_cores
 from landgauge.results import MapBandStatistics, MapResult
 from landgauge.sensors.checks import require_valid_scaling
@@ -158,7 +159,11 @@ def open_inputs(options: MapOptions, description: ModelSpec | None) -> MapInputs
 
 @contextmanager
 def open_mapper(
-    inputs: MapInputs, network: LoadedNetwork | None = None, *, beside: Path | None = None, window: Window | None = None
+    inputs: MapInputs,
+    network: LoadedNetwork | None = None,
+    *,
+    beside: Path | None = None,
+    window: PixelWindow | None = None,
 ) -> Iterator[Mapper]:
     """Yield the mapper of these inputs, with its source and its variables.
 
@@ -316,7 +321,7 @@ def _task_source(
     description: TemporalSpec,
     network: LoadedNetwork | None,
     beside: Path | None,
-    window: Window | None,
+    window: PixelWindow | None,
 ) -> Iterator[MapSource]:
     from landgauge.models.device import choose_device, choose_precision, split_cores
     from landgauge.temporal.class_map import EncoderFeatures, PredictedTask, SeriesPredictor, scratch_archive

@@ -18,10 +18,9 @@ from landgauge.carbon.biomass import Biomass
 from landgauge.measurements.rasters import HeightRaster
 from landgauge.physics.variables import CLEAR_COUNT, STRUCTURE_NAMES, VARIABLES, Variable
 from landgauge.raster.file import RasterFile, max_handles, reading
-from landgauge.raster.geotiff import TILE, GeoTiffContainer, MapBand, MapClass, Statistics
-from landgauge.raster.grid import Grid, Window, round_up
+from landgauge.raster.geotiff import TILE, GeoTiffContainer, MapBand, MapClass, Statistics, write_map
+from landgauge.raster.grid import Grid, PixelWindow, round_up
 from landgauge.raster.parallel import block_executor, run_blocks, usable_cores
-from landgauge.raster.writer import write_map
 from landgauge.sensors.checks import typical_value
 from landgauge.sensors.composite import Composite, Imagery, scenes_of
 from landgauge.sensors.filesystem import file_name
@@ -76,10 +75,10 @@ class MapSource(Protocol):
     def tags(self) -> Mapping[str, object]:
         """What the map's metadata says of it."""
 
-    def reach(self, window: Window) -> Window:
+    def reach(self, window: PixelWindow) -> PixelWindow:
         """Return the part of the imagery that `layers` will read for this window."""
 
-    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+    def layers(self, window: PixelWindow, read: Callable[[PixelWindow], np.ndarray]) -> dict[str, np.ndarray]:
         """Return its variables on a window of the imagery's grid. `read` gives `bands` within the window's reach."""
 
 
@@ -114,11 +113,11 @@ class MeasuredHeights:
         tags["coefficients"] = self.biomass.record()
         return tags
 
-    def reach(self, window: Window) -> Window:
+    def reach(self, window: PixelWindow) -> PixelWindow:
         """Return the window itself, since no imagery is needed."""
         return window
 
-    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+    def layers(self, window: PixelWindow, read: Callable[[PixelWindow], np.ndarray]) -> dict[str, np.ndarray]:
         """Resample the heights, and their biomass and carbon, to a window."""
         return self.heights.read_onto(self.grid[window], self.biomass)
 
@@ -133,7 +132,7 @@ class Mapper:
     outline: Outline | None = None
 
     @property
-    def window(self) -> Window:
+    def window(self) -> PixelWindow:
         """The part of the imagery's grid that the map covers."""
         return self.outline.window if self.outline else self.imagery.grid.window
 
@@ -173,9 +172,9 @@ class Mapper:
             write_map(path, container, cog=cog) as writer,
         ):
 
-            def write_block(block: Window) -> np.ndarray | None:
+            def write_block(block: PixelWindow) -> np.ndarray | None:
                 layers, height_counts = executor.work(
-                    Window(whole.row + block.row, whole.col + block.col, *block.shape)
+                    PixelWindow(whole.row + block.row, whole.col + block.col, *block.shape)
                 )
                 writer.write(block, layers)
                 return height_counts
@@ -185,7 +184,7 @@ class Mapper:
             self._verify(list(run_blocks(write_block, blocks, label="Mapping", threads=threads)))
         return {band.name: statistics for band, statistics in zip(bands, writer.statistics, strict=True)}
 
-    def read(self, window: Window) -> np.ndarray:
+    def read(self, window: PixelWindow) -> np.ndarray:
         """Return (output, row, column) on a window of the imagery's grid, with NaN beyond the map.
 
         It computes the same blocks as `write`, so that the values are the same whatever the window.
@@ -193,7 +192,7 @@ class Mapper:
         self.imagery.require(self._read_bands, "the map")
         values = np.full((len(self.outputs), *window.shape), np.nan, np.float32)
 
-        def read_block(block: Window) -> np.ndarray | None:
+        def read_block(block: PixelWindow) -> np.ndarray | None:
             layers, height_counts = self._block(block)
             part = block.intersection(window)
             assert part is not None
@@ -206,7 +205,7 @@ class Mapper:
             self._verify(list(run_blocks(read_block, blocks, threads=self._threads())))
         return values
 
-    def compute(self, window: Window) -> dict[str, np.ndarray]:
+    def compute(self, window: PixelWindow) -> dict[str, np.ndarray]:
         """Return every output on one window of the imagery's grid."""
         if not self.outline:
             return self._layers(window)
@@ -215,7 +214,7 @@ class Mapper:
             return self._blank(window)
         return {name: np.where(inside, layer, np.nan) for name, layer in self._layers(window).items()}
 
-    def _layers(self, window: Window) -> dict[str, np.ndarray]:
+    def _layers(self, window: PixelWindow) -> dict[str, np.ndarray]:
         if self.source and self.source.reads_scenes:
             return self.source.layers(window, partial(self.imagery.read_window, self.source.bands))
         context = self.source.reach(window) if self.source else window
@@ -245,7 +244,7 @@ class Mapper:
                 layers[variable.name] = variable.compute(bands)
         return layers
 
-    def _block(self, window: Window) -> tuple[list[np.ndarray], np.ndarray | None]:
+    def _block(self, window: PixelWindow) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Return a block's bands, and counts of any measured heights in it, since this may run in another process."""
         layers = self.compute(window)
         height_counts = self.source.heights.new_counts() if isinstance(self.source, MeasuredHeights) else None
@@ -324,7 +323,7 @@ class Mapper:
         scene = scenes_of(self.imagery)[0]
         return ["red" if scene.has("red") else scene.bands[0].name]
 
-    def _blank(self, window: Window) -> dict[str, np.ndarray]:
+    def _blank(self, window: PixelWindow) -> dict[str, np.ndarray]:
         return {variable.name: np.full(window.shape, np.nan, np.float32) for variable in self.outputs}
 
     def _tags(self) -> dict[str, object]:

@@ -11,6 +11,7 @@ from affine import Affine
 from rasterio import windows
 
 from landgauge import objects, parsing
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.height.predict import predicted_variables
 from landgauge.host import name_objects
@@ -19,13 +20,12 @@ from landgauge.models.spec import HeightModelSpec, read_spec
 from landgauge.options.declaration import Topic, lazy_class, parameters
 from landgauge.options.groups import Precision, SomeScenes
 from landgauge.options.per_command import MapOptions
-from landgauge.outputs import guarded
 from landgauge.physics.variables import INDICES, VARIABLES, Unit
 from landgauge.progress import log_notes
 from landgauge.raster.arrays import ArrayFile, is_time, is_xarray
 from landgauge.raster.file import reading
 from landgauge.raster.geotiff import GeoTiffContainer, MapClass, Statistics
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.sensors.plain import open_layers
 from landgauge.sensors.scene import Scene, pixel_window
 
@@ -242,7 +242,7 @@ class Model:
         return objects.call(run, to_stage)
 
     @guarded
-    def _predict(self, options: MapOptions, window: Window | None) -> dict[str, np.ndarray]:
+    def _predict(self, options: MapOptions, window: PixelWindow | None) -> dict[str, np.ndarray]:
         with reading():
             inputs = open_inputs(options, self.description)
             grid = inputs.grid

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import RasterFile
-from landgauge.raster.header import BandHeader
+from landgauge.raster.file import BandHeader, RasterFile
 from landgauge.raster.single_band import (
     band_unit,
     described_unit,

@@ -27,7 +27,7 @@ from landgauge.measurements.height_values import (
 )
 from landgauge.options.groups import SomeTargets
 from landgauge.physics.variables import CLEAR_COUNT, VARIABLES
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import Reader, resample
 from landgauge.raster.single_band import MeasurementRaster, outlying_codes
 from landgauge.sensors.dates import find_date
@@ -159,7 +159,7 @@ class HeightRaster:
             codes += BYTE_CODES
         return codes, count(codes)
 
-    def _read(self, window: Window) -> np.ndarray:
+    def _read(self, window: PixelWindow) -> np.ndarray:
         heights = self.file.in_metres(self.file.read_band(window))
         code_counts, coded = CodeCounts.of(heights, self._codes)
         if coded is not None:

@@ -13,8 +13,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.models.presets import FusionPreset
 from landgauge.models.spec import FusionSpec
 
-ENTRY_POINTS = "landgauge.temporal"
-BUILT_IN = ("max", "attention", "pretrained", "random")
+FUSION_ENTRY_POINT_GROUP = "landgauge.temporal"
+BUILT_IN_FUSIONS = ("max", "attention", "pretrained", "random")
 _YEAR_DAYS = 365.2425
 _DAYS_TO_2000 = 10_957
 _CYCLES_A_YEAR = (1, 2, 3, 4, 6, 9, 14, 23)
@@ -47,9 +47,11 @@ def build_fusion(spec: FusionSpec, width: int) -> nn.Module:
 
 def load_plugin(name: str) -> Callable[[int], nn.Module]:
     """Load the temporal module that another package offers under this name."""
-    known = entry_points(group=ENTRY_POINTS)
+    known = entry_points(group=FUSION_ENTRY_POINT_GROUP)
     if name not in known.names:
-        raise LandgaugeError(f"--temporal is {name!r}. Choose from {', '.join([*BUILT_IN, *sorted(known.names)])}.")
+        raise LandgaugeError(
+            f"--temporal is {name!r}. Choose from {', '.join([*BUILT_IN_FUSIONS, *sorted(known.names)])}."
+        )
     return known[name].load()
 
 

@@ -71,7 +71,7 @@ class WindowedNetwork:
         return math.ceil(length / windows / stride) * stride
 
 
-def accelerate(network: Calculator, device: torch.device, precision: torch.dtype | None = None) -> Calculator:
+def accelerate(network: Calculator, device: torch.device) -> Calculator:
     """Prepare a network, in place, for inference only: fold its batch norms away and move it to the device."""
     network.eval().requires_grad_(False)
     backbone = network.backbone

@@ -23,7 +23,7 @@ from landgauge.physics.variables import VARIABLES, Unit, Variable
 
 FORMAT_VERSION = 1
 METADATA_KEY = "landgauge"
-GROUND = "ground."
+SEEN_PREFIX = "ground."
 """This starts the names of the tensors that list the cells and dates a model has seen."""
 BANDS = ("red", "green", "blue", "nir")
 """In this order timm keeps ImageNet's three filters and gives near-infrared a copy of red's."""
@@ -90,7 +90,7 @@ def read_seen_cells(path: Path) -> dict[str, np.ndarray]:
     """Read the cells and dates that a model has seen, for each stage of its training."""
     with safe_open(path, "numpy") as file:
         names = file.keys()
-        return {name.removeprefix(GROUND): file.get_tensor(name) for name in names if name.startswith(GROUND)}
+        return {name.removeprefix(SEEN_PREFIX): file.get_tensor(name) for name in names if name.startswith(SEEN_PREFIX)}
 
 
 def checksum(path: Path) -> str:
@@ -99,7 +99,7 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Record(BaseModel):
+class SpecRecord(BaseModel):
     """A part of a description, which cannot be changed once it is made."""
 
     model_config = ConfigDict(frozen=True)
@@ -108,7 +108,7 @@ class Record(BaseModel):
 # Encoders, which models of every kind may hold
 
 
-class InputBand(Record):
+class InputBand(SpecRecord):
     """A band that an encoder reads. It can be validated from the band of a scene or of an archive."""
 
     model_config = ConfigDict(from_attributes=True)
@@ -118,7 +118,7 @@ class InputBand(Record):
     width_nm: float | None = None
 
 
-class InputSpec(Record):
+class InputSpec(SpecRecord):
     """The imagery that an encoder reads, and how its values are normalised."""
 
     sensor: str
@@ -132,7 +132,7 @@ class InputSpec(Record):
     """Two standard deviations either side of the mean become 0 to 1, as in the paper. Otherwise values are z-scores."""
 
 
-class EncoderSpec(Record):
+class EncoderSpec(SpecRecord):
     """All that is needed to build an encoder again."""
 
     name: str
@@ -179,7 +179,7 @@ class EncoderSpec(Record):
         return self.wavelengths_nm
 
 
-class FusionSpec(Record):
+class FusionSpec(SpecRecord):
     """The temporal module that fuses an encoder's tokens of several dates."""
 
     name: str
@@ -196,7 +196,7 @@ class FusionSpec(Record):
 # Height models
 
 
-class EncoderBackboneSpec(Record):
+class EncoderBackboneSpec(SpecRecord):
     """A ChronoEarth encoder as the backbone of a height model.
 
     The network's input is then the broad bands, each frame's own bands and, if it is temporal, each frame's day.
@@ -218,7 +218,7 @@ class EncoderBackboneSpec(Record):
         return self.band_layers + (self.frames if self.temporal else 0)
 
 
-class Architecture(Record):
+class Architecture(SpecRecord):
     """The layers of a height model."""
 
     backbone: str
@@ -243,7 +243,7 @@ class Architecture(Record):
         return len(BANDS) + (self.encoding.layers if self.encoding else 0)
 
 
-class Tiling(Record):
+class Tiling(SpecRecord):
     """How a scene is cut for this network. Windows start on multiples of `stride`; their margins are discarded."""
 
     stride: Side
@@ -252,7 +252,7 @@ class Tiling(Record):
     """The network sees its whole window at once, so every window is the size it trained on: stride + 2 margins."""
 
 
-class BroadBandInputs(Record):
+class BroadBandInputs(SpecRecord):
     """The imagery that a height model learned from, and how its values are normalised."""
 
     bands: tuple[str, ...] = BANDS
@@ -265,7 +265,7 @@ class BroadBandInputs(Record):
     """What stood in for a calibration when SAVI and EVI targets were made from display values."""
 
 
-class HeightKind(Record):
+class HeightKind(SpecRecord):
     """What the heights that a model learned from were. Its maps are of the same kind."""
 
     source: str = "raster"
@@ -284,7 +284,7 @@ class HeightKind(Record):
         return self.measure == "height" and self.source != "polygons" and self.radius_m <= pixel_size_m
 
 
-class TrainingFootprint(Record):
+class TrainingFootprint(SpecRecord):
     """The grid of one image that a model was trained or validated on."""
 
     crs: NonNegativeInt
@@ -295,7 +295,7 @@ class TrainingFootprint(Record):
     """Whether all of it was for validation or none, where a data set brings its own split."""
 
 
-class BlockSplit(Record):
+class BlockSplit(SpecRecord):
     """The area that a model has seen: the listed blocks, where they lie inside a footprint."""
 
     block_m: PositiveFloat
@@ -305,7 +305,7 @@ class BlockSplit(Record):
     footprints: tuple[TrainingFootprint, ...]
 
 
-class OutputSpec(Record):
+class OutputSpec(SpecRecord):
     """A variable that a height model predicts, and how its values are normalised."""
 
     name: str
@@ -317,7 +317,7 @@ class OutputSpec(Record):
     """Only a variable that was added to a trained model has a unit and a split of its own."""
 
 
-class Familiarity(Record):
+class Familiarity(SpecRecord):
     """Examples of what patches of the training imagery look like, each feature divided by its `scale`."""
 
     scale: list[PositiveFloat]
@@ -325,7 +325,7 @@ class Familiarity(Record):
     reach: PositiveFloat
 
 
-class Uncertainty(Record):
+class Uncertainty(SpecRecord):
     """The errors that a height model made in validation, from which its maps get their intervals."""
 
     distribution: Stretch
@@ -338,7 +338,7 @@ class Uncertainty(Record):
     """Validation pixels by measured height (rows) and predicted height, in equal bins from 0 to `scatter_top_m`."""
 
 
-class HeightModelSpec(Record):
+class HeightModelSpec(SpecRecord):
     """The description of a model from `train --image --height`."""
 
     kind: Literal["calculator"] = Field(default="calculator", exclude=True)
@@ -397,7 +397,7 @@ class HeightModelSpec(Record):
         added = {variable.name: variable for variable in self.added}
         return (VARIABLES | added)[name].unit
 
-    def ground_of(self, name: str) -> tuple[BlockSplit, ...]:
+    def splits_of(self, name: str) -> tuple[BlockSplit, ...]:
         """Return every split whose area has had a say in one variable."""
         own = [output.split for output in self.outputs if output.name == name and output.split]
         return (*self.earlier_splits, self.split, *own)
@@ -406,7 +406,7 @@ class HeightModelSpec(Record):
 # Models that learn from an archive
 
 
-class _ArchiveModelSpec(Record):
+class _ArchiveModelSpec(SpecRecord):
     """What the descriptions of encoders and of tasks' models share."""
 
     format_version: int = FORMAT_VERSION
@@ -424,7 +424,7 @@ class PretrainedEncoderSpec(_ArchiveModelSpec):
     kind: Literal["encoder"] = "encoder"
 
 
-class TargetClass(Record):
+class TargetClass(SpecRecord):
     """A class that a model predicts, with its code and colour in a map."""
 
     name: str
@@ -432,7 +432,7 @@ class TargetClass(Record):
     colour: tuple[int, int, int]
 
 
-class Target(Record):
+class Target(SpecRecord):
     """What the model of a task predicts, and from how many frames."""
 
     name: str
@@ -446,7 +446,7 @@ class Target(Record):
     deviation: PositiveFloat = 1.0
 
 
-class Timing(Record):
+class Timing(SpecRecord):
     """The first and last frames of some training samples, and the day that the model was asked about."""
 
     first: dt.date

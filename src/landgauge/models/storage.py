@@ -13,12 +13,12 @@ from landgauge.models.calculator import Calculator
 from landgauge.models.device import PrivateGenerator, weight_limit
 from landgauge.models.integrity import write_with_checksum
 from landgauge.models.spec import (
-    GROUND,
     METADATA_KEY,
+    SEEN_PREFIX,
     HeightModelSpec,
     ModelSpec,
     Pipeline,
-    Record,
+    SpecRecord,
     TemporalSpec,
     read_spec,
 )
@@ -49,7 +49,7 @@ def load_network(path: Path, require: Pipeline | None = None) -> tuple[Calculato
             "or copy the file again."
         ) from error
 
-    weights = {name: tensor for name, tensor in load_file(path).items() if not name.startswith(GROUND)}
+    weights = {name: tensor for name, tensor in load_file(path).items() if not name.startswith(SEEN_PREFIX)}
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
@@ -76,7 +76,9 @@ def _weights_do_not_fit(path: Path, spec: ModelSpec) -> LandgaugeError:
     )
 
 
-def save_model(path: Path, network: nn.Module, spec: Record, further: Mapping[str, torch.Tensor] | None = None) -> None:
+def save_model(
+    path: Path, network: nn.Module, spec: SpecRecord, further: Mapping[str, torch.Tensor] | None = None
+) -> None:
     """Write a network's weights and its description, with any further tensors."""
     tensors = {**network.state_dict(), **(further or {})}
     save_tensors(path, tensors, {METADATA_KEY: spec.model_dump_json()})

@@ -63,7 +63,7 @@ class Normaliser(nn.Module):
         valid = ~probed.isnan().all(-3, keepdim=True)
         return scaled.nan_to_num_(0.0), valid
 
-    def undone(self, scaled: Tensor) -> Tensor:
+    def denormalise(self, scaled: Tensor) -> Tensor:
         """Turn scaled values back into physical ones."""
         return (scaled - self.shift) / self.gain
 

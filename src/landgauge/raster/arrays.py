@@ -18,7 +18,7 @@ from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import BandHeader, Header, RasterFile
-from landgauge.raster.grid import LONLAT, Grid, Window
+from landgauge.raster.grid import LONLAT, Grid, PixelWindow
 
 if TYPE_CHECKING:
     import xarray
@@ -101,7 +101,7 @@ class ArrayFile(RasterFile):
         driver, files = self._storage()
         return Header(driver, grid, bands, tags, block_shape, False, files)
 
-    def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
+    def read(self, indexes: Sequence[int], window: PixelWindow) -> np.ndarray:
         """Return the stored numbers of a window as (band, row, column)."""
         import xarray
 

@@ -23,7 +23,7 @@ from landgauge import host
 from landgauge.errors import LandgaugeError
 from landgauge.outputs.claims import Snapshot
 from landgauge.raster.checksums import verify_map
-from landgauge.raster.grid import GDAL_ERRORS, Grid, Window
+from landgauge.raster.grid import GDAL_ERRORS, Grid, PixelWindow
 
 _MAX_MAGNITUDE = 1e30
 _SHARED_LANE = 0
@@ -114,7 +114,7 @@ class RasterFile:
         """Every file that reading this one touches, such as a VRT's sources."""
         return [Path(name) for name in self.header.files]
 
-    def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
+    def read(self, indexes: Sequence[int], window: PixelWindow) -> np.ndarray:
         """Return stored numbers as (band, row, column). The window must lie inside the file."""
         lane = threading.get_ident() if self._on_whole_blocks(window) else _SHARED_LANE
         with self.dataset(lane) as source:
@@ -128,7 +128,7 @@ class RasterFile:
         with self.dataset() as source:
             return source.read(1)
 
-    def read_values(self, indexes: Sequence[int], window: Window, fill: Iterable[float] = ()) -> np.ndarray:
+    def read_values(self, indexes: Sequence[int], window: PixelWindow, fill: Iterable[float] = ()) -> np.ndarray:
         """Return stored numbers as floats, NaN at nodata, at `fill`, under the mask band and where not finite."""
         stored = self.read(indexes, window)
         with np.errstate(over="ignore"):
@@ -220,7 +220,7 @@ class RasterFile:
         self._snapshot = snapshot
         return source
 
-    def _on_whole_blocks(self, window: Window) -> bool:
+    def _on_whole_blocks(self, window: PixelWindow) -> bool:
         edges = zip(window[:2], window.shape, self.header.block_shape, self.grid.shape, strict=True)
         return self.header.driver != "VRT" and all(
             start % block == 0 and (length % block == 0 or start + length == size)

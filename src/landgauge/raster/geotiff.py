@@ -25,7 +25,7 @@ from rasterio.io import MemoryFile
 from landgauge.host import name_objects
 from landgauge.outputs import atomic, flushing, scratch_beside, write_whole
 from landgauge.raster.checksums import EMPTY_SEAL, seal
-from landgauge.raster.grid import Grid, Window, round_up
+from landgauge.raster.grid import Grid, PixelWindow, round_up
 
 TILE = 256
 _HALF = TILE // 2
@@ -200,7 +200,7 @@ class MapWriter:
         self._lock = threading.Lock()
         self._waiting: dict[tuple[int, int, int], _Quarters] = {}
 
-    def write(self, window: Window, layers: Sequence[np.ndarray]) -> None:
+    def write(self, window: PixelWindow, layers: Sequence[np.ndarray]) -> None:
         """Compress one block, append its tiles, and pass it on to the overviews."""
         statistics = [Statistics.of(layer) for layer in layers]
         with self._lock:

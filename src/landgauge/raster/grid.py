@@ -28,7 +28,7 @@ _SAME_PIXEL = 1e-3  # in pixels: closer positions differ by rounding only
 _OUTLINE_POINTS = 9  # on each side, because straight edges bend in another CRS
 
 
-class Window(NamedTuple):
+class PixelWindow(NamedTuple):
     """A rectangle of pixels, which may reach outside its grid. Rows come first, whereas rasterio puts columns first.
 
     Attributes
@@ -70,7 +70,7 @@ class Window(NamedTuple):
         """The left, top, right and bottom, as shapely takes a box in pixel coordinates."""
         return self.col, self.row, self.col + self.width, self.row + self.height
 
-    def padded(self, margin: int) -> Window:
+    def padded(self, margin: int) -> PixelWindow:
         """Add a margin.
 
         Parameters
@@ -83,9 +83,9 @@ class Window(NamedTuple):
         Window
             The larger window.
         """
-        return Window(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
+        return PixelWindow(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
 
-    def snapped(self, stride: int) -> Window:
+    def snapped(self, stride: int) -> PixelWindow:
         """Move the edges outward to a lattice.
 
         Parameters
@@ -102,9 +102,9 @@ class Window(NamedTuple):
         col = self.col // stride * stride
         bottom = round_up(self.row + self.height, stride)
         right = round_up(self.col + self.width, stride)
-        return Window(row, col, bottom - row, right - col)
+        return PixelWindow(row, col, bottom - row, right - col)
 
-    def intersection(self, other: Window) -> Window | None:
+    def intersection(self, other: PixelWindow) -> PixelWindow | None:
         """Find the pixels that two windows share.
 
         Parameters
@@ -121,9 +121,9 @@ class Window(NamedTuple):
         col = max(self.col, other.col)
         height = min(self.row + self.height, other.row + other.height) - row
         width = min(self.col + self.width, other.col + other.width) - col
-        return Window(row, col, height, width) if height > 0 and width > 0 else None
+        return PixelWindow(row, col, height, width) if height > 0 and width > 0 else None
 
-    def union(self, other: Window) -> Window:
+    def union(self, other: PixelWindow) -> PixelWindow:
         """Join two windows.
 
         Parameters
@@ -140,9 +140,9 @@ class Window(NamedTuple):
         col = min(self.col, other.col)
         bottom = max(self.row + self.height, other.row + other.height)
         right = max(self.col + self.width, other.col + other.width)
-        return Window(row, col, bottom - row, right - col)
+        return PixelWindow(row, col, bottom - row, right - col)
 
-    def view(self, array: np.ndarray, outer: Window) -> np.ndarray:
+    def view(self, array: np.ndarray, outer: PixelWindow) -> np.ndarray:
         """Take this window's part of an array, without copying it.
 
         Parameters
@@ -161,7 +161,7 @@ class Window(NamedTuple):
         col = self.col - outer.col
         return array[..., row : row + self.height, col : col + self.width]
 
-    def split(self, height: int, width: int) -> list[Window]:
+    def split(self, height: int, width: int) -> list[PixelWindow]:
         """Cut the window into blocks.
 
         Parameters
@@ -175,7 +175,7 @@ class Window(NamedTuple):
             The blocks, row by row.
         """
         return [
-            Window(self.row + row, self.col + col, min(height, self.height - row), min(width, self.width - col))
+            PixelWindow(self.row + row, self.col + col, min(height, self.height - row), min(width, self.width - col))
             for row in range(0, self.height, height)
             for col in range(0, self.width, width)
         ]
@@ -229,9 +229,9 @@ class Grid:
         return self.height, self.width
 
     @property
-    def window(self) -> Window:
+    def window(self) -> PixelWindow:
         """The window of the whole grid."""
-        return Window(0, 0, self.height, self.width)
+        return PixelWindow(0, 0, self.height, self.width)
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
@@ -239,7 +239,7 @@ class Grid:
         xs, ys = self.outline()
         return float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())
 
-    def __getitem__(self, window: Window) -> Grid:
+    def __getitem__(self, window: PixelWindow) -> Grid:
         """Return the grid of a window of this one."""
         return Grid(self.crs, self.transform @ Affine.translation(window.col, window.row), *window.shape)
 
@@ -359,7 +359,7 @@ class Grid:
                 xs = xs - 360 * np.round((xs - centre) / 360)
             return apply_affine(~self.transform, xs, ys)
 
-    def window_around(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> Window | None:
+    def window_around(self, xs: np.ndarray, ys: np.ndarray, crs: CRS | None) -> PixelWindow | None:
         """Find the smallest window that holds some points.
 
         Parameters
@@ -381,9 +381,9 @@ class Grid:
         col = math.floor(cols.min() + _SAME_PIXEL)
         bottom = math.ceil(rows.max() - _SAME_PIXEL)
         right = math.ceil(cols.max() - _SAME_PIXEL)
-        return Window(row, col, max(bottom - row, 1), max(right - col, 1))
+        return PixelWindow(row, col, max(bottom - row, 1), max(right - col, 1))
 
-    def window_of(self, other: Grid) -> Window | None:
+    def window_of(self, other: Grid) -> PixelWindow | None:
         """Find the smallest window that holds another grid.
 
         Parameters
@@ -399,7 +399,7 @@ class Grid:
         xs, ys = other.outline()
         return self.window_around(xs, ys, other.crs)
 
-    def overlap(self, other: Grid) -> Window | None:
+    def overlap(self, other: Grid) -> PixelWindow | None:
         """Find the part of this grid that another reaches.
 
         Parameters
@@ -419,7 +419,7 @@ class Grid:
         back = other.window_of(self)
         return self.window if back and back.intersection(other.window) else None
 
-    def aligned_window(self, other: Grid) -> Window | None:
+    def aligned_window(self, other: Grid) -> PixelWindow | None:
         """Express another grid as a window of this one.
 
         Parameters
@@ -440,7 +440,7 @@ class Grid:
         drift = max(abs(step.a - 1), abs(step.e - 1), abs(step.b), abs(step.d)) * max(other.shape)
         if max(drift, abs(step.f - row), abs(step.c - col)) > _SAME_PIXEL:
             return None
-        return Window(row, col, *other.shape)
+        return PixelWindow(row, col, *other.shape)
 
     def describe(self) -> str:
         """Put the bounds and the CRS into words.

@@ -16,7 +16,7 @@ from xarray.backends import BackendArray, BackendEntrypoint
 from xarray.core import indexing  # as xarray's guide to writing a backend prescribes
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 
 _VARIABLE = "values"
 
@@ -25,7 +25,7 @@ _VARIABLE = "values"
 class LazyRaster:
     """Named bands on a grid, and how to read them."""
 
-    read: Callable[[Sequence[str], Window], np.ndarray]
+    read: Callable[[Sequence[str], PixelWindow], np.ndarray]
     """Returns the named bands of a window, as float32 (band, row, column)."""
     close: Callable[[], None]
     grid: Grid
@@ -75,7 +75,7 @@ class _WindowedArray(BackendArray):
         bands, rows, cols = (np.atleast_1d(positions) for positions in selected)
         top = int(rows.min())
         left = int(cols.min())
-        window = Window(top, left, int(rows.max()) - top + 1, int(cols.max()) - left + 1)
+        window = PixelWindow(top, left, int(rows.max()) - top + 1, int(cols.max()) - left + 1)
         values = self.raster.read([self.raster.names[band] for band in bands], window)
         if not np.array_equal(rows - top, np.arange(window.height)):
             values = values[:, rows - top]

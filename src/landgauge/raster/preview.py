@@ -22,7 +22,7 @@ from landgauge.outputs import atomic, scratch_beside, write_whole
 from landgauge.physics.variables import CLEAR_COUNT, UNCERTAINTY, VARIABLES, Variable
 from landgauge.raster.file import RasterFile
 from landgauge.raster.geotiff import decoded_tag
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 
 _PANEL_PIXELS = 700
 _NO_DATA_COLOUR = "0.75"
@@ -74,7 +74,7 @@ def _draw_classes(axes: Axes, layer: np.ndarray, file: RasterFile) -> None:
     axes.legend(patches, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
 
 
-def read_overview(file: RasterFile, indexes: Sequence[int], window: Window) -> tuple[np.ndarray, Grid]:
+def read_overview(file: RasterFile, indexes: Sequence[int], window: PixelWindow) -> tuple[np.ndarray, Grid]:
     """Read a window at no more pixels than a picture shows, and return also the grid of those pixels."""
     shrink = max(*window.shape, _PANEL_PIXELS) / _PANEL_PIXELS
     height, width = (math.ceil(side / shrink) for side in window.shape)
@@ -85,7 +85,7 @@ def read_overview(file: RasterFile, indexes: Sequence[int], window: Window) -> t
 
 
 def draw_layer(
-    axes: Axes, layer: np.ndarray, variable: Variable, grid: Grid, window: Window, *, centred: bool = False
+    axes: Axes, layer: np.ndarray, variable: Variable, grid: Grid, window: PixelWindow, *, centred: bool = False
 ) -> None:
     """Draw one band with its colour bar. The axes take the grid's pixel coordinates, for outlines drawn over it."""
     valid = layer[np.isfinite(layer)]

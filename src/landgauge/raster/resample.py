@@ -17,12 +17,12 @@ from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetWriter
 
 from landgauge.host import ignoring_warnings
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 
 _CACHED_VALUES = 1 << 17
 _LATTICE = 16  # pixels between exactly projected points
 _NUDGE = 1e-6  # settles centres that fall exactly on an edge the same way in every block
-Reader = Callable[[Window], np.ndarray]
+Reader = Callable[[PixelWindow], np.ndarray]
 """Gives float (layer, row, column) values of a window that lies inside the source grid."""
 _MAX_SOURCE_PIXELS = 1 << 22  # read at once, however much finer the source is
 _MIN_VALID_FRACTION = 0.5
@@ -80,7 +80,7 @@ def smooth(
     return moved, usable
 
 
-def read_padded(read: Reader, layers: int, source: Grid, window: Window) -> np.ndarray:
+def read_padded(read: Reader, layers: int, source: Grid, window: PixelWindow) -> np.ndarray:
     """Read a window that may reach outside the grid, with NaN there."""
     inside = window.intersection(source.window)
     if inside == window:
@@ -91,7 +91,7 @@ def read_padded(read: Reader, layers: int, source: Grid, window: Window) -> np.n
     return values
 
 
-def read_mirrored(read: Reader, source: Grid, window: Window) -> np.ndarray:
+def read_mirrored(read: Reader, source: Grid, window: PixelWindow) -> np.ndarray:
     """Read a window that may reach outside the grid, mirroring the pixels at its edges."""
     inside = window.intersection(source.window)
     assert inside is not None

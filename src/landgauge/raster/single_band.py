@@ -19,7 +19,7 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import BandHeader, RasterFile, require_georeferencing
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import resample
 
 UNDECLARED_FILL = (-9999, -99999, -32768, -32767, 9999, 32767, 65535)
@@ -200,14 +200,14 @@ def choose_band(file: RasterFile, role: str, name: str | None = None, *, first_o
     )
 
 
-def _sample_windows(grid: Grid) -> list[Window]:
+def _sample_windows(grid: Grid) -> list[PixelWindow]:
     if grid.window.area <= (_SAMPLES_ACROSS * _SAMPLE_SIDE) ** 2:
         return [grid.window]
     height = min(_SAMPLE_SIDE, grid.height)
     width = min(_SAMPLE_SIDE, grid.width)
     rows = np.unique(np.linspace(0, grid.height - height, _SAMPLES_ACROSS, dtype=int)).tolist()
     cols = np.unique(np.linspace(0, grid.width - width, _SAMPLES_ACROSS, dtype=int)).tolist()
-    return [Window(row, col, height, width) for row, col in product(rows, cols)]
+    return [PixelWindow(row, col, height, width) for row, col in product(rows, cols)]
 
 
 class _HasNotes(Protocol):
@@ -256,18 +256,18 @@ class SingleBand(RasterFile, ABC):
         """The distinct stored numbers of the sample."""
         return np.unique(np.concatenate([self.read_declared(window).ravel() for window in self.sample_windows()]))
 
-    def sample_windows(self) -> list[Window]:
+    def sample_windows(self) -> list[PixelWindow]:
         """Return windows that cover a small raster and are spread over a large one. Every command judges by these."""
         return _sample_windows(self.grid)
 
-    def read_declared(self, window: Window) -> np.ndarray:
+    def read_declared(self, window: PixelWindow) -> np.ndarray:
         """Return the stored numbers as floats, NaN where the file itself says that it has no data."""
         values = self.read_values([self.band.index], window)[0]
         if self.alpha:
             values[self.read([self.alpha.index], window)[0] == 0] = np.nan
         return values
 
-    def read_band(self, window: Window) -> np.ndarray:
+    def read_band(self, window: PixelWindow) -> np.ndarray:
         """Return the stored numbers as floats, NaN at fill of either kind."""
         values = self.read_declared(window)
         lowest = np.fmin.reduce(values, axis=None)
@@ -310,7 +310,7 @@ class MeasurementRaster(SingleBand):
             notes.append(fill_note(self, self.met_fill, "If it is a measurement, rescale the raster."))
         return notes
 
-    def read_band(self, window: Window) -> np.ndarray:
+    def read_band(self, window: PixelWindow) -> np.ndarray:
         """Return the stored numbers, and refuse a code that looks like fill in a file that declares another."""
         values = super().read_band(window)
         for code in self._outlying - self.fill:
@@ -334,7 +334,7 @@ class MeasurementRaster(SingleBand):
             )
         return units.pop() if units else ""
 
-    def read_scaled(self, window: Window) -> np.ndarray:
+    def read_scaled(self, window: PixelWindow) -> np.ndarray:
         """Return the measurements as (1, row, column), with the band's scale and offset applied."""
         return self.read_band(window)[None] * self.band.scale + self.band.offset
 

@@ -183,12 +183,14 @@ def deliver(client: HttpClient, plan: DownloadPlan, folder: Path) -> Delivery:
                         delivery.bytes += outcome
                         in_a_row = 0
                     else:
-                        delivery.failed[scene] = str(outcome)
+                        delivery.failed[scene] = outcome.message
                         if isinstance(outcome, UnreachableError):
                             in_a_row += 1
                     report((delivery.done + len(delivery.failed)) / len(plan.missing))
                     if in_a_row == _MAX_UNREACHABLE_IN_A_ROW:
-                        raise LandgaugeError(f"Stopped after {in_a_row} scenes in a row failed. The last: {outcome}")
+                        raise LandgaugeError(
+                            f"Stopped after {in_a_row} scenes in a row failed. The last: {outcome.message}"
+                        )
     return delivery
 
 

@@ -31,7 +31,7 @@ from landgauge.remote.http import (
     size_of,
 )
 from landgauge.remote.stac_search import search
-from landgauge.sensors.vendors.catalogued import PICTURES
+from landgauge.sensors.stac_item import PICTURES
 from landgauge.sensors.vendors.sentinel2 import CHANNELS
 
 _PLANETARY_STAC = "/api/stac/v1"
@@ -250,7 +250,7 @@ def _download_size(client: HttpClient, files: list[RemoteFile], notes: list[str]
         try:
             return size_of(client, file)
         except LandgaugeError as error:
-            faults.append(str(error))
+            faults.append(error.message)
             return None
 
     faults: list[str] = []

@@ -12,7 +12,7 @@ import numpy as np
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.sensors.composite import Imagery, scenes_of
 from landgauge.sensors.quality import MASK_BANDS, QualityBand
 from landgauge.sensors.scene import BROAD_BANDS_NM, Band, Scene, bands_for, common_name, evenly_spaced
@@ -37,7 +37,7 @@ _OPAQUE = (255, 65535)
 _MIN_OPAQUE_FRACTION = 0.8  # of the pixels that are not 0; the rest may be a feathered edge
 
 
-def spot_windows(grid: Grid, *, exhaustive: bool = False) -> Iterator[Window]:
+def spot_windows(grid: Grid, *, exhaustive: bool = False) -> Iterator[PixelWindow]:
     """Yield small windows spread over a grid, or all of a small one. If `exhaustive`, the rest of it follows.
 
     Of a grid that is too large to sweep, evenly spaced windows follow in place of the rest.
@@ -205,15 +205,15 @@ def _band_medians(scene: Scene, names: Sequence[str]) -> dict[int, float]:
     return medians
 
 
-def _spots(grid: Grid) -> Iterator[Window]:
+def _spots(grid: Grid) -> Iterator[PixelWindow]:
     for down, across in _SPOTS:
         row = grid.height * (2 * down + 1) // 10
         col = grid.width * (2 * across + 1) // 10
-        if spot := Window(row, col, _SPOT_SIDE, _SPOT_SIDE).intersection(grid.window):
+        if spot := PixelWindow(row, col, _SPOT_SIDE, _SPOT_SIDE).intersection(grid.window):
             yield spot
 
 
-def _is_small(whole: Window) -> bool:
+def _is_small(whole: PixelWindow) -> bool:
     """Return whether reading everything once is quicker than reading the spots."""
     return whole.area <= 2 * ENOUGH_SPOTS * _SPOT_SIDE**2
 

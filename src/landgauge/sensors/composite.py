@@ -17,7 +17,7 @@ from landgauge.outputs import explained
 from landgauge.parsing import Period
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.header import require_georeferencing
 from landgauge.sensors.scene import Scene, finest_grid
 
@@ -74,11 +74,11 @@ class Composite:
         """Return the rasters that reading the named bands opens, masks included."""
         return [file for scene in self.scenes for file in scene.files_for(names)]
 
-    def read_window(self, names: Sequence[str], window: Window) -> np.ndarray:
+    def read_window(self, names: Sequence[str], window: PixelWindow) -> np.ndarray:
         """Read the named bands in a window, as float32 (band, row, column)."""
         return self.read_counted(names, window)[:-1]
 
-    def read_counted(self, names: Sequence[str], window: Window) -> np.ndarray:
+    def read_counted(self, names: Sequence[str], window: PixelWindow) -> np.ndarray:
         """Read the named bands, followed by the number of overpasses that saw each pixel clearly."""
         passes, spans = self._passes_in(window)
         result = np.full((len(names) + 1, *window.shape), np.nan, np.float32)
@@ -86,11 +86,11 @@ class Composite:
         if not passes:
             return result
 
-        def read_overpass(position: int, part: Window) -> np.ndarray:
+        def read_overpass(position: int, part: PixelWindow) -> np.ndarray:
             # Tiles of one overpass repeat the same measurement where they overlap, so they count once.
             scenes, layers = passes[position]
 
-            def read(index: int, piece: Window) -> np.ndarray:
+            def read(index: int, piece: PixelWindow) -> np.ndarray:
                 return read_clear(scenes[index], names, self.grid[piece], self.cloud_buffer_m)
 
             return streamed_median(layers.fill(read, part, len(names)), len(layers), (len(names), *part.shape))
@@ -108,22 +108,22 @@ class Composite:
     @cached_property
     def depth(self) -> int:
         """How many scenes lie on top of one another, at most."""
-        return len(MosaicLayers([Window(*footprint) for footprint in self._footprints.tolist()]))
+        return len(MosaicLayers([PixelWindow(*footprint) for footprint in self._footprints.tolist()]))
 
-    def _passes_in(self, window: Window) -> tuple[list[tuple[list[Scene], MosaicLayers]], list[Window]]:
+    def _passes_in(self, window: PixelWindow) -> tuple[list[tuple[list[Scene], MosaicLayers]], list[PixelWindow]]:
         """Return the scenes of each overpass that reach the window, and the part of it that each overpass spans."""
         corners, sizes = np.split(self._footprints, 2, axis=1)
         starts_before = corners < np.add(window[:2], window.shape)
         ends_after = corners + sizes > window[:2]
         overlaps = (starts_before & ends_after & (sizes > 0)).all(axis=1)
-        groups: dict[Hashable, dict[int, Window]] = defaultdict(dict)
+        groups: dict[Hashable, dict[int, PixelWindow]] = defaultdict(dict)
         for index in np.flatnonzero(overlaps).tolist():
-            footprint = Window(*self._footprints[index].tolist())
+            footprint = PixelWindow(*self._footprints[index].tolist())
             groups[self._overpasses[index]][index] = window.intersection(footprint) or window
         passes = []
         for group in groups.values():
             passes.append(([self.scenes[index] for index in group], MosaicLayers(list(group.values()))))
-        spans = [reduce(Window.union, group.values()) for group in groups.values()]
+        spans = [reduce(PixelWindow.union, group.values()) for group in groups.values()]
         return passes, spans
 
     @cached_property
@@ -194,7 +194,7 @@ def combine_scenes(
         if window is None:
             raise LandgaugeError(f"{scene} is too far from the other scenes to share a map. Map it on its own.")
         windows.append(window)
-    return Composite(tuple(scenes), finest[reduce(Window.union, windows)], cloud_buffer_m)
+    return Composite(tuple(scenes), finest[reduce(PixelWindow.union, windows)], cloud_buffer_m)
 
 
 def scenes_of(imagery: Imagery) -> tuple[Scene, ...]:
@@ -208,7 +208,7 @@ class MosaicLayers:
     No two windows of one layer overlap.
     """
 
-    def __init__(self, windows: Sequence[Window]) -> None:
+    def __init__(self, windows: Sequence[PixelWindow]) -> None:
         self._windows = windows
         starts, sizes = np.split(np.array(windows), 2, axis=1)
         ends = starts + sizes
@@ -222,7 +222,9 @@ class MosaicLayers:
     def __len__(self) -> int:
         return len(self._layers)
 
-    def fill(self, read: Callable[[int, Window], np.ndarray], window: Window, bands: int) -> Iterator[np.ndarray]:
+    def fill(
+        self, read: Callable[[int, PixelWindow], np.ndarray], window: PixelWindow, bands: int
+    ) -> Iterator[np.ndarray]:
         """Yield each layer's values on `window`, NaN where it is bare. `read` takes a window's index and a part."""
         for layer in self._layers:
             pieces = []

@@ -88,7 +88,7 @@ def open_scene(
 
 def open_scenes(sources: object, overrides: Overrides) -> list[Scene]:
     """Open every scene among these files, folders, archives, arrays and open scenes, once each."""
-    named = named_paths(sources)
+    named = named_sources(sources)
     search = SceneSearch()
     scenes: dict[Hashable, Scene] = {}
     for _, run in groupby(named, key=lambda source: isinstance(source, Scene)):  # runs keep the user's order
@@ -102,7 +102,7 @@ def open_scenes(sources: object, overrides: Overrides) -> list[Scene]:
     return [overrides.apply(scene) for scene in search.with_notes(distinct)]
 
 
-def named_paths(sources: object) -> list[Path | Scene]:
+def named_sources(sources: object) -> list[Path | Scene]:
     """List what was given as imagery: wildcards are expanded, sidecars left out, and arrays opened as scenes."""
     is_one = isinstance(sources, str) or is_xarray(sources)
     given = list(sources) if isinstance(sources, Iterable) and not is_one else [sources]

@@ -22,7 +22,7 @@ from rasterio.crs import CRS
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, Window, transform_points
+from landgauge.raster.grid import Grid, PixelWindow, transform_points
 from landgauge.raster.header import Header
 from landgauge.sensors.dates import utc
 from landgauge.sensors.filesystem import File, Folder
@@ -301,9 +301,9 @@ class TiledFile(RasterFile):
     def __init__(self, tiles: Sequence[RasterFile]) -> None:
         super().__init__(tiles[0].uri)
         places = [self._place(tile, tiles[0]) for tile in tiles]
-        self._whole = reduce(Window.union, places)
+        self._whole = reduce(PixelWindow.union, places)
         self._tiles = [
-            (tile, Window(place.row - self._whole.row, place.col - self._whole.col, *place.shape))
+            (tile, PixelWindow(place.row - self._whole.row, place.col - self._whole.col, *place.shape))
             for tile, place in zip(tiles, places, strict=True)
         ]
 
@@ -317,12 +317,12 @@ class TiledFile(RasterFile):
         files = tuple(tile.uri for tile, _ in self._tiles)
         return replace(first, grid=first.grid[self._whole], files=files, has_mask_band=False)
 
-    def read(self, indexes: Sequence[int], window: Window) -> np.ndarray:
+    def read(self, indexes: Sequence[int], window: PixelWindow) -> np.ndarray:
         """Read stored numbers as (band, row, column), with 0 where there is no tile."""
         numbers = np.zeros((len(indexes), *window.shape), self.header.bands[0].dtype)
         for tile, place in self._tiles:
             if part := window.intersection(place):
-                inside = Window(part.row - place.row, part.col - place.col, *part.shape)
+                inside = PixelWindow(part.row - place.row, part.col - place.col, *part.shape)
                 part.view(numbers, window)[:] = tile.read(indexes, inside)
         return numbers
 
@@ -332,7 +332,7 @@ class TiledFile(RasterFile):
             tile.close()
 
     @staticmethod
-    def _place(tile: RasterFile, first: RasterFile) -> Window:
+    def _place(tile: RasterFile, first: RasterFile) -> PixelWindow:
         place = first.grid.aligned_window(tile.grid)
         if place is None or len(tile.header.bands) != len(first.header.bands):
             raise LandgaugeError(f"{tile} differs from {first} in its grid or its bands. Download the product again.")

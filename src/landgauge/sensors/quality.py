@@ -8,7 +8,7 @@ import numpy as np
 
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import resample
 
 CLEAR = 0
@@ -122,7 +122,7 @@ class QualityBand:
             )
         return _SCALINGS[int(np.argmax(fractions))]
 
-    def _read(self, window: Window) -> np.ndarray:
+    def _read(self, window: PixelWindow) -> np.ndarray:
         codes = self.file.read([self.index], window)
         scaling = self.scaling or self.find_scaling(codes) or _UNSCALED
         if scaling != _UNSCALED:

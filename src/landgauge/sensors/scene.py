@@ -17,7 +17,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.options.declaration import lazy_class
 from landgauge.physics.variables import Unit
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import read_padded, resample
 from landgauge.sensors.quality import CLEAR, CLOUD, COLLAR_CODES, FILL_CODES, Flagged, QualityBand, QualityLayer, dilate
 
@@ -132,7 +132,7 @@ def finest_grid(grids: Iterable[Grid]) -> Grid:
     return min(grids, key=lambda grid: abs(grid.transform.determinant))
 
 
-def pixel_window(window: tuple[int, int, int, int] | windows.Window) -> Window:
+def pixel_window(window: tuple[int, int, int, int] | windows.Window) -> PixelWindow:
     """Return the window that a user gave as (row, column, height, width), or as rasterio's, to the nearest pixel."""
     if isinstance(window, windows.Window):
         row = round(window.row_off)
@@ -140,9 +140,9 @@ def pixel_window(window: tuple[int, int, int, int] | windows.Window) -> Window:
         height = round(window.row_off + window.height) - row
         width = round(window.col_off + window.width) - col
         if height > 0 and width > 0:
-            return Window(row, col, height, width)
+            return PixelWindow(row, col, height, width)
     elif isinstance(window, tuple | list) and len(window) == 4 and min(window[2:]) > 0:
-        return Window(*map(int, window))
+        return PixelWindow(*map(int, window))
     raise LandgaugeError(
         f"The window is {window}. Give (row, column, height, width) or a rasterio Window, of at least one pixel."
     )
@@ -438,7 +438,7 @@ class Scene:
         """
         return resample(partial(self.read_window, names, cloud_buffer=cloud_buffer), len(names), self.grid, grid)
 
-    def read_window(self, names: Sequence[str], window: Window, *, cloud_buffer: int = 0) -> np.ndarray:
+    def read_window(self, names: Sequence[str], window: PixelWindow, *, cloud_buffer: int = 0) -> np.ndarray:
         """Read bands as `read` does, for a block loop that has already checked its arguments.
 
         Parameters
@@ -465,7 +465,7 @@ class Scene:
             values = np.stack([_mean_of_valid(part) for part in np.split(values, ends[:-1])])
         return values
 
-    def read_numbers(self, bands: Sequence[Band], window: Window, cloud_buffer: int = 0) -> np.ndarray:
+    def read_numbers(self, bands: Sequence[Band], window: PixelWindow, cloud_buffer: int = 0) -> np.ndarray:
         """Read the sensor's own numbers, before their scale and offset.
 
         Parameters
@@ -496,7 +496,7 @@ class Scene:
         self.require(names, "this read")
         return names
 
-    def _blank_fill(self, bands: Sequence[Band], window: Window, values: np.ndarray) -> None:
+    def _blank_fill(self, bands: Sequence[Band], window: PixelWindow, values: np.ndarray) -> None:
         """Set to NaN the pixels that are 0 or saturated in every band, which is how fill goes undeclared."""
         if len(self.bands) == 1:
             return
@@ -519,7 +519,7 @@ class Scene:
                     self._blank_code(code, fill, bands, window, values)
 
     def _blank_code(
-        self, code: float, fill: np.ndarray, bands: Sequence[Band], window: Window, values: np.ndarray
+        self, code: float, fill: np.ndarray, bands: Sequence[Band], window: PixelWindow, values: np.ndarray
     ) -> None:
         """Set to NaN those pixels of `fill` that have the code in the scene's other bands too."""
         if not fill.any():
@@ -531,7 +531,9 @@ class Scene:
         if others and not self.detectors:
             rows = np.flatnonzero(fill.any(axis=1)).tolist()
             cols = np.flatnonzero(fill.any(axis=0)).tolist()
-            part = Window(window.row + rows[0], window.col + cols[0], rows[-1] - rows[0] + 1, cols[-1] - cols[0] + 1)
+            part = PixelWindow(
+                window.row + rows[0], window.col + cols[0], rows[-1] - rows[0] + 1, cols[-1] - cols[0] + 1
+            )
             numbers = self._stored(others, self.grid[part])
             has_data = ~(_equals(numbers, code) | np.isnan(numbers)).all(axis=0)
             part.view(fill, window)[has_data] = False
@@ -546,7 +548,7 @@ class Scene:
         codes = set()
         for row in (0, self.grid.height - height):
             for col in (0, self.grid.width - width):
-                corner = Window(row, col, height, width)
+                corner = PixelWindow(row, col, height, width)
                 numbers = self._stored(bands, self.grid[corner])
                 masked = self._unusable(corner, 0)
                 if numbers.min() == numbers.max() and (masked is None or not masked.any()):
@@ -567,7 +569,7 @@ class Scene:
             values[positions] = layers
         return values
 
-    def _unusable(self, window: Window, cloud_buffer: int) -> np.ndarray | None:
+    def _unusable(self, window: PixelWindow, cloud_buffer: int) -> np.ndarray | None:
         """Return where the quality layers mask the window, or None if there are none."""
         if not self.quality:
             return None

@@ -18,7 +18,7 @@ from rasterio.features import rasterize
 from landgauge.archive.cells import CellGeometry, zone_crs
 from landgauge.errors import LandgaugeError
 from landgauge.options.per_command import TaskKind
-from landgauge.raster.grid import Grid, Window, apply_affine, crs_name
+from landgauge.raster.grid import Grid, PixelWindow, apply_affine, crs_name
 from landgauge.raster.resample import resample
 from landgauge.raster.single_band import MeasurementRaster, SingleBand, fill_note, notes_of_tiles, undeclared_fill
 from landgauge.tables import normalise_heading
@@ -153,8 +153,8 @@ class RasterLabels:
 class PixelPicks(NamedTuple):
     """Which pixels of a window of the source go to a part of the cell."""
 
-    part: Window
-    window: Window
+    part: PixelWindow
+    window: PixelWindow
     places: np.ndarray
     inside: np.ndarray | None
 
@@ -192,14 +192,14 @@ class CellProjection:
             cols, rows = np.nan_to_num(_in_pixels(exact, grid), nan=-1)
         if self._crs.is_geographic and not grid.transform.b and (cols.min() < 0 or cols.max() >= grid.width):
             cols %= 360 / abs(grid.transform.a)
-        return _picks(np.floor(rows), np.floor(cols), grid, Window(0, 0, size, size))
+        return _picks(np.floor(rows), np.floor(cols), grid, PixelWindow(0, 0, size, size))
 
 
 def _paint(codes: np.ndarray, fill: float, file: SingleBand, picks: list[PixelPicks], fills: Collection[float]) -> None:
     """Put a file's labels wherever a cell still holds `fill`, so that one tile's fill never covers another's."""
     for part, window, places, inside in picks:
         values = file.read([file.band.index], window).ravel().take(places)
-        target = part.view(codes, Window(0, 0, *codes.shape))
+        target = part.view(codes, PixelWindow(0, 0, *codes.shape))
         usable = target == fill if inside is None else inside & (target == fill)
         for code in set(fills) - {fill}:
             usable &= values != code
@@ -226,7 +226,7 @@ def _in_pixels(points: np.ndarray, grid: Grid) -> np.ndarray:
     return apply_affine(~grid.transform, points[0], points[1]) + _NUDGE
 
 
-def _picks(rows: np.ndarray, cols: np.ndarray, grid: Grid, part: Window) -> list[PixelPicks]:
+def _picks(rows: np.ndarray, cols: np.ndarray, grid: Grid, part: PixelWindow) -> list[PixelPicks]:
     inside = None
     top, bottom, left, right = rows.min(), rows.max(), cols.min(), cols.max()
     if top < 0 or left < 0 or bottom >= grid.height or right >= grid.width:
@@ -234,7 +234,7 @@ def _picks(rows: np.ndarray, cols: np.ndarray, grid: Grid, part: Window) -> list
         if not inside.any():
             return []
         top, bottom, left, right = rows[inside].min(), rows[inside].max(), cols[inside].min(), cols[inside].max()
-    window = Window(int(top), int(left), int(bottom - top) + 1, int(right - left) + 1)
+    window = PixelWindow(int(top), int(left), int(bottom - top) + 1, int(right - left) + 1)
     if window.area > _MAX_PIXELS_READ:
         quarters = part.split(-(-part.height // 2), -(-part.width // 2))
         return [

@@ -34,7 +34,7 @@ from landgauge.models.temporal_networks import Forecaster, FrameBatch, MaskedMod
 from landgauge.outputs import scratch_beside
 from landgauge.physics.variables import Unit, Variable
 from landgauge.raster.geotiff import TILE, MapClass
-from landgauge.raster.grid import Grid, Window, round_up
+from landgauge.raster.grid import Grid, PixelWindow, round_up
 from landgauge.raster.resample import resample
 from landgauge.sensors.checks import require_like_training
 from landgauge.sensors.composite import median
@@ -107,11 +107,11 @@ class PredictedTask:
             tags["describes"] = str(self.predictor.day or self.predictor.dates[-1])
         return tags
 
-    def reach(self, window: Window) -> Window:
+    def reach(self, window: PixelWindow) -> PixelWindow:
         """Return the window itself, since the context comes from the archive."""
         return window
 
-    def layers(self, window: Window, read: Callable[[Window], np.ndarray]) -> dict[str, np.ndarray]:
+    def layers(self, window: PixelWindow, read: Callable[[PixelWindow], np.ndarray]) -> dict[str, np.ndarray]:
         """Predict a window, with NaN where no scene has data. A class is given by its position in `classes`."""
         grid = self.grid[window]
         layers = self.predictor(grid)
@@ -246,13 +246,13 @@ class SeriesPredictor:
         assert reached is not None
         extent = reached.padded(_RESAMPLING_REACH)
 
-        def read(window: Window) -> np.ndarray:
-            return self._blend(Window(extent.row + window.row, extent.col + window.col, *window.shape))
+        def read(window: PixelWindow) -> np.ndarray:
+            return self._blend(PixelWindow(extent.row + window.row, extent.col + window.col, *window.shape))
 
         with torch_threads(self.threads):
             return resample(read, self.layer_count, self._origin[extent], grid)
 
-    def frames(self, window: Window) -> FrameBatch | None:
+    def frames(self, window: PixelWindow) -> FrameBatch | None:
         """Return the network's input for a window of the archive's zone, or None if no date has data there."""
         patches = {cell: self._patches_of(cell) for cell in window.snapped(self.size).split(self.size, self.size)}
         clear = {day: sum(rows[day]["valid"] for rows in patches.values() if day in rows) for day in self.dates}
@@ -275,13 +275,13 @@ class SeriesPredictor:
         target_day = torch.tensor([((self.day or days[-1]) - EPOCH).days])
         return FrameBatch(torch.from_numpy(images)[None], FrameDates(present, frame_days, target_day))
 
-    def _blend(self, window: Window) -> np.ndarray:
+    def _blend(self, window: PixelWindow) -> np.ndarray:
         """Predict a window of the archive's zone, as the weighted mean of the cell-sized windows that cover it."""
         step = self.size if self.target.kind == "multilabel" else self.size // 2
         extent = window.snapped(step).padded(self.size - step)
         rows = range(extent.row, extent.row + extent.height - self.size + 1, step)
         cols = range(extent.col, extent.col + extent.width - self.size + 1, step)
-        parts = [Window(row, col, self.size, self.size) for row, col in product(rows, cols)]
+        parts = [PixelWindow(row, col, self.size, self.size) for row, col in product(rows, cols)]
         rising = np.arange(1, self.size + 1, dtype=np.float32)
         ramp = np.minimum(rising, rising[::-1]) ** 2
         taper = np.outer(ramp, ramp)
@@ -301,10 +301,10 @@ class SeriesPredictor:
         divisors = window.view(weight_sums, extent)
         return window.view(sums, extent) / np.where(divisors > 0, divisors, np.nan)
 
-    def _batches(self, windows: Sequence[Window]) -> Iterator[dict[Window, FrameBatch]]:
+    def _batches(self, windows: Sequence[PixelWindow]) -> Iterator[dict[PixelWindow, FrameBatch]]:
         """Group small windows that follow one another, if they have as many dates, to run together."""
 
-        def with_data() -> Iterator[tuple[Window, FrameBatch]]:
+        def with_data() -> Iterator[tuple[PixelWindow, FrameBatch]]:
             for window in windows:
                 frames = self.frames(window)
                 if frames is not None:
@@ -344,7 +344,7 @@ class SeriesPredictor:
             chosen[chosen.index(nearest)] = own
         return [days[position] for position in chosen]
 
-    def _patches_of(self, window: Window) -> dict[dt.date, dict[str, Any]]:
+    def _patches_of(self, window: PixelWindow) -> dict[dt.date, dict[str, Any]]:
         """Return, by date, the catalog's rows for the cell that is this window of the zone."""
         cell = Cell(self._epsg, window.col // self.size, -window.row // self.size)
         return {row["date"]: row for row in self._rows.get(cell.uid, ())}

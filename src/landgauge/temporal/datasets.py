@@ -25,7 +25,7 @@ from landgauge.models.fusion import FrameDates
 from landgauge.models.spec import MAX_FRAMES
 from landgauge.models.temporal_networks import FrameBatch
 from landgauge.parsing import SomePath
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from landgauge.tasks.task import IGNORE, Sample, Task
 from landgauge.training import distributed
 from landgauge.training.augment import FlipRotate, random_gains
@@ -35,7 +35,7 @@ Item = dict[str, Any]
 CACHE_BYTES = 1 << 30
 CONTEXT_FRAMES = 7
 _TOKEN_CACHE_BYTES = 4 << 30
-_WHOLE_PATCH = Window(0, 0, 0, 0)  # `Window.view` needs only its corner
+_WHOLE_PATCH = PixelWindow(0, 0, 0, 0)  # `Window.view` needs only its corner
 _CACHE_LOCK = threading.Lock()  # one for all, since a dataset with a lock of its own could not be pickled
 
 
@@ -142,7 +142,7 @@ class TaskDataset(Dataset[Item]):
         """
         return self.task.label(self.samples[position])
 
-    def item(self, position: int, random: np.random.Generator | None = None, window: Window | None = None) -> Item:
+    def item(self, position: int, random: np.random.Generator | None = None, window: PixelWindow | None = None) -> Item:
         """Read a sample as NumPy arrays, with NaN at nodata. Where the imagery has no data, the label is left out.
 
         Parameters
@@ -221,7 +221,7 @@ class PatchCache:
         self.archive = archive
         self._patches: LRUCache[Any, Patch] = LRUCache(cache_bytes, attrgetter("numbers.nbytes"))
 
-    def read(self, name: int | str, window: Window | None = None) -> np.ndarray:
+    def read(self, name: int | str, window: PixelWindow | None = None) -> np.ndarray:
         """Return the values of the patch with this row or path, with NaN at nodata."""
         patch = self._patch(name)
         if window:
@@ -229,7 +229,7 @@ class PatchCache:
         return patch.values()
 
     def read_padded(
-        self, names: Sequence[int | str], days: Sequence[int], count: int, window: Window | None = None
+        self, names: Sequence[int | str], days: Sequence[int], count: int, window: PixelWindow | None = None
     ) -> Item:
         """Return `count` frames. Padding follows the real ones, and is all NaN."""
         padding = count - len(names)
@@ -271,10 +271,10 @@ class BatchSampler:
             drawn.append((position, np.random.default_rng([self.seed, 1, slot])))
         return drawn
 
-    def window(self, random: np.random.Generator, stride: int = 1) -> Window:
+    def window(self, random: np.random.Generator, stride: int = 1) -> PixelWindow:
         """Draw a crop whose corner lies on a multiple of `stride`."""
         row, col = random.integers((self.size - self.crop) // stride + 1, size=2) * stride
-        return Window(int(row), int(col), self.crop, self.crop)
+        return PixelWindow(int(row), int(col), self.crop, self.crop)
 
 
 @lru_cache(maxsize=4)
@@ -337,7 +337,7 @@ class ForecastSample(NamedTuple):
 
     earlier: Sequence[int]
     target: int
-    window: Window
+    window: PixelWindow
 
 
 class ForecastBatch(NamedTuple):
@@ -400,7 +400,7 @@ class SequenceBatches:
         dates = FrameDates(present.to(self._device), days.to(self._device), target_days.to(self._device))
         return ForecastBatch(tokens.to(self._device), dates, truth.to(self._device))
 
-    def _cropped_tokens(self, row: int, window: Window) -> torch.Tensor:
+    def _cropped_tokens(self, row: int, window: PixelWindow) -> torch.Tensor:
         grid = self._tokens(row)
         top, left, side, _ = (length * len(grid) // self.sampler.size for length in window)
         return grid[top : top + side, left : left + side]

@@ -98,7 +98,7 @@ class _PretrainJob(TrainingJob[PretrainedEncoderSpec]):
         grid = figure.subplots(len(examples), 4, squeeze=False, width_ratios=(1, 1, 1, 2))
         for (*panels, spectrum), example in zip(grid, examples, strict=True):
             normalised = (example.shown, example.predicted, example.truth)
-            images = [self.network.normaliser.undone(image).cpu().numpy() for image in normalised]
+            images = [self.network.normaliser.denormalise(image).cpu().numpy() for image in normalised]
             for panel, image, title in zip(panels, images, self.panel_titles, strict=True):
                 panel.imshow(true_colour(image, archive.colour_bands, np.hstack(images)), interpolation="nearest")
                 panel.set(title=title, xticks=[], yticks=[])

@@ -22,7 +22,7 @@ from landgauge.models.storage import load_network
 from landgauge.models.temporal_networks import Forecaster, MaskedModel
 from landgauge.options.per_command import EvaluateOptions
 from landgauge.physics.metrics import ErrorSums
-from landgauge.raster.grid import Window
+from landgauge.raster.grid import PixelWindow
 from landgauge.results import TaskEvaluateResult
 from landgauge.tasks.task import IGNORE, Task
 from landgauge.temporal.datasets import (
@@ -266,7 +266,9 @@ class PretrainingScorer:
         if self._sequences is None:
             sampler = BatchSampler(seed=0, batch_size=1, size=size, crop=size)
             self._sequences = SequenceBatches(self.patches, sampler, network.encode, self._device)
-        batch = self._sequences.batch([ForecastSample(rows[:-1][-CONTEXT_FRAMES:], rows[-1], Window(0, 0, size, size))])
+        batch = self._sequences.batch(
+            [ForecastSample(rows[:-1][-CONTEXT_FRAMES:], rows[-1], PixelWindow(0, 0, size, size))]
+        )
         truth, valid = network.normaliser(batch.truth)
         last, last_valid = network.normaliser(self._read(rows[-2]))
         predicted = network(batch.tokens, batch.dates).float()

@@ -30,7 +30,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.host import ignoring_warnings
 from landgauge.models.device import autocast, choose_precision
 from landgauge.models.integrity import is_damaged
-from landgauge.models.spec import GROUND, Record, checksum
+from landgauge.models.spec import SEEN_PREFIX, SpecRecord, checksum
 from landgauge.models.storage import save_model, save_tensors
 from landgauge.options.groups import RunOptions
 from landgauge.options.per_command import PretrainOptions, TrainOptions
@@ -61,7 +61,7 @@ class Batches(Protocol):
     def __getitem__(self, step: int, /) -> Any: ...
 
 
-class TrainingJob[Spec: Record](ABC):
+class TrainingJob[Spec: SpecRecord](ABC):
     """What `fit` needs to know of one kind of model. A subclass sets the attributes as it is made."""
 
     network: nn.Module
@@ -105,7 +105,7 @@ class TrainingJob[Spec: Record](ABC):
         return trained
 
 
-def fit[Spec: Record](
+def fit[Spec: SpecRecord](
     job: TrainingJob[Spec], options: TrainOptions | PretrainOptions, device: torch.device, started: float
 ) -> tuple[Spec, list[str]]:
     """Train and save a model, resuming from any checkpoint of this very run. Return its description, and notes.
@@ -237,10 +237,10 @@ class Checkpoint:
             groups.setdefault(group, {})[name] = value.clone()  # the loaded tensor maps a file that will be replaced
         return TrainingState(**json.loads(self._metadata()["progress"])), groups
 
-    def finish(self, network: nn.Module, description: Record, seen_cells: Mapping[str, np.ndarray]) -> None:
+    def finish(self, network: nn.Module, description: SpecRecord, seen_cells: Mapping[str, np.ndarray]) -> None:
         """Save the model, and only then remove the checkpoint, so that a failed write costs no training."""
         if distributed.rank() == 0:
-            further = {GROUND + stage: torch.from_numpy(rows) for stage, rows in seen_cells.items()}
+            further = {SEEN_PREFIX + stage: torch.from_numpy(rows) for stage, rows in seen_cells.items()}
             save_model(self.model, network, description, further)
             self.path.unlink(missing_ok=True)
 

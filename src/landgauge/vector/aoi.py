@@ -10,7 +10,7 @@ from rasterio.crs import CRS
 
 from landgauge import parsing
 from landgauge.errors import LandgaugeError
-from landgauge.raster.grid import LONLAT, Grid, Window
+from landgauge.raster.grid import LONLAT, Grid, PixelWindow
 from landgauge.vector.coverage import Rings
 from landgauge.vector.features import clipped, in_pixels, read_polygons
 
@@ -64,9 +64,9 @@ class AreaOfInterest:
 class Outline:
     """An area of interest on a grid, and the window that holds it."""
 
-    window: Window
+    window: PixelWindow
     rings: Rings
 
-    def touches(self, window: Window) -> np.ndarray:
+    def touches(self, window: PixelWindow) -> np.ndarray:
         """Return the pixels that lie at least partly inside, so that a parcel's total can use its edge pixels."""
         return self.rings.rasterise(window, all_touched=True)

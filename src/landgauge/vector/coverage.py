@@ -13,7 +13,7 @@ from pyproj import Geod
 from rasterio.crs import CRS
 from rasterio.features import geometry_mask
 
-from landgauge.raster.grid import LONLAT, Grid, Window, transform_points
+from landgauge.raster.grid import LONLAT, Grid, PixelWindow, transform_points
 from landgauge.vector.features import reproject, subdivided
 
 MAX_CELLS_AT_ONCE = 1 << 20
@@ -38,11 +38,11 @@ class Rings:
         self._lengths = shapely.get_num_coordinates(rings)
         self._starts = np.cumsum(self._lengths) - self._lengths
 
-    def reaching(self, block: Window) -> np.ndarray:
+    def reaching(self, block: PixelWindow) -> np.ndarray:
         """Return the positions of the shapes that have a ring whose bounding box overlaps the block."""
         return np.unique(self._shape_of_ring[self._rings_near(block)])
 
-    def cover(self, block: Window) -> Iterator[tuple[int, Window, np.ndarray]]:
+    def cover(self, block: PixelWindow) -> Iterator[tuple[int, PixelWindow, np.ndarray]]:
         """For each shape that reaches the block, yield its position, the window it reaches, and its fractions there."""
         rings = self._rings_near(block)
         if not len(rings):
@@ -68,9 +68,9 @@ class Rings:
             for position, (col, row), part in zip(
                 positions[group].tolist(), corners[group].tolist(), fractions, strict=True
             ):
-                yield position, Window(row, col, *part.shape), part
+                yield position, PixelWindow(row, col, *part.shape), part
 
-    def rasterise(self, block: Window, *, all_touched: bool) -> np.ndarray:
+    def rasterise(self, block: PixelWindow, *, all_touched: bool) -> np.ndarray:
         """Return which pixels lie in any shape: at least partly if `all_touched`, or else by their centre."""
         points, ring_of_point = self._vertices(self._rings_near(block), block)
         rings, firsts, lengths = np.unique(ring_of_point, return_index=True, return_counts=True)
@@ -84,12 +84,12 @@ class Rings:
         placed = Affine.translation(block.col, block.row)
         return geometry_mask(geometries, block.shape, placed, all_touched=all_touched, invert=True)
 
-    def _rings_near(self, block: Window) -> np.ndarray:
+    def _rings_near(self, block: PixelWindow) -> np.ndarray:
         left, top, right, bottom = block.bounds
         min_x, min_y, max_x, max_y = self._bounds.T
         return np.flatnonzero((min_x < right) & (max_x > left) & (min_y < bottom) & (max_y > top))
 
-    def _vertices(self, rings: np.ndarray, block: Window) -> tuple[np.ndarray, np.ndarray]:
+    def _vertices(self, rings: np.ndarray, block: PixelWindow) -> tuple[np.ndarray, np.ndarray]:
         """Return vertices that enclose the same part of the block as the rings do, and the ring of each."""
         lengths = self._lengths[rings]
         ring_of_point = np.repeat(rings, lengths)

@@ -20,7 +20,7 @@ from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.host import ignoring_warnings
-from landgauge.inputs import File, decode, located, split_layer
+from landgauge.inputs import FileOrMember, decode, located, split_layer
 from landgauge.raster.grid import Grid
 
 PARQUET_SUFFIXES = (".parquet", ".geoparquet")
@@ -163,7 +163,7 @@ def require_crs(source: str, declared: str | None, shapes: np.ndarray) -> CRS:
 
 
 def _read_layers(
-    source: str, file: File, name: str | None, *, with_fields: bool, areas_only: bool, limit: int | None
+    source: str, file: FileOrMember, name: str | None, *, with_fields: bool, areas_only: bool, limit: int | None
 ) -> list[VectorLayer]:
     """Read the named layer, else the only one that fits, or all of a KML file's, which are only its folders."""
     if file.suffix.lower() in PARQUET_SUFFIXES:
@@ -184,7 +184,7 @@ def _read_layers(
         ) from error
 
 
-def read_parquet(source: str, file: File, limit: int | None) -> VectorLayer:
+def read_parquet(source: str, file: FileOrMember, limit: int | None) -> VectorLayer:
     """Read GeoParquet with Arrow, since the GDAL in pyogrio's wheels has no driver for it."""
     import pyarrow as pa
     from pyarrow import parquet
@@ -205,7 +205,7 @@ def read_parquet(source: str, file: File, limit: int | None) -> VectorLayer:
     return VectorLayer(shapes, crs, fields, notes=[note.decode()] if note else [])
 
 
-def _layer_names(source: str, file: File, areas_only: bool) -> list[str]:
+def _layer_names(source: str, file: FileOrMember, areas_only: bool) -> list[str]:
     from pyogrio import list_layers, read_info
 
     name = _gdal_name(file)
@@ -224,7 +224,7 @@ def _layer_names(source: str, file: File, areas_only: bool) -> list[str]:
     return layers
 
 
-def _read_layer(source: str, file: File, layer: str, with_fields: bool, limit: int | None) -> VectorLayer:
+def _read_layer(source: str, file: FileOrMember, layer: str, with_fields: bool, limit: int | None) -> VectorLayer:
     from pyogrio import raw, read_info
 
     name = _gdal_name(file)
@@ -323,13 +323,13 @@ def _arrow_values(column: Any) -> np.ndarray:
     return column.to_numpy()
 
 
-def _has_sidecar(file: File, suffix: str) -> bool:
+def _has_sidecar(file: FileOrMember, suffix: str) -> bool:
     """Say whether a file of the same name and another suffix lies beside this one."""
     folder = file.parent if isinstance(file, Path) else zipfile.Path(file.root, file.at.removesuffix(file.name))
     return any((folder / (file.stem + each)).exists() for each in (suffix, suffix.upper()))
 
 
-def _gdal_name(file: File) -> str:
+def _gdal_name(file: FileOrMember) -> str:
     """Return the file's name for pyogrio, which takes `!` and `;` for parts of a URL except in a virtual path."""
     if isinstance(file, zipfile.Path):
         archive = Path(str(file.root.filename)).absolute().as_posix()

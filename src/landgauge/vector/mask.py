@@ -22,7 +22,7 @@ from landgauge.inputs import (
     suffix_of,
 )
 from landgauge.raster.file import RasterFile
-from landgauge.raster.grid import Grid, Window
+from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.raster.resample import resample
 from landgauge.raster.single_band import ClassRaster, notes_of_tiles
 from landgauge.vector.coverage import Rings
@@ -95,11 +95,11 @@ class RasterMaskOnGrid:
                 f"({self._grid.describe()}). Give rasters of the same ground, and check the CRS of each."
             )
 
-    def contains(self, window: Window) -> np.ndarray:
+    def contains(self, window: PixelWindow) -> np.ndarray:
         """Return whether the centre of each pixel is selected."""
         return self._at_centres(self._files, self._grid, window)[0] == 1
 
-    def fractions(self, window: Window) -> np.ndarray:
+    def fractions(self, window: PixelWindow) -> np.ndarray:
         """Return the fraction of each pixel that is selected. It is NaN beyond the rasters, which say nothing there."""
         target = self._grid[window]
         files = [file for file in self._files if target.overlap(file.grid)]
@@ -108,19 +108,19 @@ class RasterMaskOnGrid:
         # The files are joined on the finest one's pixels before they are averaged, so that a seam leaves no trace.
         source = min((file.grid for file in files), key=lambda grid: grid.pixel_side_m)
         if len(files) > 1:
-            source = source[reduce(Window.union, [source.window_of(file.grid) or source.window for file in files])]
+            source = source[reduce(PixelWindow.union, [source.window_of(file.grid) or source.window for file in files])]
         is_finer = np.prod(source.pixel_size_m) < np.prod(self._grid.pixel_size_m) / 2
         method: Literal["smooth", "nearest"] = "smooth" if is_finer else "nearest"
         return resample(partial(self._at_centres, files, source), 1, source, target, method)[0]
 
-    def _at_centres(self, files: Sequence[ClassRaster], grid: Grid, window: Window) -> np.ndarray:
+    def _at_centres(self, files: Sequence[ClassRaster], grid: Grid, window: PixelWindow) -> np.ndarray:
         """Return one layer: 1 where a file selects the pixel's centre, 0 where none does, and NaN beyond them all."""
         selected = np.full((1, *window.shape), np.nan, np.float32)
         for file in files:
             selected = np.fmax(selected, resample(partial(self._read, file), 1, file.grid, grid[window], "nearest"))
         return selected
 
-    def _read(self, file: ClassRaster, window: Window) -> np.ndarray:
+    def _read(self, file: ClassRaster, window: PixelWindow) -> np.ndarray:
         codes = file.read_band(window)[None]
         selected = np.isin(codes, self._classes) if self._classes else np.nan_to_num(codes) != 0
         return selected.astype(np.float32)
@@ -160,11 +160,11 @@ class PolygonMaskOnGrid:
         if not self._union.intersects(shapely.box(*self._grid.window.bounds)):
             raise LandgaugeError(f"No polygon of the mask {self._name} lies on {name}. Check the CRS of each.")
 
-    def contains(self, window: Window) -> np.ndarray:
+    def contains(self, window: PixelWindow) -> np.ndarray:
         """Return whether the centre of each pixel is selected."""
         return self._rings.rasterise(window, all_touched=False)
 
-    def fractions(self, window: Window) -> np.ndarray:
+    def fractions(self, window: PixelWindow) -> np.ndarray:
         """Return the exact fraction of each pixel that is selected."""
         fractions = np.zeros(window.shape, np.float32)
         for _, part, covered in self._rings.cover(window):

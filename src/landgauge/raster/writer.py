@@ -1,3 +1,0 @@
-"""Moved to `geotiff`."""
-
-from landgauge.raster.geotiff import write_map as write_map
