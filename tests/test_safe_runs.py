@@ -11,15 +11,15 @@ import pytest
 import rasterio
 import rasterio.shutil
 import tifffile
-from landgauge.raster.writer import write_map
 
 import landgauge
 from landgauge import LandgaugeError
+from landgauge.claims import guarded
 from landgauge.mapping.mapper import Mapper
 from landgauge.options.groups import DistributedOptions
-from landgauge.outputs import check_output, guarded, write_whole
+from landgauge.outputs import check_output, write_whole
 from landgauge.raster.file import RasterFile, reading
-from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass, write_map
 from landgauge.raster.grid import Grid
 from landgauge.raster.preview import is_replaceable, signed_picture
 from landgauge.sensors import composite

@@ -214,7 +214,7 @@ class _Stage:
             while geometry in fields:
                 geometry += "_"
             fields = fields | {geometry: pa.array(shapely.to_wkb(shapes), pa.binary())}
-            columns = {geometry: {"encoding": "WKB", "geometry_types": [], "crs": crs}}
+            columns: dict[str, object] = {geometry: {"encoding": "WKB", "geometry_types": [], "crs": crs}}
             metadata["geo"] = json.dumps({"version": "1.1.0", "primary_column": geometry, "columns": columns})
         path = self._new_path(f"{name}.parquet")
         with explained(path, "Set TMPDIR"):

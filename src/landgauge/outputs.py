@@ -14,10 +14,9 @@ from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
+from landgauge.claims import Snapshot, hold, remove_abandoned_locks, require_ready
 from landgauge.errors import LandgaugeError
 from landgauge.host import THREAD_NAME, is_out_of_files, name_objects, open_file_limit, out_of_files_error
-from landgauge.outputs.claims import Snapshot, hold, remove_abandoned_locks, require_ready
-from landgauge.outputs.claims import guarded as guarded
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TEXT_SUFFIXES = (".html", ".htm", ".json", ".csv")

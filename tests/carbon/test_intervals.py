@@ -2,14 +2,13 @@ import math
 
 import numpy as np
 import pytest
-from landgauge.raster.writer import write_map
 from scipy.spatial.distance import cdist
 
 import landgauge
 from landgauge.carbon.zonal_sums import CorrelatedSum
 from landgauge.physics.uncertainty import Correlation, ErrorPatch, Stretch, fit_errors
 from landgauge.raster.file import RasterFile
-from landgauge.raster.geotiff import GeoTiffContainer, MapBand
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, write_map
 from landgauge.raster.grid import PixelWindow
 from tests.rasters import flat, placed, read, square, write, write_scene
 

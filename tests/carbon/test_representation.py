@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import shapely
-from landgauge.raster.writer import write_map
 
 import landgauge
 from landgauge.carbon.fitted_allometry import read_allometry
 from landgauge.raster.file import RasterFile
-from landgauge.raster.geotiff import GeoTiffContainer, MapBand
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, write_map
 from tests.rasters import flat, read, square, write, write_scene, write_shapes
 
 pytestmark = pytest.mark.usefixtures("no_page")

@@ -4,11 +4,10 @@ import rasterio
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from landgauge.raster.writer import write_map
 from rasterio.crs import CRS
 from rio_cogeo import cog_validate
 
-from landgauge.raster.geotiff import GeoTiffContainer, MapBand
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, write_map
 from landgauge.raster.grid import Grid
 from landgauge.raster.parallel import run_blocks
 from tests.rasters import UTM, placed

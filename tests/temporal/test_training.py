@@ -10,7 +10,6 @@ import rasterio
 import rasterio.warp
 import torch
 from affine import Affine
-from landgauge.raster.writer import write_map
 from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 from torch.utils.data import ConcatDataset, DataLoader, Subset
@@ -18,7 +17,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 import landgauge
 from landgauge import LandgaugeError
 from landgauge.models.storage import load_network
-from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass
+from landgauge.raster.geotiff import GeoTiffContainer, MapBand, MapClass, write_map
 from landgauge.raster.grid import Grid, PixelWindow
 from landgauge.temporal.class_map import SeriesPredictor, scratch_archive
 from landgauge.temporal.datasets import BatchSampler, TaskBatches, TaskDataset

@@ -144,7 +144,7 @@ class Options:
 
 
 @cache
-def parameters(group: type[Options]) -> tuple[Parameter, ...]:
+def parameters(group: type) -> tuple[Parameter, ...]:
     """Return the options of a group: first those that Python takes by position, then the rest by topic."""
     found = []
     for field in fields(group):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from landgauge.errors import LandgaugeError
 from landgauge.options.declaration import Option, Options, Topic, lazy_class, names_in
@@ -39,16 +39,17 @@ Precision = Literal["float32", "bfloat16", "float16"]
 PresetName = Literal["default", "paper"]
 SomePeriod = str | int | tuple[SomeDate, SomeDate]
 # The public functions stage these objects as files before they make the options, which hold only paths and scenes.
+# They are plain unions, and not `type` statements, so that signatures and docstrings spell them out.
 SomeRaster = SomePath | DataArray
-SomeTable = SomePath | DataFrame | GeoDataFrame
-SomeShapes = SomePath | GeoDataFrame | GeoSeries | Geometry | Sequence[Geometry]
-SomeArea = SomeShapes | Sequence[float]
+SomeTable: TypeAlias = SomePath | DataFrame | GeoDataFrame
+SomeShapes: TypeAlias = SomePath | GeoDataFrame | GeoSeries | Geometry | Sequence[Geometry]
+SomeArea: TypeAlias = SomeShapes | Sequence[float]
 SomeScene = SomePath | Scene | DataArray | Dataset
 SomeScenes = SomeScene | Iterable[SomeScene]
-SomeHeight = SomeRaster | SomeTable
-SomeHeights = SomeHeight | Iterable[SomeHeight]
-SomeLayer = SomeRaster | GeoDataFrame | GeoSeries | Geometry
-SomeLayers = SomeLayer | Iterable[SomeLayer]
+SomeHeight: TypeAlias = SomeRaster | SomeTable
+SomeHeights: TypeAlias = SomeHeight | Iterable[SomeHeight]
+SomeLayer: TypeAlias = SomeRaster | GeoDataFrame | GeoSeries | Geometry
+SomeLayers: TypeAlias = SomeLayer | Iterable[SomeLayer]
 SomeTargets = str | Sequence[str] | DataArray | Mapping[str, SomeRaster | Iterable[SomeRaster]]
 
 OutputFileOption = Annotated[SomePath, Option(Topic.OUTPUT, "FILE", "The file to write.")]

@@ -20,10 +20,10 @@ from rasterio.enums import MaskFlags
 from rasterio.errors import CRSError, NotGeoreferencedWarning
 
 from landgauge import host
+from landgauge.claims import Snapshot
 from landgauge.errors import LandgaugeError
-from landgauge.outputs.claims import Snapshot
 from landgauge.raster.checksums import verify_map
-from landgauge.raster.grid import GDAL_ERRORS, Grid, PixelWindow
+from landgauge.raster.grid import Grid, PixelWindow
 
 _MAX_MAGNITUDE = 1e30
 _SHARED_LANE = 0
@@ -180,7 +180,7 @@ class RasterFile:
                 self._snapshot.watch()
             with lock:
                 yield source
-        except (*GDAL_ERRORS, UnicodeDecodeError) as error:
+        except _READ_ERRORS as error:
             if self._snapshot:
                 self._snapshot.require_unchanged()
             if not self.uri.startswith("/vsi") and not Path(self.uri).exists():

@@ -80,7 +80,7 @@ class PixelWindow(NamedTuple):
 
         Returns
         -------
-        Window
+        PixelWindow
             The larger window.
         """
         return PixelWindow(self.row - margin, self.col - margin, self.height + 2 * margin, self.width + 2 * margin)
@@ -95,7 +95,7 @@ class PixelWindow(NamedTuple):
 
         Returns
         -------
-        Window
+        PixelWindow
             The smallest window that holds this one and has its edges on multiples of `stride`.
         """
         row = self.row // stride * stride
@@ -109,12 +109,12 @@ class PixelWindow(NamedTuple):
 
         Parameters
         ----------
-        other : Window
+        other : PixelWindow
             Another window of the same grid.
 
         Returns
         -------
-        Window or None
+        PixelWindow or None
             Those pixels, or None if there are none.
         """
         row = max(self.row, other.row)
@@ -128,12 +128,12 @@ class PixelWindow(NamedTuple):
 
         Parameters
         ----------
-        other : Window
+        other : PixelWindow
             Another window of the same grid.
 
         Returns
         -------
-        Window
+        PixelWindow
             The smallest window that holds both.
         """
         row = min(self.row, other.row)
@@ -149,7 +149,7 @@ class PixelWindow(NamedTuple):
         ----------
         array : numpy.ndarray
             Values whose last two axes are rows and columns.
-        outer : Window
+        outer : PixelWindow
             The window that the array covers, which holds this one.
 
         Returns
@@ -171,7 +171,7 @@ class PixelWindow(NamedTuple):
 
         Returns
         -------
-        list of Window
+        list of PixelWindow
             The blocks, row by row.
         """
         return [
@@ -371,7 +371,7 @@ class Grid:
 
         Returns
         -------
-        Window or None
+        PixelWindow or None
             The window, or None if this grid's CRS cannot express the points.
         """
         cols, rows = self.pixels_of(xs, ys, crs)
@@ -393,7 +393,7 @@ class Grid:
 
         Returns
         -------
-        Window or None
+        PixelWindow or None
             The window, which may reach outside this grid, or None if this grid's CRS cannot express the other.
         """
         xs, ys = other.outline()
@@ -409,7 +409,7 @@ class Grid:
 
         Returns
         -------
-        Window or None
+        PixelWindow or None
             That part, or None if the grids do not meet.
         """
         window = self.window_of(other)
@@ -429,7 +429,7 @@ class Grid:
 
         Returns
         -------
-        Window or None
+        PixelWindow or None
             The window, or None unless the pixels of the two grids coincide.
         """
         if other.crs is not self.crs and other.crs != self.crs:

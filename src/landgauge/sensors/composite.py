@@ -16,9 +16,8 @@ from landgauge.options.groups import CompositeOptions
 from landgauge.outputs import explained
 from landgauge.parsing import Period
 from landgauge.physics.variables import Unit
-from landgauge.raster.file import RasterFile
+from landgauge.raster.file import RasterFile, require_georeferencing
 from landgauge.raster.grid import Grid, PixelWindow
-from landgauge.raster.header import require_georeferencing
 from landgauge.sensors.scene import Scene, finest_grid
 
 CLOUD_BUFFER_M = CompositeOptions.cloud_buffer

@@ -21,9 +21,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.inputs import NETCDF_SUFFIXES
 from landgauge.physics.variables import Unit
 from landgauge.raster.arrays import ArrayFile
-from landgauge.raster.file import RasterFile
+from landgauge.raster.file import BandHeader, Header, RasterFile
 from landgauge.raster.grid import Grid
-from landgauge.raster.header import BandHeader, Header
 from landgauge.raster.single_band import UNDECLARED_FILL
 from landgauge.sensors.checks import alpha_mask, key_bands, sample_values
 from landgauge.sensors.conventions import GUESSED_BANDS, GUESSED_SCALING, interpret

@@ -21,9 +21,8 @@ from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
 from landgauge.physics.variables import Unit
-from landgauge.raster.file import RasterFile
+from landgauge.raster.file import Header, RasterFile
 from landgauge.raster.grid import Grid, PixelWindow, transform_points
-from landgauge.raster.header import Header
 from landgauge.sensors.dates import utc
 from landgauge.sensors.filesystem import File, Folder
 from landgauge.sensors.quality import PolygonQuality, QualityLayer

@@ -445,7 +445,7 @@ class Scene:
         ----------
         names : list of str
             The bands' names, in lower case.
-        window : Window
+        window : PixelWindow
             The pixels to read, which must lie inside the scene.
         cloud_buffer : int, optional
             How many of the scene's pixels around each cloud are masked too.
@@ -472,7 +472,7 @@ class Scene:
         ----------
         bands : list of Band
             Some of the scene's `bands`.
-        window : Window
+        window : PixelWindow
             The pixels to read, which must lie inside the scene.
         cloud_buffer : int, optional
             How many of the scene's pixels around each cloud are masked too.

@@ -11,6 +11,7 @@ from landgauge import parsing
 from landgauge.archive.cells import Cell
 from landgauge.archive.ingest import ingest
 from landgauge.carbon.report import write_report
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.experiments.benchmark import run_benchmark
 from landgauge.height.evaluate import evaluate_height_model
@@ -28,7 +29,7 @@ from landgauge.options.per_command import (
     TaskOptions,
     TrainOptions,
 )
-from landgauge.outputs import check_output, guarded, write_whole
+from landgauge.outputs import check_output, write_whole
 from landgauge.raster.file import reading
 from landgauge.raster.geotiff import geotiff_bytes
 from landgauge.raster.grid import Grid

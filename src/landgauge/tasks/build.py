@@ -22,11 +22,12 @@ from landgauge import parsing
 from landgauge.archive.archive import Archive
 from landgauge.archive.catalog import in_period
 from landgauge.archive.cells import CellGeometry
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.host import name_objects
 from landgauge.inputs import is_vector
 from landgauge.options.per_command import Horizon, TaskKind, TaskOptions
-from landgauge.outputs import atomic_folder, check_folder, claim_folder, explained, guarded
+from landgauge.outputs import atomic_folder, check_folder, claim_folder, explained
 from landgauge.raster.file import reading
 from landgauge.raster.parallel import run_blocks
 from landgauge.results import TaskResult

@@ -8,10 +8,11 @@ from typing import cast
 
 from landgauge import parsing
 from landgauge.archive.archive import Archive
+from landgauge.claims import guarded
 from landgauge.errors import LandgaugeError
 from landgauge.models.spec import read_seen_cells, read_spec
 from landgauge.options.per_command import EvaluateOptions, PretrainOptions, TrainOptions
-from landgauge.outputs import check_output, guarded
+from landgauge.outputs import check_output
 from landgauge.results import PretrainingScores, PretrainResult, TaskEvaluateResult, TaskScores, TaskTrainResult
 from landgauge.tasks.task import Task
 from landgauge.training.leakage import require_excluded, without_held_out

@@ -35,7 +35,7 @@ Item = dict[str, Any]
 CACHE_BYTES = 1 << 30
 CONTEXT_FRAMES = 7
 _TOKEN_CACHE_BYTES = 4 << 30
-_WHOLE_PATCH = PixelWindow(0, 0, 0, 0)  # `Window.view` needs only its corner
+_WHOLE_PATCH = PixelWindow(0, 0, 0, 0)  # `PixelWindow.view` needs only its corner
 _CACHE_LOCK = threading.Lock()  # one for all, since a dataset with a lock of its own could not be pickled
 
 

@@ -25,10 +25,10 @@ import torch
 from torch import distributed
 from torch.multiprocessing.spawn import start_processes
 
+from landgauge.claims import launcher_rank, node_rank
 from landgauge.errors import LandgaugeError
 from landgauge.models.device import choose_device, torch_threads, within_device_memory, within_memory
 from landgauge.options.groups import DistributedOptions
-from landgauge.outputs.claims import launcher_rank, node_rank
 from landgauge.raster.parallel import usable_cores
 
 _POLL_SECONDS = 0.05

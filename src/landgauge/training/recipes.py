@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from landgauge import parsing
+from landgauge.claims import launcher_rank
 from landgauge.errors import LandgaugeError
 from landgauge.models.encoders import encoder_names
 from landgauge.models.presets import BASELINES
 from landgauge.models.spec import FusionSpec
 from landgauge.options.groups import RunOptions
 from landgauge.options.per_command import Decoder, PretrainOptions, TrainOptions
-from landgauge.outputs.claims import launcher_rank
 from landgauge.physics.allometry import QUANTILES
 
 _MAX_BATCH_SIZE = 1024  # for each process
