@@ -111,7 +111,7 @@ class Runner:
     """Trains and tests runs, and counts the models that it trained."""
 
     runs: Runs
-    device: str | None
+    device: str | torch.device | None
     trained: int = 0
 
     def complete(self, trial: Trial, seeds: list[int]) -> None:
@@ -190,7 +190,7 @@ def _weights(settings: PlanSettings, start: str) -> str:
     return source or start
 
 
-def _inference_cost(model: Path, device: str | None, precision: str | None) -> dict[str, float]:
+def _inference_cost(model: Path, device: str | torch.device | None, precision: str | None) -> dict[str, float]:
     """Measure the time and memory of one image, as in SatelliteCalculator's table V.
 
     A network of one window size takes an image of that size. Memory is the weights and the peak of other tensors.

@@ -35,7 +35,7 @@ class _TreeSums:
     def of(cls, predicted: np.ndarray, true: np.ndarray) -> _TreeSums:
         is_tree = true >= TREE_M
         is_predicted_tree = predicted >= TREE_M
-        errors = np.abs(predicted[is_tree] - true[is_tree])
+        errors = abs(predicted[is_tree] - true[is_tree])
         return cls(
             trees=int(is_tree.sum()),
             relative_error=float((errors / (1 + true[is_tree])).sum()),

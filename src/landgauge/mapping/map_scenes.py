@@ -176,7 +176,7 @@ def open_mapper(
             yield Mapper(inputs.imagery, task.added, task, inputs.outline)
         return
     source: MapSource | None = None
-    if description:
+    if description and description.kind == "calculator":
         source = _height_model_source(inputs, description, network)
     elif inputs.heights:
         source = MeasuredHeights(inputs.heights, inputs.biomass, inputs.imagery.grid)

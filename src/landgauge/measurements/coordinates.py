@@ -21,6 +21,7 @@ from landgauge import tables
 from landgauge.errors import LandgaugeError
 from landgauge.inputs import WORKBOOK_SUFFIXES, located, split_layer
 from landgauge.measurements.height_values import LENGTHS_M
+from landgauge.options.groups import SomeCrs
 from landgauge.raster.grid import LONLAT
 from landgauge.tables import CellValue, Row, Table, is_missing, matching_columns, normalise_heading, readings
 from landgauge.vector.features import (
@@ -171,7 +172,7 @@ def checked_points_file(source: str, extent: Extent, radius: float | None) -> It
         raise LandgaugeError(f"The CRS of {source} cannot be converted to {extent.name}'s. Check both CRSs.") from error
 
 
-def read_located_rows(source: str, extent: Extent, crs: str | None, value_column: ValueColumn) -> LocatedRows:
+def read_located_rows(source: str, extent: Extent, crs: SomeCrs | None, value_column: ValueColumn) -> LocatedRows:
     """Read a table or a vector file. `crs` is that of a table's coordinates, and `value_column` finds its values."""
     table = _read_table(source)
     if table is None:
@@ -295,11 +296,11 @@ def _read_table(source: str) -> Table | None:
     return found[first]
 
 
-def _parse_crs(text: str | None) -> CRS | None:
+def _parse_crs(text: SomeCrs | None) -> CRS | None:
     if text is None:
         return None
     with suppress(ValueError), rasterio.Env():
-        crs = CRS.from_user_input(int(text) if str(text).isdigit() else text)
+        crs = CRS.from_user_input(int(str(text)) if str(text).isdigit() else text)
         if crs.is_geographic or crs.is_projected:
             return crs
     raise LandgaugeError(f"--crs is {text!r}, which is not a known map CRS. Give a code such as EPSG:32631.")

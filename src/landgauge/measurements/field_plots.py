@@ -20,6 +20,7 @@ from landgauge.measurements.coordinates import (
     read_located_rows,
     unit_factor,
 )
+from landgauge.options.groups import SomeCrs
 from landgauge.raster.grid import LONLAT
 from landgauge.tables import Table, normalise_heading
 
@@ -58,7 +59,7 @@ def read_plots(
     *,
     map_crs: CRS,
     bounds: tuple[float, float, float, float],
-    crs: str | None = None,
+    crs: SomeCrs | None = None,
     radius: float | None = None,
     agb_field: str | None = None,
 ) -> Plots:

@@ -41,8 +41,9 @@ _MAX_WINDOWS_AT_ONCE = 4  # each takes some 300 MB; further cores work inside th
 _WARNINGS_LOCK = threading.Lock()
 
 
-def choose_device(name: str | None = None, notes: list[str] | None = None) -> torch.device:
+def choose_device(name: str | torch.device | None = None, notes: list[str] | None = None) -> torch.device:
     """Return the named device, or else a GPU that works, or else the CPU. A GPU that fails is added to `notes`."""
+    name = None if name is None else str(name)
     if name == "cpu":
         return torch.device("cpu")
     if name is not None:

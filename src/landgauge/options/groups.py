@@ -51,6 +51,7 @@ SomeHeights: TypeAlias = SomeHeight | Iterable[SomeHeight]
 SomeLayer: TypeAlias = SomeRaster | GeoDataFrame | GeoSeries | Geometry
 SomeLayers: TypeAlias = SomeLayer | Iterable[SomeLayer]
 SomeTargets = str | Sequence[str] | DataArray | Mapping[str, SomeRaster | Iterable[SomeRaster]]
+SomeCrs: TypeAlias = str | int | CRS | ProjCRS
 
 OutputFileOption = Annotated[SomePath, Option(Topic.OUTPUT, "FILE", "The file to write.")]
 OutputFolderOption = Annotated[SomePath, Option(Topic.OUTPUT, "DIR", "The folder to write.")]
@@ -63,7 +64,7 @@ HeightUnitOption = Annotated[
     ),
 ]
 CrsOption = Annotated[
-    str | int | CRS | ProjCRS | None,
+    SomeCrs | None,
     Option(Topic.POINTS, "EPSG:CODE", "The CRS of a table's x and y (default: that of the raster)."),
 ]
 MaskOption = Annotated[

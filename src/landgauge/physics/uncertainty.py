@@ -172,7 +172,9 @@ def fit_errors(patches: Sequence[ErrorPatch], pixel_size_m: tuple[float, float])
     if not (mapped > 0 and true > 0 and any(patch.nominal_error.any() for patch in known)):
         return None
     ratio = true / mapped
-    others = np.maximum(totals.sum(axis=0) - totals[totals.any(axis=1)], 1e-3 * totals.sum(axis=0))
+    overall = totals.sum(axis=0)
+    others = overall - totals[totals.any(axis=1)]
+    others = np.maximum(others, 1e-3 * overall)
     log_ratios = np.log(others[:, 1] / others[:, 0])
     jackknife = (len(others) - 1) * np.var(log_ratios)
     bias = math.sqrt(math.log(ratio) ** 2 + jackknife)
@@ -195,7 +197,8 @@ def correlation_of_points(positions_m: np.ndarray, errors: np.ndarray, spacing_m
     positions_m = positions_m[::step]
     errors = errors[::step]
     first, second = np.triu_indices(len(errors), 1)
-    distances = np.linalg.norm(positions_m[first] - positions_m[second], axis=1)
+    offsets_m = positions_m[first] - positions_m[second]
+    distances = np.linalg.norm(offsets_m, axis=1)
     layers = (None, errors[first] * errors[second], distances)
     pairs, products, lags = _sums_by_lag(distances, layers, spacing_m)
     seen = pairs >= _MIN_PAIRS

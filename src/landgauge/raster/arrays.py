@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeIs
 
 import numpy as np
 from affine import Affine
@@ -34,7 +34,7 @@ _DECODING_ERROR = 0.02  # in stored numbers; float32 loses about this much of 65
 _UNNAMED = "__values__"
 
 
-def is_xarray(value: object) -> bool:
+def is_xarray(value: object) -> TypeIs[xarray.DataArray | xarray.Dataset]:
     """Say whether a value is a DataArray or a Dataset, without importing xarray."""
     module = sys.modules.get("xarray")
     return module is not None and isinstance(value, module.DataArray | module.Dataset)

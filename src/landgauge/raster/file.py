@@ -25,6 +25,7 @@ from landgauge.errors import LandgaugeError
 from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import Grid, PixelWindow
 
+_READ_ERRORS: tuple[type[Exception], ...] = (*GDAL_ERRORS, UnicodeDecodeError)
 _MAX_MAGNITUDE = 1e30
 _SHARED_LANE = 0
 _OPENING = threading.Lock()

@@ -186,11 +186,11 @@ def deliver(client: HttpClient, plan: DownloadPlan, folder: Path) -> Delivery:
                         delivery.failed[scene] = outcome.message
                         if isinstance(outcome, UnreachableError):
                             in_a_row += 1
+                        if in_a_row == _MAX_UNREACHABLE_IN_A_ROW:
+                            raise LandgaugeError(
+                                f"Stopped after {in_a_row} scenes in a row failed. The last: {outcome.message}"
+                            )
                     report((delivery.done + len(delivery.failed)) / len(plan.missing))
-                    if in_a_row == _MAX_UNREACHABLE_IN_A_ROW:
-                        raise LandgaugeError(
-                            f"Stopped after {in_a_row} scenes in a row failed. The last: {outcome.message}"
-                        )
     return delivery
 
 

@@ -117,9 +117,10 @@ def _is_initialised() -> bool:
 
 def _own_device_name(options: DistributedOptions) -> str | None:
     """Under torchrun each process takes the GPU of its local rank, unless the options name one."""
-    if launcher_rank() is not None and options.device in (None, "cuda") and torch.cuda.is_available():
+    name = None if options.device is None else str(options.device)
+    if launcher_rank() is not None and name in (None, "cuda") and torch.cuda.is_available():
         return f"cuda:{os.environ['LOCAL_RANK']}"
-    return options.device
+    return name
 
 
 def _forked_generators(device: torch.device) -> AbstractContextManager[object]:

@@ -132,7 +132,8 @@ def _fractions(points: np.ndarray, point_rings: np.ndarray, owners: np.ndarray, 
 
     xs, ys = ((starts + ends) / 2).T
     in_rows = (ys > 0) & (ys < heights[owners])
-    rise = np.where(in_rows, ends[:, 1] - starts[:, 1], 0)
+    rise = ends[:, 1] - starts[:, 1]
+    rise = np.where(in_rows, rise, 0)
     xs = xs.clip(0, widths[owners])
     cols = np.minimum(xs.astype(np.int64), widths[owners] - 1)
     rows = ys.clip(0, heights[owners] - 1).astype(np.int64)
