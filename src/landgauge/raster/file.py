@@ -23,7 +23,7 @@ from landgauge import host
 from landgauge.claims import Snapshot
 from landgauge.errors import LandgaugeError
 from landgauge.raster.checksums import verify_map
-from landgauge.raster.grid import Grid, PixelWindow
+from landgauge.raster.grid import GDAL_ERRORS, Grid, PixelWindow
 
 _READ_ERRORS: tuple[type[Exception], ...] = (*GDAL_ERRORS, UnicodeDecodeError)
 _MAX_MAGNITUDE = 1e30
