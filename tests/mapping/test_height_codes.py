@@ -122,7 +122,16 @@ def test_metres_are_not_assumed_on_a_grid_in_feet(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code", "dtype"), [(-1, "float32"), (-1, "int16"), (-9, "float32"), (99, "uint8"), (88, "float32")]
+    ("code", "dtype"),
+    [
+        (-1, "float32"),
+        (-1, "int16"),
+        (-9, "float32"),
+        (99, "uint8"),
+        (88, "float32"),
+        (99.9, "float32"),
+        (-9.99, "float32"),
+    ],
 )
 @pytest.mark.parametrize("pixels", [20, 2900])
 def test_one_value_in_bulk_and_apart_from_the_rest_is_fill(tmp_path, code, dtype, pixels):
@@ -131,6 +140,20 @@ def test_one_value_in_bulk_and_apart_from_the_rest_is_fill(tmp_path, code, dtype
     path = write(tmp_path / "chm.tif", stored)
     np.testing.assert_array_equal(heights_of(path, "m"), np.where(stored == code, np.nan, stored.clip(0)))
     assert f"holds {code}, taken as fill" in HeightRaster(path, "m").notes[-1]
+
+
+@pytest.mark.parametrize("to_whole", [np.round, np.floor])
+def test_rounded_errors_about_zero_are_ground(tmp_path, to_whole):
+    random = np.random.default_rng(0)
+    stored = to_whole(np.hstack([random.normal(0, 0.4, (60, 45)), random.uniform(10, 30, (60, 15))])).astype("int16")
+    np.testing.assert_array_equal(heights_of(write(tmp_path / "chm.tif", stored)), stored.clip(0))
+
+
+@pytest.mark.parametrize(("stand", "unit", "metres"), [(65, "m", 1), (255, "dm", 0.1)])
+def test_a_stated_unit_admits_a_stand_of_one_height(tmp_path, stand, unit, metres):
+    stored = forest().astype("uint16")
+    stored[:8, :8] = stand
+    np.testing.assert_allclose(heights_of(write(tmp_path / "chm.tif", stored), unit), stored * metres, rtol=1e-6)
 
 
 def test_several_codes_are_all_fill(tmp_path):

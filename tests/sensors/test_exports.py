@@ -389,3 +389,23 @@ def test_bands_does_not_swap_files_that_name_their_own(tmp_path):
         write(tmp_path / f"flight_{name}.tif", flat(count))
     with pytest.raises(LandgaugeError, match="would swap them"):
         open_scene(tmp_path, bands="blue,green,nir,red")
+
+
+def test_reflectance_that_the_offset_would_blacken_is_not_doubted(tmp_path):
+    path = stack(tmp_path, "blue green red nir", [0.1, 0.15, 0.1, 0.5], "float32", 10)
+    assert means(path)[0]["ndvi"] == pytest.approx(0.4 / 0.6)
+
+
+def test_a_quality_band_named_with_its_pixel_size_masks(tmp_path):
+    values = flat(*COUNTS, 4)
+    values[:4, :, :4] = 7000
+    values[4, :, :4] = 9
+    path = write(tmp_path / "export.tif", values, names=["B2", "B3", "B4", "B8", "SCL_20m"])
+    assert means(path)[0]["ndvi"] == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("code", [-28672, -999, -1])
+def test_a_negative_code_in_every_band_is_fill(tmp_path, code):
+    values = flat(*COUNTS, dtype="int16")
+    values[:, :, :2] = code
+    assert means(write(tmp_path / "export.tif", values, names=BGRN), scale=1e-4)[0]["ndvi"] == pytest.approx(0.6)

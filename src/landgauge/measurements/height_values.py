@@ -52,6 +52,8 @@ _GIANT_M = 75.0
 _COARSE_PIXEL_M = 20.0
 _MIN_TALL_FOREST_FRACTION = 0.2
 _NINES = 99
+_FRACTIONAL_NINES = np.array([99.9, 99.99, -9.9, -9.99], np.float32)
+_MIN_ADJOINING_FRACTION = 0.75
 _MIN_FILL_FRACTION = 0.001  # this much of 99 m already adds 9 t/ha to the mean biomass
 _NEAR_FILL_FRACTION = 0.7
 _MIN_FILL_RATIO = 20  # of the count of a code, to that of all the values near it
@@ -99,10 +101,11 @@ def could_be_code(stored: np.ndarray, heights_m: np.ndarray) -> np.ndarray:
     is_possible = (heights_m >= LOWEST_M) & (heights_m <= TALLEST_M)
     is_negative = (stored < 0) & (heights_m < 0)
     is_high = (stored == _NINES) | ((heights_m > _TALL_M) & ~np.isin(heights_m, TREE_SIZED_CODES))
-    return is_possible & (stored == np.rint(stored)) & (is_negative | is_high)
+    is_round = (stored == np.rint(stored)) | np.isin(stored.astype(np.float32), _FRACTIONAL_NINES)
+    return is_possible & is_round & (is_negative | is_high)
 
 
-def isolated_codes(stored: np.ndarray, in_metres: Callable[[np.ndarray], np.ndarray], min_count: int) -> list[int]:
+def isolated_codes(stored: np.ndarray, in_metres: Callable[[np.ndarray], np.ndarray], min_count: int) -> list[float]:
     """Return the stored numbers that are fill, such as -1 or 99: each is exact, in bulk, and apart from the rest.
 
     Real heights lead up to their extremes. A terrain model's errors leave all sorts of small negative heights, and
@@ -130,8 +133,24 @@ def isolated_codes(stored: np.ndarray, in_metres: Callable[[np.ndarray], np.ndar
             if signs.count(True) < 2:
                 continue
         if counts[position] > _MIN_FILL_RATIO * counts[others & is_near].sum():
-            codes.append(int(code))
+            codes.append(round(float(code), 2))
     return codes
+
+
+def is_ground_noise(sample: np.ndarray, code: float) -> bool:
+    """Say whether a code in a raster's rows of pixels is only the -1 that rounding makes of errors about 0.
+
+    Fill comes in patches, and such errors are scattered among the zeros.
+    """
+    if code != -1 or not (sample == 0).any() or (sample % 1 > 0).any():
+        return False
+    following = sample[1:][sample[:-1] == code]
+    return bool(np.mean(following == code) < _MIN_ADJOINING_FRACTION and np.mean(following <= 0) > 0.5)
+
+
+def is_tall_stand(stored: float, height_m: float) -> bool:
+    """Say whether a value in bulk can be a stand of one height, for a user who has stated the unit."""
+    return stored != _NINES and 0 < height_m <= _GIANT_M
 
 
 def require_canopy(counts: RangeCounts, source: object, unit: str, remedy: str, *, unit_is_given: bool = False) -> None:

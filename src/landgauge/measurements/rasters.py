@@ -21,6 +21,8 @@ from landgauge.measurements.height_values import (
     RangeCounts,
     could_be_code,
     height_unit,
+    is_ground_noise,
+    is_tall_stand,
     isolated_codes,
     require_canopy,
     screen_heights,
@@ -55,15 +57,22 @@ class HeightFile(MeasurementRaster):
         """Return the heights that these stored numbers stand for."""
         return stored * (self.band.scale * self.unit.metres) + self.band.offset * self.unit.metres
 
-    def _choose_fill(self, values: np.ndarray) -> set[int]:
+    def _choose_fill(self, values: np.ndarray) -> set[float]:
         """Add the codes that no tree could measure and those that stand apart, whatever nodata the file declares."""
         codes = np.array(sorted(outlying_codes(values, are_classes=False)), int)
         heights = self.in_metres(codes)
         impossible = codes[(heights > TALLEST_M) | (heights < LOWEST_M)]
         fill = super()._choose_fill(values).union(impossible.tolist())
+        if self.band.dtype != "uint8" and self.in_metres(np.array(255)) <= TALLEST_M:
+            fill -= {254, 255}  # they are 8-bit fill, and here a height in dm, cm or ft like any other
+            self._outlying -= {254, 255}
         if could_be_code(values, self.in_metres(values)).any():  # only then is the sample read again, for its counts
             sample = np.concatenate([self.read_declared(window).ravel() for window in self.sample_windows()])
-            fill.update(isolated_codes(sample[~np.isin(sample, list(fill))], self.in_metres, _MIN_FILL_PIXELS))
+            sample = sample[~np.isin(sample, list(fill))]
+            for code in isolated_codes(sample, self.in_metres, _MIN_FILL_PIXELS):
+                is_admitted = self.unit.is_given and is_tall_stand(code, float(self.in_metres(np.array(code))))
+                if not (is_admitted or is_ground_noise(sample, code)):
+                    fill.add(code)
         return fill
 
 

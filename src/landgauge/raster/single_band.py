@@ -38,7 +38,7 @@ _SAMPLE_SIDE = 128
 _SAMPLES_ACROSS = 8
 
 
-def undeclared_fill(values: np.ndarray | Collection[float], nodata: float | None, *, are_classes: bool) -> set[int]:
+def undeclared_fill(values: np.ndarray | Collection[float], nodata: float | None, *, are_classes: bool) -> set[float]:
     """Return the codes that are fill in a raster with these stored values and this declared nodata.
 
     Besides `UNDECLARED_FILL`, they are the `outlying_codes`, unless the file declares that its fill is something
@@ -236,10 +236,10 @@ class SingleBand(RasterFile, ABC):
         self.band = choose_band(self, role, name, first_of_many=first_of_many)
         self.alpha = next((band for band in self.header.bands if band.is_alpha and band != self.band), None)
         require_georeferencing(self.grid, self)
-        self._met_fill: set[int] = set()
+        self._met_fill: set[float] = set()
 
     @cached_property
-    def fill(self) -> set[int]:
+    def fill(self) -> set[float]:
         """The stored numbers that are fill although the file does not say so."""
         values = self.sample_values
         fill = self._choose_fill(values)
@@ -247,7 +247,7 @@ class SingleBand(RasterFile, ABC):
         return fill
 
     @property
-    def met_fill(self) -> set[int]:
+    def met_fill(self) -> set[float]:
         """Those of `fill` that the sample, or anything read since, holds."""
         return self.fill & self._met_fill
 
@@ -282,7 +282,7 @@ class SingleBand(RasterFile, ABC):
         return values
 
     @abstractmethod
-    def _choose_fill(self, values: np.ndarray) -> set[int]:
+    def _choose_fill(self, values: np.ndarray) -> set[float]:
         """Return the undeclared fill of a file whose sample holds these distinct values."""
 
 
@@ -338,7 +338,7 @@ class MeasurementRaster(SingleBand):
         """Return the measurements as (1, row, column), with the band's scale and offset applied."""
         return self.read_band(window)[None] * self.band.scale + self.band.offset
 
-    def _choose_fill(self, values: np.ndarray) -> set[int]:
+    def _choose_fill(self, values: np.ndarray) -> set[float]:
         self._outlying = frozenset(code for code in outlying_codes(values, are_classes=False) if code in values)
         return undeclared_fill(values, self.band.nodata, are_classes=False)
 
@@ -361,5 +361,5 @@ class ClassRaster(SingleBand):
         """Return the class under the centre of each pixel of `grid`, NaN where there is none."""
         return resample(lambda window: self.read_band(window)[None], 1, self.grid, grid, "nearest")[0]
 
-    def _choose_fill(self, values: np.ndarray) -> set[int]:
+    def _choose_fill(self, values: np.ndarray) -> set[float]:
         return undeclared_fill(values, self.band.nodata, are_classes=True).difference(self._classes)

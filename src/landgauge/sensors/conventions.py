@@ -45,7 +45,7 @@ _BROAD_NAMES = {
 # Earth Engine's reducers add a suffix, as in B4_median.
 _NUMBERED = re.compile(r"(?:sr_)?b0?(8a|[1-9]\d?)(?:_(?:median|mean|p\d\d?|first|last|min|max))?")
 _RENAMED = re.compile(r"coastal|aerosol|blue|green|red|red_?edge_?\d?|re\d|nir\w*|swir\w*|cirrus|water_?vapou?r")
-_REDUCED = re.compile(r"_(median|mode|first|last)$")
+_MASK_SUFFIX = re.compile(r"_(median|mode|first|last|\d\dm)$")
 _LIKE_A_MASK = re.compile(r"(\w+_)?(b?qa|quality|c?fmask|cloud_?mask|clouds?|udm2?|mask)(_\w+)?")
 _ANCILLARY = re.compile(r"aot|wvp|tci_[rgb]|msk_\w+|qa\d\d|qa_\w+|s[rt]_(?!b\d)\w+|[sv][az]a")
 _DISTINCTIVE_BANDS = {
@@ -71,6 +71,7 @@ _SENTINEL2_PIXELS_M = (5, 12)  # Landsat has no pixels this fine
 _LANDSAT_PIXELS_M = (15, 45)  # 30 m, which a grid in degrees or in Web Mercator stretches
 _MIN_EVIDENCE_FRACTION = 0.1
 _MIN_OVERCORRECTED = -0.03  # the reflectance that correcting for the atmosphere may give to shadow and water
+_MIN_VEGETATION = 0.002  # the reflectance of leaves in their darkest band
 _MAX_OFFSET_SPOTS = 12
 _CIRRUS_CONFIDENCE = 1 << 14  # the bits of QA_PIXEL from here up are set only by Landsat 8 and 9
 
@@ -111,7 +112,7 @@ def interpret(scene: Scene, name: str = "") -> Scene:
 
 def _interpret_renamed(scene: Scene, labelled: dict[str, Band], name: str) -> Scene:
     """Scale bands that have been given colours for names, if a quality band still shows their sensor."""
-    masks = {_REDUCED.sub("", label) for label in labelled}
+    masks = {_MASK_SUFFIX.sub("", label) for label in labelled}
     is_sentinel2 = any(re.fullmatch(_DISTINCTIVE_BANDS[Sensor.SENTINEL2], label) for label in masks)
     is_landsat = bool(masks & {"qa_pixel", "pixel_qa"})
     spectral = {
@@ -164,7 +165,7 @@ def _is_unscaled(scene: Scene, bands: dict[str, Band]) -> bool:
 
 def _with_masks(scene: Scene) -> Scene:
     """Turn the quality bands among a scene's bands into its masks."""
-    masks = [band for band in scene.bands if _REDUCED.sub("", band.name) in MASK_BANDS]
+    masks = [band for band in scene.bands if _MASK_SUFFIX.sub("", band.name) in MASK_BANDS]
     if not masks or len(masks) == len(scene.bands):
         return scene
     bands = tuple(band for band in scene.bands if band not in masks)
@@ -174,7 +175,7 @@ def _with_masks(scene: Scene) -> Scene:
 
 def _quality_band(band: Band) -> QualityBand:
     """Return a band as a mask. Its codes may have been scaled with the image, as by `.divide(10000)`."""
-    missing, cloud = MASK_BANDS[_REDUCED.sub("", band.name)]
+    missing, cloud = MASK_BANDS[_MASK_SUFFIX.sub("", band.name)]
     layer = QualityBand(band.file, band.index, missing, cloud)
     if cloud == Flagged() or "float" not in band.file.header.bands[band.index - 1].dtype:
         return layer
@@ -477,7 +478,7 @@ def _is_vegetation(layers: dict[str, np.ndarray], shift: _Shift) -> bool:
     reflectance = {name: layer * shift.scale + shift.offset for name, layer in layers.items()}
     red = reflectance["red"]
     nir = reflectance["nir"]
-    dense = (np.min(list(reflectance.values()), axis=0) > 0) & (nir > red + 0.2) & (nir < 0.75)
+    dense = (np.min(list(reflectance.values()), axis=0) > _MIN_VEGETATION) & (nir > red + 0.2) & (nir < 0.75)
     if shift.scale < 1 and shift.sensor == "Landsat":  # read as they are, these numbers would be brighter than snow
         dense &= red < 0.1
     elif {"blue", "green"} <= reflectance.keys():

@@ -15,7 +15,7 @@ CLEAR = 0
 MISSING = 1
 CLOUD = 2
 
-FILL_CODES = (65535, 32767, -10000, 6.5535, 3.2767, -0.1, -0.2)
+FILL_CODES = (65535, 32767, -10000, -28672, -999, -1, 6.5535, 3.2767, -0.1, -0.2)
 """Besides 0, the numbers that mean fill where every band has them. The fractions are fill that was scaled."""
 COLLAR_CODES = (255, 1023, 4095, 9999, 16383)
 """Numbers that ground may also have in every band, so that they are fill only if they also cover a corner."""
