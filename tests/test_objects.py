@@ -315,3 +315,37 @@ def test_paths_load_none_of_the_libraries_of_objects():
         "assert not {'pandas', 'geopandas', 'xarray', 'shapely', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_heights_converted_from_feet_are_not_converted_again(files, tmp_path):
+    path = write(tmp_path / "feet.tif", flat(50, shape=(SIZE, SIZE), dtype="float32"), transform=GRID, unit="ft")
+    metres = rioxarray.open_rasterio(path) * 0.3048
+    with pytest.raises(LandgaugeError, match="may have been converted"):
+        landgauge.map(files / "scene.tif", tmp_path / "map.tif", height=metres)
+    result = landgauge.map(files / "scene.tif", tmp_path / "map.tif", height=metres, height_unit="m")
+    assert result["statistics"]["height"]["mean"] == pytest.approx(15.24)
+
+
+def test_a_report_keeps_the_index_of_its_zones(files):
+    zones = parcels().set_axis([7, 3])
+    table = landgauge.report(files / "map.tif", zones=zones).to_geodataframe()
+    assert table.index.tolist() == [7, 3]
+    assert table.geometry.geom_equals(zones.geometry).all()
+
+
+def test_an_opened_file_keeps_its_band_names_and_the_date_in_its_name(tmp_path):
+    path = write_scene(tmp_path / "2021-06-15.tif")
+    for options in ({}, {"band_as_variable": True}):
+        data = rioxarray.open_rasterio(path, **options)
+        assert landgauge.open_scene(data).read("nir").mean() == pytest.approx(0.4)
+    result = landgauge.map([rioxarray.open_rasterio(path)], tmp_path / "map.tif", dates="2021-06")
+    assert result["statistics"]["ndvi"]["mean"] == pytest.approx(0.6)
+
+
+def test_band_numbers_and_empty_arrays_are_refused(files):
+    scene = landgauge.open_scene(files / "scene.tif")
+    for bands in (1, [1, 2]):
+        with pytest.raises(LandgaugeError, match="in place of names"):
+            scene.read(bands)
+    with pytest.raises(LandgaugeError, match="is empty"):
+        landgauge.open_scene(scene.to_xarray().isel(y=slice(0)))

@@ -76,8 +76,8 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
 
 @posix
 def test_a_killed_command_blocks_nothing(tmp_path):
-    program = "import os, pathlib, landgauge.outputs as o\n"
-    program += "o.guarded(lambda: (o.check_output(pathlib.Path('a'), overwrite=False), os.kill(os.getpid(), 9)))()"
+    program = "import os, pathlib, landgauge.claims as c, landgauge.outputs as o\n"
+    program += "c.guarded(lambda: (o.check_output(pathlib.Path('a'), overwrite=False), os.kill(os.getpid(), 9)))()"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path)
     assert list(tmp_path.iterdir())
     write(tmp_path / "a")

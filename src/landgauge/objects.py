@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from landgauge import host
 from landgauge.errors import LandgaugeError
+from landgauge.results import ReportResult
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -84,6 +85,8 @@ def call[Result](run: Callable[[dict[str, Any]], Result], arguments: Mapping[str
             if unreported:
                 result["notes"] = unreported + notes
             _with_names(result)
+        if isinstance(result, ReportResult) and _is_instance(arguments.get("zones"), "pandas", "DataFrame", "Series"):
+            result.index = arguments["zones"].index
         return result
 
 
@@ -162,6 +165,8 @@ class _Stage:
         name = f"the {type(value).__name__} given as {role}"
         if _is_instance(value, "xarray", "DataArray", "Dataset"):
             _require_accepted(ObjectKind.ARRAY, name, parameter)
+            if parameter == "height":
+                value = self._with_trusted_unit(value, name)
             return self._stage_array(value, name, parameter)
         if _is_instance(value, "numpy", "ndarray") or _is_instance(value, "torch", "Tensor"):
             raise LandgaugeError(f"{name} does not say where it lies. {_remedy(parameter)}")
@@ -173,6 +178,23 @@ class _Stage:
             shapes = [value] if _is_shape(value) else list(value)
             return self._write_table({}, shapes, self._crs_of_bare_shapes(shapes, name), name)
         return value
+
+    def _with_trusted_unit(self, heights: Any, name: str) -> Any:
+        """Return heights whose `units` can be believed. Arithmetic keeps that attribute, as when feet become metres."""
+        from landgauge.measurements.height_values import metres_in
+
+        unit = heights.attrs.get("units")
+        if not isinstance(unit, str) or "source" in heights.encoding:  # arithmetic drops the encoding
+            return heights
+        if self._arguments.get("height_unit"):
+            return heights.assign_attrs(units=self._arguments["height_unit"])
+        is_from_file = "AREA_OR_POINT" in heights.attrs
+        if is_from_file and metres_in(unit) not in (None, 1):
+            raise LandgaugeError(
+                f"{name} has been computed from a file in {unit}, and may have been converted since. "
+                "Pass --height-unit with the unit that it is in now."
+            )
+        return heights
 
     def _stage_frame(self, frame: Any, name: str, parameter: str) -> Path:
         if frame.columns.has_duplicates:

@@ -63,6 +63,9 @@ def _matches(named: Path) -> list[Path]:
 def words(value: SomeWords) -> list[str]:
     """Return `"a, b"` or `["a", "b"]` as a list of words."""
     values = value.replace(";", ",").split(",") if isinstance(value, str) else value
+    values = list(values) if isinstance(values, Iterable) else [values]
+    if not all(isinstance(word, str) for word in values):
+        raise LandgaugeError(f"{value!r} was given in place of names. Give text, such as 'red,nir'.")
     return [word.strip() for word in values if word.strip()]
 
 

@@ -215,6 +215,7 @@ class ReportResult(dict[str, Any]):
         self._columns = columns
         self._shapes = shapes
         self._crs = crs
+        self.index: Any = None  # that of the zones, if they were given as a frame
 
     def to_geodataframe(self) -> GeoDataFrame:
         """Return the table of zones with their shapes.
@@ -223,7 +224,8 @@ class ReportResult(dict[str, Any]):
         -------
         geopandas.GeoDataFrame
             One row for each zone, in the order and the CRS in which they were given, with every column of the CSV.
-            A missing value is NaN. The total is not among the rows.
+            A missing value is NaN. The total is not among the rows. Zones that were given as a GeoDataFrame keep their
+            index, so that columns can be assigned back to them.
 
         Examples
         --------
@@ -235,6 +237,8 @@ class ReportResult(dict[str, Any]):
         frame = geopandas.GeoDataFrame(dict(self._columns), geometry=self._shapes.copy(), crs=self._crs, copy=True)
         texts = [name for name, column in self._columns.items() if column.dtype == object]
         frame[texts] = frame[texts].where(frame[texts] != "")
+        if self.index is not None:
+            frame.index = self.index
         return frame
 
 

@@ -5,6 +5,7 @@ The array may be in memory, lazy, or opened from NetCDF or Zarr. Only the window
 
 import datetime as dt
 import math
+import re
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ from affine import Affine
 from rasterio.crs import CRS
 
 from landgauge.errors import LandgaugeError
-from landgauge.raster.file import BandHeader, Header, RasterFile
+from landgauge.raster.file import SOURCE_NAME_TAG, BandHeader, Header, RasterFile
 from landgauge.raster.grid import LONLAT, Grid, PixelWindow
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ class ArrayFile(RasterFile):
             data = data.to_dataset(name=data.name if is_named else _UNNAMED)
         else:
             data = _with_shared_attributes(data)
+        if 0 in data.sizes.values():
+            raise LandgaugeError(f"{name} is empty. Check the slice: y usually runs from north to south.")
         file = cls(name)
         file.cube = data
         file._is_object = True
@@ -97,6 +100,8 @@ class ArrayFile(RasterFile):
             tags = {key: str(value) for key, value in (self.cube.attrs | first.attrs).items()}
             if time := self._time():
                 tags["acquisition_time"] = time.isoformat()
+            if self._is_object and "source" in first.encoding:
+                tags[SOURCE_NAME_TAG] = Path(first.encoding["source"]).name
             block_shape = self._block_shape(first, grid)
         driver, files = self._storage()
         return Header(driver, grid, bands, tags, block_shape, False, files)
@@ -259,6 +264,9 @@ class ArrayFile(RasterFile):
     def _label_of_one_band(self, variable: xarray.DataArray) -> str:
         """Return the name of a variable that is one band. A DataArray's own name is the last resort."""
         name = "" if variable.name == _UNNAMED else str(variable.name)
+        long_name = variable.attrs.get("long_name")
+        if re.fullmatch(r"band_\d+", name) and long_name and isinstance(long_name, str):
+            return long_name  # as rioxarray names a GeoTIFF's bands
         if not self._is_object or len(self.cube.data_vars) > 1:
             return name
         for key in _BAND_NAMES:

@@ -25,6 +25,8 @@ from landgauge.errors import LandgaugeError
 from landgauge.raster.checksums import verify_map
 from landgauge.raster.grid import GDAL_ERRORS, Grid, PixelWindow
 
+SOURCE_NAME_TAG = "source_file_name"
+"""The tag of an array that names the file which it was opened from, since that name may hold its date."""
 _READ_ERRORS: tuple[type[Exception], ...] = (*GDAL_ERRORS, UnicodeDecodeError)
 _MAX_MAGNITUDE = 1e30
 _SHARED_LANE = 0

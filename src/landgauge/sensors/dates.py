@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
+from landgauge.raster.file import SOURCE_NAME_TAG
+
 # TIFFTAG_DATETIME is absent on purpose: it says when the file was written.
 _DATE_TAGS = (
     "acquisition_time",
@@ -88,4 +90,4 @@ def find_date(name: str, tags: Mapping[str, str]) -> dt.date | None:
                 return utc(text)
         if day := date_in_text(text):
             return day
-    return date_in_text(name)
+    return date_in_text(name) or date_in_text(tags.get(SOURCE_NAME_TAG, ""))

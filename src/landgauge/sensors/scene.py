@@ -301,7 +301,7 @@ class Scene:
         wavelengths = [group[0].wavelength_nm if len(group) == 1 else None for group in groups]
         attributes = {"units": str(self.unit), "sensor": self.sensor}
         raster = LazyRaster(self.read_window, self.close, self.grid, names, wavelengths, self.acquired, attributes)
-        return raster.to_xarray(chunks)
+        return raster.to_xarray("auto" if chunks is True else chunks)
 
     @property
     def date(self) -> dt.date | None:
