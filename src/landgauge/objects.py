@@ -189,7 +189,8 @@ class _Stage:
         if self._arguments.get("height_unit"):
             return heights.assign_attrs(units=self._arguments["height_unit"])
         is_from_file = "AREA_OR_POINT" in heights.attrs
-        if is_from_file and metres_in(unit) not in (None, 1):
+        is_scaled = heights.attrs.get("scale_factor", 1) != 1  # reading such an array shows any arithmetic
+        if is_from_file and not is_scaled and metres_in(unit) not in (None, 1):
             raise LandgaugeError(
                 f"{name} has been computed from a file in {unit}, and may have been converted since. "
                 "Pass --height-unit with the unit that it is in now."
