@@ -85,7 +85,15 @@ def table_of(rows: Sequence[CatalogRow]) -> pa.Table:
     lines = [json.dumps(row | {"date": (row["date"] - EPOCH).days}, default=float) for row in rows]
     with_day_numbers = SCHEMA.set(SCHEMA.get_field_index("date"), pa.field("date", pa.int32()))
     options = arrow_json.ParseOptions(explicit_schema=with_day_numbers)
-    return arrow_json.read_json(pa.BufferReader("\n".join(lines).encode()), parse_options=options).cast(SCHEMA)
+    table = arrow_json.read_json(pa.BufferReader("\n".join(lines).encode()), parse_options=options)
+    dates = pa.chunked_array([chunk.view(pa.date32()) for chunk in table["date"].chunks])
+    return table.set_column(SCHEMA.get_field_index("date"), SCHEMA.field("date"), dates)
+
+
+def _in_schema(table: pa.Table) -> pa.Table:
+    """Return a table with the catalog's columns. A cast loads Arrow's compute module, so it is made only if needed."""
+    table = table.select(SCHEMA.names)
+    return table.replace_schema_metadata(SCHEMA.metadata) if table.schema.equals(SCHEMA) else table.cast(SCHEMA)
 
 
 def journal_files(root: Path) -> list[Path]:
@@ -106,7 +114,7 @@ def read_catalog(root: Path, journal: Sequence[Path] | None = None) -> pa.Table:
     content = _current_content(root, remedy, may_be_missing=bool(waiting))
     stored = [] if content is None else [read_table(root / FILE_NAME, remedy, content)]
     try:
-        tables = [table.select(SCHEMA.names).cast(SCHEMA) for table in [*stored, *waiting, _EMPTY]]
+        tables = [_in_schema(table) for table in [*stored, *waiting, _EMPTY]]
         table = ordered(pa.concat_tables(tables))
     except (KeyError, pa.ArrowException) as error:
         raise LandgaugeError(f"{root / FILE_NAME} lacks columns of a catalog. {remedy}") from error

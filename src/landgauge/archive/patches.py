@@ -7,10 +7,8 @@ alone, so it still holds when GDAL has recompressed the file and copied the tag.
 import datetime as dt
 import io
 import json
-import os
 import re
 import struct
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -25,9 +23,10 @@ import tifffile
 from landgauge.archive.cells import Cell, CellGrid
 from landgauge.archive.manifest import ArchiveManifest
 from landgauge.errors import LandgaugeError
+from landgauge.outputs import flush
 from landgauge.raster.geotiff import GeoTags, MapBand, geo_tags, small_geotiff
 
-_MIN_EARLY_WRITE_BYTES = 1 << 18
+_MIN_EARLY_FLUSH_BYTES = 1 << 18
 _TIEPOINT = 33922
 _SOFTWARE = "landgauge"
 _CHECKSUM_LABEL = b"landgauge-crc32:"
@@ -138,10 +137,9 @@ def write_with_checksum(path: Path, content: bytes) -> None:
     place, checksum = _checksum(content)
     with path.open("wb") as file:
         file.writelines([content[: place.start], checksum, memoryview(content)[place.stop :]])
-        if len(content) >= _MIN_EARLY_WRITE_BYTES and sys.platform == "linux":
-            # This starts the write to the disk without waiting for it, so the flush at the commit has little left.
-            file.flush()
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if len(content) >= _MIN_EARLY_FLUSH_BYTES:
+        # Other threads are still making patches now, whereas the flush at the commit would hold everything up.
+        flush(path)
 
 
 def tags_at(tags: GeoTags, cell: Cell, cells: CellGrid) -> list[tuple[int, int, int, Any, bool]]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import batched
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -140,7 +141,8 @@ class Revision:
         deleted = sorted(self._part_files(old) - self._part_files(new))
         deleted += [row["path"] for row in self.rows if not row["valid"]]
         written = [path for change in self._changes for path in change.written]
-        self._day.commit(old, new, written=written, deleted=deleted, rows=catalog.table_of(self.rows))
+        rows = sorted(self.rows, key=itemgetter(*Cell._fields))  # as in the catalog, which then may need no sorting
+        self._day.commit(old, new, written=written, deleted=deleted, rows=catalog.table_of(rows))
 
     def _stage_batch(self, cells: Sequence[Cell]) -> list[_CellChange]:
         changes = []

@@ -14,6 +14,7 @@ _PROCESS_DEFAULTS = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors, which spares a page fault every 4 kB
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's idle threads would spin on the cores that blocks need
     "HF_HUB_VERBOSITY": "error",
+    "PYDANTIC_DISABLE_PLUGINS": "__all__",  # looking for them reads the metadata of every installed package
 }
 
 

@@ -4,13 +4,12 @@ Imagery that the model cannot take is refused. The rest is brought to the model'
 flagged where it is unfamiliar, or remote from the training area and dates.
 """
 
+import datetime as dt
 from collections import defaultdict
 from functools import partial
 
 import numpy as np
 
-from landgauge.archive.catalog import EPOCH
-from landgauge.archive.manifest import ArchiveBand, ArchiveManifest
 from landgauge.errors import LandgaugeError
 from landgauge.models.spec import BroadBandInputs, EncoderBackboneSpec, Familiarity, HeightModelSpec, InputSpec
 from landgauge.physics.uncertainty import SAME_SEASON
@@ -21,6 +20,7 @@ from landgauge.sensors.checks import require_like_training
 from landgauge.sensors.composite import Composite, Imagery, median, read_clear, scenes_of, solar_day
 from landgauge.sensors.scene import Scene
 
+_EPOCH = dt.date(1970, 1, 1)
 _SAME_SIZE = 1.1
 _MAX_COARSER = 1.6
 _MAX_FINER = 20.0
@@ -77,6 +77,8 @@ def require_frames(imagery: Imagery, encoding: EncoderBackboneSpec, model: objec
 
 def require_bands(scene: Scene, sensing: InputSpec, holder: str) -> None:
     """Raise unless the scene has every band that an encoder reads, in whatever unit."""
+    from landgauge.archive.manifest import ArchiveBand, ArchiveManifest  # only models with an encoder need these
+
     own = [
         ArchiveBand(name=band.name, wavelength_nm=band.wavelength_nm, width_nm=band.width_nm) for band in scene.bands
     ]
@@ -101,8 +103,8 @@ def scenes_by_day(imagery: Imagery) -> dict[int, list[Scene]]:
     """Group the scenes by their day, counted from 1970, from the earliest."""
     days = defaultdict(list)
     for scene in scenes_of(imagery):
-        date = solar_day(scene) or EPOCH
-        days[(date - EPOCH).days].append(scene)
+        date = solar_day(scene) or _EPOCH
+        days[(date - _EPOCH).days].append(scene)
     return dict(sorted(days.items()))
 
 

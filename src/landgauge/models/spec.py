@@ -102,7 +102,7 @@ def checksum(path: Path) -> str:
 class SpecRecord(BaseModel):
     """A part of a description, which cannot be changed once it is made."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)  # most commands read only one kind of record
 
 
 # Encoders, which models of every kind may hold
