@@ -210,6 +210,8 @@ def ordered(table: pa.Table) -> pa.Table:
 
 def take(table: pa.Table, rows: np.ndarray) -> pa.Table:
     """Return the rows at these positions, as `Table.take` would but without importing pandas."""
+    if np.array_equal(rows, np.arange(len(table))):
+        return table
     return table.take(pa.Array.from_dlpack(rows.astype(np.int64))) if len(rows) else table.slice(0, 0)
 
 

@@ -137,13 +137,19 @@ class PatchCutter:
             return []
         spread = np.linspace(0, len(self.bands) - 1, _PROBED_BANDS).astype(int)
         probes = dict(zip(spread, run_blocks(self._whole, list(spread), threads=self.threads), strict=True))
-        seen = np.logical_or.reduce([layer != 0 for layer in probes.values()])
+        seen = np.zeros(self.scene.grid.shape, bool)
+        for layer in probes.values():
+            seen |= layer != 0
         whole = self.scene.grid.window
         crops: dict[int, tuple[PixelWindow, PixelWindow, np.ndarray]] = {}
         for position, (grid, fraction) in enumerate(zip(grids, min_valid, strict=True)):
             needed = self.scene.grid.window_of(grid)
             inside = needed and needed.intersection(whole)
-            if needed and inside and inside.view(seen, whole).sum() > max(fraction - _PROBE_SLACK, 0) * needed.area:
+            if (
+                needed
+                and inside
+                and np.count_nonzero(inside.view(seen, whole)) > max(fraction - _PROBE_SLACK, 0) * needed.area
+            ):
                 padded = needed.padded(2)
                 if padded.area * len(self.bands) > _MAX_CROP_VALUES:
                     raise LandgaugeError(

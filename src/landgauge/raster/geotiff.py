@@ -439,10 +439,14 @@ def small_geotiff(
     import imagecodecs
 
     layers = values.reshape(-1, *values.shape[-2:])
-    stored = np.array(layers, order="C")
     has_predictor = predict and layers.dtype.kind != "f"
+    stored = np.ascontiguousarray(layers)
     if has_predictor:
-        np.subtract(layers[..., 1:], layers[..., :-1], out=stored[..., 1:])
+        # One subtraction along the whole array is several times as fast as one for each row.
+        flat = stored.reshape(-1)
+        stored = np.empty_like(stored)
+        np.subtract(flat[1:], flat[:-1], out=stored.reshape(-1)[1:])
+        stored[..., 0] = layers[..., 0]
     encode = imagecodecs.zstd_encode if compression == "zstd" else imagecodecs.zlib_encode
     with io.BytesIO() as content:
         tifffile.imwrite(
