@@ -124,7 +124,7 @@ def median(count: int) -> Command:
     """Landsat Level 2 dates of 1,024 pixels a side, whose origins differ by a few pixels as real ones do."""
     folders = []
     for position in range(count):
-        day = str(np.datetime64("2021-01-01") + 6 * position).replace("-", "")
+        day = str(np.datetime64("2021-01-01") + np.timedelta64(6 * position, "D")).replace("-", "")
         name = f"LC08_L2SP_199026_{day}_20220101_02_T1"
         folders.append(FOLDER / "landsat" / name)
         if folders[-1].exists():

@@ -225,7 +225,7 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
 
 def _with_objects_named(path: Path, content: bytes) -> bytes:
     """Keep the temporary files that stand for objects out of a page or a record."""
-    if path.suffix.lower() not in _TEXT_SUFFIXES:
+    if path.suffix.lower() not in _TEXT_SUFFIXES or b" given as " not in content:
         return content
     return name_objects(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 

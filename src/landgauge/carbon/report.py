@@ -64,10 +64,12 @@ def write_report(options: ReportOptions) -> ReportResult:
         if files:
             from landgauge.carbon.page import render_page  # it loads Matplotlib
 
+            # The page is first, so that the tables reuse the memory of its pictures.
+            page = render_page(rows, total, zones, layers, roots, mask, notes)
             contents = {
                 files["csv"]: as_csv(rows),
                 files["geopackage"]: _as_geopackage(zone_columns, zones),
-                files["output"]: render_page(rows, total, zones, layers, roots, mask, notes),
+                files["output"]: page,
             }
             write_together(contents)
 
