@@ -64,13 +64,10 @@ def write_report(options: ReportOptions) -> ReportResult:
         if files:
             from landgauge.carbon.page import render_page  # it loads Matplotlib
 
-            # The page is first, so that the tables reuse the memory of its pictures.
+            # Those that take the most memory to build come first, while the others are not yet held.
+            geopackage = _as_geopackage(zone_columns, zones)
             page = render_page(rows, total, zones, layers, roots, mask, notes)
-            contents = {
-                files["csv"]: as_csv(rows),
-                files["geopackage"]: _as_geopackage(zone_columns, zones),
-                files["output"]: page,
-            }
+            contents = {files["csv"]: as_csv(rows), files["geopackage"]: geopackage, files["output"]: page}
             write_together(contents)
 
     paths = {role: str(files[role]) if files else None for role in ("output", "csv", "geopackage")}
