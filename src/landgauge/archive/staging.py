@@ -25,7 +25,7 @@ from landgauge.archive.store import Day, Entry
 from landgauge.errors import LandgaugeError
 from landgauge.raster.file import reading
 from landgauge.raster.grid import Grid
-from landgauge.raster.parallel import run_blocks
+from landgauge.raster.parallel import run_blocks, usable_cores
 
 _BATCH_VALUES = 800_000_000  # a swath fills about a quarter of its cells, so some 400 MB are held at once
 _MAX_BATCH_CELLS = 4096
@@ -159,7 +159,8 @@ class Revision:
         # The time for a small patch goes on Python, where threads only get in each other's way.
         if self._own is None or self._own.cutter.is_small:
             return list(filter(None, map(self._stage_cell, changes)))
-        return list(filter(None, run_blocks(ensure_env(self._stage_cell), changes, threads=self._own.cutter.threads)))
+        threads = self._own.cutter.threads or usable_cores() + 2  # the spare ones work while others flush patches
+        return list(filter(None, run_blocks(ensure_env(self._stage_cell), changes, threads=threads)))
 
     def _may_hold(self, entry: Entry, cell: Cell, path: str) -> bool:
         if entry.is_complete and entry.layout == self._manifest.layout:
