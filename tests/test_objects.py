@@ -325,6 +325,13 @@ def test_heights_converted_from_feet_are_not_converted_again(files, tmp_path):
     result = landgauge.map(files / "scene.tif", tmp_path / "map.tif", height=metres, height_unit="m")
     assert result["statistics"]["height"]["mean"] == pytest.approx(15.24)
 
+    in_place = rioxarray.open_rasterio(path).load()
+    in_place *= 0.3048
+    options = {"height": in_place, "overwrite": True}
+    assert "converted from ft" in landgauge.map(files / "scene.tif", tmp_path / "map.tif", **options)["notes"][0]
+    result = landgauge.map(files / "scene.tif", tmp_path / "map.tif", height_unit="m", **options)
+    assert result["statistics"]["height"]["mean"] == pytest.approx(15.24)
+
 
 def test_a_report_keeps_the_index_of_its_zones(files):
     zones = parcels().set_axis([7, 3])

@@ -184,17 +184,21 @@ class _Stage:
         from landgauge.measurements.height_values import metres_in
 
         unit = heights.attrs.get("units")
-        if not isinstance(unit, str) or "source" in heights.encoding:  # arithmetic drops the encoding
+        if not isinstance(unit, str) or metres_in(unit) in (None, 1):
             return heights
         if self._arguments.get("height_unit"):
             return heights.assign_attrs(units=self._arguments["height_unit"])
-        is_from_file = "AREA_OR_POINT" in heights.attrs
-        is_scaled = heights.attrs.get("scale_factor", 1) != 1  # reading such an array shows any arithmetic
-        if is_from_file and not is_scaled and metres_in(unit) not in (None, 1):
+        # Arithmetic drops the encoding, unless it is done in place. Reading a scaled array shows any arithmetic.
+        is_computed = "AREA_OR_POINT" in heights.attrs and "source" not in heights.encoding
+        if is_computed and heights.attrs.get("scale_factor", 1) == 1:
             raise LandgaugeError(
                 f"{name} has been computed from a file in {unit}, and may have been converted since. "
                 "Pass --height-unit with the unit that it is in now."
             )
+        self.notes[name] = (
+            f"The heights were converted from {unit}, as the attribute `units` of {name} says. "
+            "If you have converted them already, pass --height-unit m."
+        )
         return heights
 
     def _stage_frame(self, frame: Any, name: str, parameter: str) -> Path:

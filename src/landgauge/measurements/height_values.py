@@ -149,7 +149,7 @@ def is_ground_noise(sample: np.ndarray, code: float) -> bool:
 
 
 def is_tall_stand(stored: float, height_m: float) -> bool:
-    """Say whether a value in bulk can be a stand of one height, for a user who has stated the unit."""
+    """Say whether a value in bulk can be a stand of one height, in a raster whose unit is known."""
     return stored != _NINES and 0 < height_m <= _GIANT_M
 
 

@@ -70,7 +70,8 @@ class HeightFile(MeasurementRaster):
             sample = np.concatenate([self.read_declared(window).ravel() for window in self.sample_windows()])
             sample = sample[~np.isin(sample, list(fill))]
             for code in isolated_codes(sample, self.in_metres, _MIN_FILL_PIXELS):
-                is_admitted = self.unit.is_given and is_tall_stand(code, float(self.in_metres(np.array(code))))
+                has_unit = self.unit.is_given or self.unit.is_declared
+                is_admitted = has_unit and is_tall_stand(code, float(self.in_metres(np.array(code))))
                 if not (is_admitted or is_ground_noise(sample, code)):
                     fill.add(code)
         return fill
