@@ -167,6 +167,7 @@ class Runner:
         record = {} if run.model.exists() else self._train(run)
         options = run.trial.evaluate_options(model=run.model, device=self.device)
         result: Mapping[str, Any]
+        scores: dict[str, Any]
         if run.trial.task:
             result = evaluate_task_model(options)
             scores = dict(zip(result["splits"], result["metrics"].values(), strict=True))

@@ -22,6 +22,8 @@ from landgauge.raster.resample import Reader, mirror_into_gaps, read_mirrored, r
 from landgauge.sensors.composite import Imagery
 
 if TYPE_CHECKING:
+    import torch
+
     from landgauge.models.calculator import Calculator
     from landgauge.models.inference import WindowedNetwork
 
@@ -43,7 +45,11 @@ class Predictor:
 
     @classmethod
     def load(
-        cls, path: Path, biomass: Biomass | None = None, device: str | None = None, precision: str | None = None
+        cls,
+        path: Path,
+        biomass: Biomass | None = None,
+        device: str | torch.device | None = None,
+        precision: str | None = None,
     ) -> Predictor:
         """Load a model's file. Without `biomass`, the coefficients of its training are used."""
         from landgauge.models.storage import load_network
@@ -58,7 +64,7 @@ class Predictor:
         network: Calculator,
         description: HeightModelSpec,
         biomass: Biomass | None,
-        device: str | None,
+        device: str | torch.device | None,
         precision: str | None,
     ) -> Predictor:
         """Take over a network, which is rewritten in place for speed and can no longer be trained."""

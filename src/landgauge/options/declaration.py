@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import MISSING, dataclass, fields
 from enum import Enum
-from functools import cache
 from numbers import Real
 from types import NoneType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -143,8 +142,7 @@ class Options:
                 raise LandgaugeError(f"{flag(parameter.name)} has no meaning with {other}. Leave it out.")
 
 
-@cache
-def parameters(group: type) -> tuple[Parameter, ...]:
+def parameters(group: type[Options]) -> tuple[Parameter, ...]:
     """Return the options of a group: first those that Python takes by position, then the rest by topic."""
     found = []
     for field in fields(group):
