@@ -44,7 +44,8 @@ SCHEMA = pa.schema(
         "lon": pa.float64(),
         "lat": pa.float64(),
         "valid": pa.float32(),
-        "scenes": pa.list_(pa.string()),
+        # Parquet calls the items "element". With another name, equal catalogs could differ in their bytes.
+        "scenes": pa.list_(pa.field("element", pa.string())),
     }
 )
 EPOCH = dt.date(1970, 1, 1)
