@@ -24,7 +24,9 @@ STAGING_PREFIX = "landgauge-objects-"
 """The start of the name of the temporary folder that holds a call's objects as files."""
 
 _AMPLE_FILES = 1 << 16
-_OBJECT_NAME = r"the \w+ given as [\w\[\]]+(?: at [-\dT]+)?"
+OBJECT_MARK = " given as "
+"""The words in the name of every temporary file that stands for one of the host's objects."""
+_OBJECT_NAME = rf"the \w+{OBJECT_MARK}[\w\[\]]+(?: at [-\dT]+)?"
 
 
 class SharedSetting[Value]:
@@ -170,7 +172,7 @@ def name_objects(text: str) -> str:
 
     `objects` names each file after its object, so this only takes away the folder and the suffix.
     """
-    if " given as " not in text:
+    if OBJECT_MARK not in text:
         return text
     import html
     import json

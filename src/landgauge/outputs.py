@@ -16,7 +16,7 @@ from pathlib import Path
 
 from landgauge.claims import Snapshot, hold, remove_abandoned_locks, require_ready
 from landgauge.errors import LandgaugeError
-from landgauge.host import THREAD_NAME, is_out_of_files, name_objects, open_file_limit, out_of_files_error
+from landgauge.host import OBJECT_MARK, THREAD_NAME, is_out_of_files, name_objects, open_file_limit, out_of_files_error
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TEXT_SUFFIXES = (".html", ".htm", ".json", ".csv")
@@ -225,7 +225,7 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
 
 def _with_objects_named(path: Path, content: bytes) -> bytes:
     """Keep the temporary files that stand for objects out of a page or a record."""
-    if path.suffix.lower() not in _TEXT_SUFFIXES or b" given as " not in content:
+    if path.suffix.lower() not in _TEXT_SUFFIXES or OBJECT_MARK.encode() not in content:
         return content
     return name_objects(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 

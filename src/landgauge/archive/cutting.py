@@ -145,19 +145,18 @@ class PatchCutter:
         for position, (grid, fraction) in enumerate(zip(grids, min_valid, strict=True)):
             needed = self.scene.grid.window_of(grid)
             inside = needed and needed.intersection(whole)
-            if (
-                needed
-                and inside
-                and np.count_nonzero(inside.view(seen, whole)) > max(fraction - _PROBE_SLACK, 0) * needed.area
-            ):
-                padded = needed.padded(2)
-                if padded.area * len(self.bands) > _MAX_CROP_VALUES:
-                    raise LandgaugeError(
-                        f"One cell would take over {_MAX_CROP_VALUES:,} numbers of {self.scene}. "
-                        "Lower --size or --resolution."
-                    )
-                numbers = np.zeros((len(self.bands), *padded.shape), self._dtype)
-                crops[position] = padded, padded.intersection(whole) or inside, numbers
+            if not (needed and inside):
+                continue
+            if np.count_nonzero(inside.view(seen, whole)) <= max(fraction - _PROBE_SLACK, 0) * needed.area:
+                continue
+            padded = needed.padded(2)
+            if padded.area * len(self.bands) > _MAX_CROP_VALUES:
+                raise LandgaugeError(
+                    f"One cell would take over {_MAX_CROP_VALUES:,} numbers of {self.scene}. "
+                    "Lower --size or --resolution."
+                )
+            numbers = np.zeros((len(self.bands), *padded.shape), self._dtype)
+            crops[position] = padded, padded.intersection(whole) or inside, numbers
 
         def distribute(band: int) -> None:
             layer = probes[band] if band in probes else self._whole(band)
